@@ -11,25 +11,28 @@ from typing import Any, Self, cast
 
 import tensorflow as tf
 
-from crossfeed.adapters import backends, for_keras, worker_server
-from crossfeed.adapters.channels import to_channels_first
-from crossfeed.adapters.course import Course
-from crossfeed.adapters.epochs import EpochClock
-from crossfeed.adapters.evening import evened
-from crossfeed.adapters.for_numpy import NumpyPlacement
-from crossfeed.adapters.for_tensorflow import TensorFeed
-from crossfeed.adapters.host_feed import HostFeed
-from crossfeed.adapters.iterators import Passes, PassIterator
-from crossfeed.adapters.last_batch import POLICIES, apply_policy
-from crossfeed.adapters.pinning import pin_for
-from crossfeed.adapters.service import Service, through_service
-from crossfeed.adapters.shard_sizes import shard_counts
-from crossfeed.adapters.state import States
-from crossfeed.adapters.stats import Stats
-from crossfeed.adapters.structure import spread
-from crossfeed.loaders import arguments, lineage, relay
-from crossfeed.loaders.order import EngineShards
-from crossfeed.loaders.passes import find_roots
+from crossfeed.adapters.backends.numpy import NumpyPlacement
+from crossfeed.adapters.backends.placement import Placement, make_placement, resolve_backend
+from crossfeed.adapters.backends.structure import spread
+from crossfeed.adapters.backends.tensorflow import TensorFeed
+from crossfeed.adapters.batching.channels import to_channels_first
+from crossfeed.adapters.batching.equal_batches import evened
+from crossfeed.adapters.batching.last_batch import POLICIES, apply_policy
+from crossfeed.adapters.integrations import keras_trainer
+from crossfeed.adapters.integrations.service import Service, through_service
+from crossfeed.adapters.iteration.epoch_bindings import pin_for
+from crossfeed.adapters.iteration.epochs import EpochClock
+from crossfeed.adapters.iteration.host_feed import HostFeed
+from crossfeed.adapters.iteration.iterators import Passes, PassIterator
+from crossfeed.adapters.iteration.resume_planner import Course
+from crossfeed.adapters.iteration.state import States
+from crossfeed.adapters.iteration.stats import Stats
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core import worker_server
+from crossfeed.loaders.core.order import EngineShards
+from crossfeed.loaders.tfdata import exceptions, lineage
+from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
+from crossfeed.loaders.tfdata.epoch_variable import find_roots
 
 # Lightning takes `len` batches, and saves a loader's state after them as that of a whole epoch.
 _STOP_AT_LENGTH = ("lightning.", "pytorch_lightning.")
@@ -79,7 +82,7 @@ class Loader(lineage.Wrapper):
         clock = EpochClock()
         if isinstance(dataset, Loader):
             dataset, clock = dataset.dataset, dataset._passes.clock.copy()
-        self._backend = backends.resolve_backend(backend)
+        self._backend = resolve_backend(backend)
         self._device = device
         self._depth = arguments.integer("prefetch", prefetch, 0)
         arguments.choice("last_batch", last_batch, POLICIES)
@@ -182,8 +185,8 @@ class Loader(lineage.Wrapper):
 
     def shard(self, num_shards: int, index: int, name: str | None = None) -> Self:
         self._check_process()
-        if for_keras.is_keras(sys._getframe(1)):
-            for_keras.check_division(self.dataset)
+        if keras_trainer.is_keras(sys._getframe(1)):
+            keras_trainer.check_division(self.dataset)
         return self._chain(self.dataset.shard(num_shards, index, name))
 
     def close(self) -> None:
@@ -201,8 +204,8 @@ class Loader(lineage.Wrapper):
         if not tf.executing_eagerly():
             return cast(Iterator[Any], iter(self.dataset))
         caller = sys._getframe(1)
-        if for_keras.is_keras(caller):
-            return for_keras.open_pass(caller, self._tensor_feed, self._passes)
+        if keras_trainer.is_keras(caller):
+            return keras_trainer.open_pass(caller, self._tensor_feed, self._passes)
         if self._backend == "tensorflow":
             return self._tensor_feed.iterator(self._passes)
         iterator = self._open_on_host(self._backend, 0)
@@ -243,10 +246,10 @@ class Loader(lineage.Wrapper):
             iterable.register(Loader)
         return type(self)
 
-    def _placement(self, dataset: tf.data.Dataset) -> backends.Placement:
+    def _placement(self, dataset: tf.data.Dataset) -> Placement:
         per_leaf = functools.partial(spread, dataset.element_spec, "device")
         ranks = max(shard_counts(dataset), default=1)
-        return backends.make_placement(self._backend, self._device, per_leaf, ranks)
+        return make_placement(self._backend, self._device, per_leaf, ranks)
 
     def _known_length(self) -> int | None:
         return self._length if self._length >= 0 else None
@@ -297,7 +300,7 @@ class Loader(lineage.Wrapper):
                 "A Loader works in the process that built it. For DataLoader workers, build it "
                 "with backend='torch' and no device; for any other process, build it there."
             )
-        from crossfeed.adapters.torch_workers import WorkerDataset
+        from crossfeed.adapters.integrations.torch_workers import WorkerDataset
 
         ticket = worker_server.ticket(self._worker_number, forked)
         return WorkerDataset(ticket, self._known_length(), self._backend == "torch")
@@ -322,7 +325,7 @@ def _delegate(name: str) -> Callable[..., Any]:
         try:
             result = getattr(self.dataset, name)(*args, **kwargs)
         except tf.errors.OpError as error:
-            found = relay.original(error)
+            found = exceptions.original(error)
             raise found from found.__cause__
         return self._chain(result) if isinstance(result, tf.data.Dataset) else result
 

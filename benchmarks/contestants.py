@@ -175,7 +175,7 @@ PEERS = {
 }
 OURS = {
     f"crossfeed-{backend}": Contestant(
-        crossfeed_loader, lambda _: [{}], "crossfeed.dataloader", backend
+        crossfeed_loader, lambda _: [{}], "crossfeed.zea.dataloader", backend
     )
     for backend in BACKENDS
 }

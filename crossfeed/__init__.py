@@ -8,23 +8,23 @@ from crossfeed.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from crossfeed import steps, testing, wormpose
-    from crossfeed.adapters.containers import Ragged, Sparse
+    from crossfeed.adapters.integrations.keras_backup import BackupLoader
+    from crossfeed.adapters.integrations.ranks import auto_shard
+    from crossfeed.adapters.integrations.service import Service
     from crossfeed.adapters.loader import Loader
-    from crossfeed.adapters.service import Service
-    from crossfeed.dataloader import make_dataloader
-    from crossfeed.images import ImageInfo, ImageSet, load_images
-    from crossfeed.images_preprocessing import Preprocessing
-    from crossfeed.keras_backup import BackupLoader
+    from crossfeed.image_sets.load import ImageInfo, ImageSet, load_images
+    from crossfeed.image_sets.preprocessing import Preprocessing
+    from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
+    from crossfeed.loaders.core.containers import Ragged, Sparse
     from crossfeed.loaders.files.options import Remote
-    from crossfeed.loaders.hdf5.fields import Attribute, Field, Origin
     from crossfeed.loaders.hdf5.load import load_hdf5
     from crossfeed.loaders.images.load_tfds import load_tfds
     from crossfeed.loaders.limits import Limits
-    from crossfeed.loaders.tfrecord.features import EncodedImage, RawArray
     from crossfeed.loaders.tfrecord.load import load_tfrecord
-    from crossfeed.loaders.tfrecord.writer import TFRecordWriter, write_tfrecord
-    from crossfeed.ranks import auto_shard
-    from crossfeed.zca import ZCA
+    from crossfeed.loaders.tfrecord.parsing.features import EncodedImage, RawArray
+    from crossfeed.loaders.tfrecord.writing.writer import TFRecordWriter, write_tfrecord
+    from crossfeed.zca.transform import ZCA
+    from crossfeed.zea.dataloader import make_dataloader
 
 __version__ = "0.1.0"
 
@@ -63,30 +63,30 @@ __all__ = [
 # Names are imported on first use, so that `import crossfeed` loads no framework.
 _SUBMODULES = ("steps", "testing", "wormpose")
 _HOMES = {
-    "Attribute": "loaders.hdf5.fields",
-    "BackupLoader": "keras_backup",
-    "EncodedImage": "loaders.tfrecord.features",
-    "Field": "loaders.hdf5.fields",
-    "ImageInfo": "images",
-    "ImageSet": "images",
+    "Attribute": "loaders.arrays.fields",
+    "BackupLoader": "adapters.integrations.keras_backup",
+    "EncodedImage": "loaders.tfrecord.parsing.features",
+    "Field": "loaders.arrays.fields",
+    "ImageInfo": "image_sets.load",
+    "ImageSet": "image_sets.load",
     "Limits": "loaders.limits",
     "Loader": "adapters.loader",
-    "Origin": "loaders.hdf5.fields",
-    "Preprocessing": "images_preprocessing",
-    "Ragged": "adapters.containers",
-    "RawArray": "loaders.tfrecord.features",
+    "Origin": "loaders.arrays.fields",
+    "Preprocessing": "image_sets.preprocessing",
+    "Ragged": "loaders.core.containers",
+    "RawArray": "loaders.tfrecord.parsing.features",
     "Remote": "loaders.files.options",
-    "Service": "adapters.service",
-    "Sparse": "adapters.containers",
-    "TFRecordWriter": "loaders.tfrecord.writer",
-    "ZCA": "zca",
-    "auto_shard": "ranks",
+    "Service": "adapters.integrations.service",
+    "Sparse": "loaders.core.containers",
+    "TFRecordWriter": "loaders.tfrecord.writing.writer",
+    "ZCA": "zca.transform",
+    "auto_shard": "adapters.integrations.ranks",
     "load_hdf5": "loaders.hdf5.load",
-    "load_images": "images",
+    "load_images": "image_sets.load",
     "load_tfds": "loaders.images.load_tfds",
     "load_tfrecord": "loaders.tfrecord.load",
-    "make_dataloader": "dataloader",
-    "write_tfrecord": "loaders.tfrecord.writer",
+    "make_dataloader": "zea.dataloader",
+    "write_tfrecord": "loaders.tfrecord.writing.writer",
 }
 
 # TensorFlow reserves nearly all GPU memory at its first operation, which starves JAX and torch.

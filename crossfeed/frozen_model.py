@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from crossfeed.loaders import lineage, notes
-from crossfeed.loaders.python_call import call_python
 from crossfeed.loaders.steps import base, fields
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.python_call import call_python
 
 
 @base.step
@@ -76,7 +76,7 @@ def apply_model(
         arrays = [keras.ops.convert_to_numpy(each) for each in learnt]
         return "apply_model", keras.__version__, path, architecture, arrays
 
-    return lineage.leave_note(result, notes.StepIdentity(ds, describe))
+    return lineage.leave_note(result, annotations.StepIdentity(ds, describe))
 
 
 def _runs_in_graph(infer: Any, weights: Any, inputs: Any) -> bool:
@@ -128,7 +128,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _architecture(model: keras.Model) -> object:
     """The configuration, without the names that Keras numbers as it goes."""
-    own_code = notes.Unknown(f"runs the model {model.name!r}, which holds code of its own")
+    own_code = annotations.Unknown(f"runs the model {model.name!r}, which holds code of its own")
     try:
         config = keras.saving.serialize_keras_object(model)
     except (NotImplementedError, TypeError, ValueError):

@@ -6,15 +6,15 @@ and gives the same result on every backend and at any thread count. A `Loader` s
 
 from crossfeed.frozen_model import apply_model
 from crossfeed.loaders.steps.augment import augment
-from crossfeed.loaders.steps.by_budget import batch_by_budget
-from crossfeed.loaders.steps.by_length import batch_by_length
-from crossfeed.loaders.steps.cache import cache
-from crossfeed.loaders.steps.cache_store import CacheInfo, clear_caches, list_caches
+from crossfeed.loaders.steps.caching.cache import cache
+from crossfeed.loaders.steps.caching.cache_store import CacheInfo, clear_caches, list_caches
+from crossfeed.loaders.steps.grouping.by_budget import batch_by_budget
+from crossfeed.loaders.steps.grouping.by_length import batch_by_length
+from crossfeed.loaders.steps.grouping.windows import windows
 from crossfeed.loaders.steps.images import check_range, rescale, resize
 from crossfeed.loaders.steps.map_fields import map_fields
 from crossfeed.loaders.steps.mix import mix
 from crossfeed.loaders.steps.prepare import prepare
-from crossfeed.loaders.steps.windows import windows
 
 __all__ = [
     "CacheInfo",

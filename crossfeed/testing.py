@@ -9,10 +9,11 @@ import optree
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from crossfeed.adapters.backends import installed_backends
-from crossfeed.adapters.containers import Ragged, Sparse
+from crossfeed.adapters.backends.placement import installed_backends
 from crossfeed.adapters.loader import Loader
-from crossfeed.loaders import arguments, lineage
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.containers import Ragged, Sparse
+from crossfeed.loaders.tfdata import lineage
 
 __all__ = ["assert_parity", "to_numpy"]
 

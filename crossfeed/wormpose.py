@@ -15,18 +15,19 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
-from crossfeed.loaders import arguments, lineage, notes, relay
-from crossfeed.loaders.buffers import BufferPool
-from crossfeed.loaders.direct import map_directly
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.find import Paths
-from crossfeed.loaders.order import Order
-from crossfeed.loaders.python_call import call_python
-from crossfeed.loaders.source import ENDLESS
+from crossfeed.loaders.tfdata import annotations, exceptions, lineage
+from crossfeed.loaders.tfdata.dataset import ENDLESS
+from crossfeed.loaders.tfdata.python_call import call_python
+from crossfeed.loaders.tfdata.raw_ops import map_directly
 from crossfeed.loaders.tfrecord.build import Reading, build_dataset
-from crossfeed.loaders.tfrecord.encoding import serialize
-from crossfeed.loaders.tfrecord.features import RawArray
+from crossfeed.loaders.tfrecord.parsing.features import RawArray
 from crossfeed.loaders.tfrecord.protos import BYTES, FLOATS
-from crossfeed.loaders.tfrecord.writer import TFRecordWriter
+from crossfeed.loaders.tfrecord.writing.encoding import serialize
+from crossfeed.loaders.tfrecord.writing.writer import TFRecordWriter
 
 __all__ = ["TfrecordLabeledDataWriter", "get_tfrecord_dataset", "read"]
 
@@ -69,10 +70,10 @@ def get_tfrecord_dataset(
     with tf.device("CPU:0"):
         batches = build_dataset(filenames, features, order, reading, ENDLESS if is_train else 1)
         pairs = map_directly(batches, to_pair, reading.limits.thread_count)
-    if identity := lineage.note_on(batches, notes.SourceIdentity):
+    if identity := lineage.note_on(batches, annotations.SourceIdentity):
         lineage.leave_note(pairs, replace(identity, settings=("wormpose", identity.settings)))
-    lineage.leave_note(pairs, lineage.note_on(batches, notes.Batching))
-    return lineage.leave_note(pairs, notes.FreshBuffers())
+    lineage.leave_note(pairs, lineage.note_on(batches, annotations.Batching))
+    return lineage.leave_note(pairs, annotations.FreshBuffers())
 
 
 def read(
@@ -92,7 +93,7 @@ def read(
                 )
             yield tf.reshape(record["data"], (side, side)), [record[name] for name in _LABELS]
     except tf.errors.OpError as error:
-        raise relay.original(error) from None
+        raise exceptions.original(error) from None
 
 
 class TfrecordLabeledDataWriter(TFRecordWriter):

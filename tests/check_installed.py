@@ -10,7 +10,8 @@ root = Path(sys.argv[1])
 assert not Path(crossfeed.__file__).is_relative_to(root / "crossfeed")
 
 expected = {"crossfeed/py.typed", *(f"crossfeed/{p.name}" for p in root.glob("crossfeed/*.py"))}
-expected |= {f"crossfeed/cli/{path.name}" for path in root.glob("crossfeed/cli/*.py")}
+for folder in ("cli", "image_sets", "zca", "zea"):
+    expected |= {str(p.relative_to(root)) for p in (root / "crossfeed" / folder).rglob("*.py")}
 for folder in ("adapters", "loaders"):
     expected |= {f"crossfeed/{p.relative_to(root)}" for p in (root / folder).rglob("*.py")}
 installed = {

@@ -9,9 +9,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crossfeed.loaders import draws, lineage
-from crossfeed.loaders.direct import flat_map_directly, map_directly, scan_directly
-from crossfeed.loaders.python_call import call_python
+from crossfeed.loaders.tfdata import lineage, stateless_random
+from crossfeed.loaders.tfdata.python_call import call_python
+from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly, scan_directly
 
 Dataset = tf.data.Dataset
 pytestmark = pytest.mark.one_backend("numpy")
@@ -116,10 +116,13 @@ def test_draws_are_those_of_philox(numbers, stop):
     key, philox = tf.constant(numbers, tf.int64), {"alg": "philox"}
     uniform = tf.random.stateless_uniform
     pairs = [
-        (draws.fold_in(key, stop), tf.random.fold_in(key, tf.constant(stop, tf.int64), **philox)),
-        (draws.bits([2, 2], key), uniform([2, 2], key, None, None, tf.int64, **philox)),
-        (draws.fractions([5], key), uniform([5], key, **philox)),
-        (draws.integers([5], key, stop), uniform([5], key, 0, stop, tf.int32, **philox)),
+        (
+            stateless_random.fold_in(key, stop),
+            tf.random.fold_in(key, tf.constant(stop, tf.int64), **philox),
+        ),
+        (stateless_random.bits([2, 2], key), uniform([2, 2], key, None, None, tf.int64, **philox)),
+        (stateless_random.fractions([5], key), uniform([5], key, **philox)),
+        (stateless_random.integers([5], key, stop), uniform([5], key, 0, stop, tf.int32, **philox)),
     ]
     for ours, theirs in pairs:
         np.testing.assert_array_equal(ours, theirs, strict=True)

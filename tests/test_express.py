@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from crossfeed.loaders.arrays.fields import Field
+from crossfeed.loaders.arrays.geometry import cut
+from crossfeed.loaders.arrays.storage.fast_path import ChunkExpress, ContiguousExpress, open_express
+from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.files import kernel_reads
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.hdf5.express import ChunkExpress, ContiguousExpress, open_express
-from crossfeed.loaders.hdf5.fields import Field
-from crossfeed.loaders.hdf5.geometry import cut
 from crossfeed.loaders.hdf5.index import index_files
-from crossfeed.loaders.hdf5.records import Lookup
 from tests.support import assert_same, counting, write_h5
 
 VALUES = counting(40, 20, 3, 5, dtype="int16")

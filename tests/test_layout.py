@@ -45,9 +45,9 @@ def test_importing_indexing_and_decoding_load_no_framework(tmp_path):
     code = f"""
         import sys, numpy as np, crossfeed as cf
         from crossfeed.loaders.hdf5.build import open_reader
-        from crossfeed.loaders.hdf5.keys import Keys
-        from crossfeed.loaders.hdf5.table import Windows
-        from crossfeed.loaders.order import Order
+        from crossfeed.loaders.arrays.keys import Keys
+        from crossfeed.loaders.arrays.table import Windows
+        from crossfeed.loaders.core.order import Order
         reader = open_reader(
             sys.argv[1], Keys("x", {{}}), Windows(span=1, step=1), Order(), cf.Limits()
         )

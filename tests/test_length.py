@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.length import with_length
+from crossfeed.loaders.tfdata.length import with_length
 from tests.support import write_h5
 
 

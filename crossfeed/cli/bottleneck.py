@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from crossfeed.errors import listing
-from crossfeed.loaders.hdf5.locality import WASTE_TO_WARN_OF
+from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 
 _GAIN_ABOVE_NOISE = 1.3
 _IDLE_CPUS = 0.7  # With less than this busy, not even one thread was always at work.

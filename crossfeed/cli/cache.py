@@ -9,7 +9,7 @@ from pathlib import Path
 
 from crossfeed.cli import terminal
 from crossfeed.cli.terminal import say, size_text
-from crossfeed.loaders.cache_folder import cache_folder
+from crossfeed.loaders.files.cache_folder import cache_folder
 
 KINDS = {
     "hdf5-index": "Where the datasets of HDF5 files lie",

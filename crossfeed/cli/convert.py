@@ -18,7 +18,7 @@ from crossfeed.errors import DataError, listing, report_all
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.names import shard_names
-from crossfeed.loaders.tfrecord.output import publish
+from crossfeed.loaders.tfrecord.writing.output import publish
 
 _COMPRESSIONS = {"hdf5": hdf5_output.CODEC_NAMES, "tfrecord": ("none", "gzip", "zlib")}
 

@@ -15,13 +15,13 @@ from crossfeed.cli.hdf5_keys import Key
 from crossfeed.cli.splits import split_of
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import listing
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
+from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.table import Windows
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.hdf5.build import open_reader
-from crossfeed.loaders.hdf5.keys import Keys
-from crossfeed.loaders.hdf5.locality import WASTE_TO_WARN_OF
-from crossfeed.loaders.hdf5.reader import Hdf5Reader
-from crossfeed.loaders.hdf5.table import Windows
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order
 
 
 @dataclass(frozen=True)

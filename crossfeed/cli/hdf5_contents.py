@@ -14,9 +14,10 @@ import numpy as np
 from crossfeed.cli import hdf5_walk, patterns
 from crossfeed.cli.hdf5_keys import Key, Member
 from crossfeed.errors import DataError, printable, report_all
+from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import natural_key
-from crossfeed.loaders.hdf5 import filters, layout
+from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 from crossfeed.loaders.progress import progress_bar
 
@@ -25,13 +26,13 @@ _MOST_CHUNKS_LISTED = 50_000
 _MATLAB_BOOKKEEPING = ("#refs#/", "#subsystem#/")
 _MOST_ATTRIBUTE_VALUES = 16
 _FILTER_NAMES = {
-    filters.DEFLATE: "gzip",
-    filters.SHUFFLE: "shuffle",
-    filters.FLETCHER32: "fletcher32",
-    filters.LZF: "lzf",
-    filters.BLOSC: "blosc",
-    filters.LZ4: "lz4",
-    filters.ZSTD: "zstd",
+    codecs.DEFLATE: "gzip",
+    codecs.SHUFFLE: "shuffle",
+    codecs.FLETCHER32: "fletcher32",
+    codecs.LZF: "lzf",
+    codecs.BLOSC: "blosc",
+    codecs.LZ4: "lz4",
+    codecs.ZSTD: "zstd",
     4: "szip",
     5: "nbit",
     6: "scaleoffset",

@@ -15,12 +15,13 @@ from crossfeed.cli.hdf5_values import PIECE_BYTES, Values
 from crossfeed.cli.images import Look, look_at
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays import dtypes, geometry, locality
+from crossfeed.loaders.arrays.fields import Field, is_number
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5 import conventions, dtypes, geometry, locality
-from crossfeed.loaders.hdf5.fields import Field, is_number
-from crossfeed.loaders.hdf5.records import Stored
+from crossfeed.loaders.hdf5 import conventions
 from crossfeed.loaders.limits import MOST_SAMPLES, Limits
-from crossfeed.loaders.order import Order
 
 Shape = tuple[int | None, ...]
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from crossfeed.cli.hdf5_values import PIECE_BYTES, Piece
 from crossfeed.errors import DataError
-from crossfeed.loaders.hdf5 import dtypes
-from crossfeed.loaders.hdf5.locality import NEGLIGIBLE_BYTES
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.locality import NEGLIGIBLE_BYTES
 
 VERSION = 1
 MARK = "__crossfeed__"

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.storage.chunks import Chunks
+from crossfeed.loaders.arrays.storage.layouts import Stored
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5.chunks import Chunks
-from crossfeed.loaders.hdf5.library import Handles, LibraryBoxes, LinkedBoxes
-from crossfeed.loaders.hdf5.records import Stored
+from crossfeed.loaders.hdf5.h5py_fallback import Handles, LibraryBoxes, LinkedBoxes
 from crossfeed.loaders.limits import Limits
 
 PIECE_BYTES = 2**26

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from crossfeed.loaders.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
 from crossfeed.loaders.limits import Limits
 
 LOOKED_AT = 8

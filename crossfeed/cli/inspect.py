@@ -10,8 +10,8 @@ from crossfeed.cli.hdf5_keys import Key, type_text
 from crossfeed.cli.splits import splits_among
 from crossfeed.cli.terminal import counted, say, section, size_text
 from crossfeed.errors import listing
+from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.files.names import natural_key
-from crossfeed.loaders.hdf5.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.limits import Limits
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from crossfeed.cli.hdf5_contents import read_contents
 from crossfeed.cli.terminal import RefusalError, complain, counted, say
 from crossfeed.cli.tfrecord_contents import read_records
 from crossfeed.errors import listing, report_all
-from crossfeed.loaders.encoded_images import ImageError, decode_image
-from crossfeed.loaders.hdf5 import dtypes
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.tfrecord.output import publish
+from crossfeed.loaders.tfrecord.writing.output import publish
 
 _ENDINGS = (".png", ".jpg", ".jpeg")
 _MOST_LABELS = 2

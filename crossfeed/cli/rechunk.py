@@ -16,11 +16,11 @@ from crossfeed.cli.hdf5_metadata import Carrier, holds_references
 from crossfeed.cli.hdf5_values import Piece, Values, pieces
 from crossfeed.cli.hdf5_walk import address, decoded, encoded
 from crossfeed.errors import DamageError, DataError, printable
+from crossfeed.loaders.arrays.storage.layouts import Stored
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
-from crossfeed.loaders.hdf5.records import Stored
 
 
 @dataclass(frozen=True)

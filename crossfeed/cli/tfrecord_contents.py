@@ -16,9 +16,14 @@ from crossfeed.errors import DamageError, DataError, listing, report_all
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import hidden_bars, progress_bar
 from crossfeed.loaders.tfrecord.index import Index, RecordFile, build_index
-from crossfeed.loaders.tfrecord.inference import FeatureType, feature_names, infer, infer_values
+from crossfeed.loaders.tfrecord.parsing.inference import (
+    FeatureType,
+    feature_names,
+    infer,
+    infer_values,
+)
+from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
 from crossfeed.loaders.tfrecord.protos import parse_example
-from crossfeed.loaders.tfrecord.survey import Key, Survey
 
 
 @dataclass(frozen=True)

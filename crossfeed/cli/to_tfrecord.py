@@ -12,7 +12,7 @@ from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.hdf5_choice import Choice, read_samples
 from crossfeed.cli.terminal import RefusalError
-from crossfeed.loaders.hdf5.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import Hdf5Reader
 from crossfeed.loaders.progress import progress_bar
 
 _READ_BYTES, _MOST_SAMPLES_READ = 2**24, 256

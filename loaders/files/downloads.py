@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from crossfeed.errors import DataError, DataWarning
-from crossfeed.loaders.cache_folder import cache_folder
+from crossfeed.loaders.files.atomic_write import backdate, drafted
 from crossfeed.loaders.files.base import Identity, SourceFile
-from crossfeed.loaders.files.drafts import backdate, drafted
+from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import is_hidden
 from crossfeed.loaders.files.remote import RemoteFile

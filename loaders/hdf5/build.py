@@ -7,21 +7,21 @@ from typing import Any
 import h5py
 
 from crossfeed.errors import DataWarning
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.locality import warn_of_waste
+from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.storage.tile_cache import TileCache
+from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.find import Paths, find_files
+from crossfeed.loaders.files.io_pool import Waiters
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.options import Remote
-from crossfeed.loaders.files.overlap import Waiters
-from crossfeed.loaders.hdf5.cells import Resources
 from crossfeed.loaders.hdf5.conventions import EFFECTS, name_of
+from crossfeed.loaders.hdf5.h5py_fallback import Handles
 from crossfeed.loaders.hdf5.index import SUFFIXES, IndexedFile, index_files
-from crossfeed.loaders.hdf5.keys import Keys
-from crossfeed.loaders.hdf5.library import Handles
-from crossfeed.loaders.hdf5.locality import warn_of_waste
-from crossfeed.loaders.hdf5.reader import Hdf5Reader
-from crossfeed.loaders.hdf5.table import SampleTable, Windows
-from crossfeed.loaders.hdf5.tile_cache import TileCache
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order
 
 
 def open_reader(

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from crossfeed.loaders.hdf5 import filters
-from crossfeed.loaders.hdf5.filters import ChunkError
+from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.loaders.arrays.storage.codecs import ChunkError
 
 SZIP, NBIT, SCALEOFFSET, BZIP2, BITSHUFFLE, BLOSC2 = 4, 5, 6, 307, 32008, 32026
 
@@ -80,7 +80,7 @@ class ChunkGuard:
                 self._sound[place] = True
 
     def _check_chunk(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> None:
-        room = np.empty(filters.most_stored_bytes(self._size.most), np.uint8)
+        room = np.empty(codecs.most_stored_bytes(self._size.most), np.uint8)
         try:
             mask, data = dataset.id.read_direct_chunk(corner, out=room)
         except ValueError as error:
@@ -119,31 +119,31 @@ def _check_steps(data: memoryview, steps: Sequence[_Step], chunk: _Size, rank: i
 
 
 def _size_after(size: _Size, step: _Step) -> _Size:
-    if step.code == filters.FLETCHER32:
-        return _Size(size.least + filters.CHECKSUM_BYTES, size.most + filters.CHECKSUM_BYTES)
-    return size if _only_reorders(step) else _Size(0, filters.most_stored_bytes(size.most))
+    if step.code == codecs.FLETCHER32:
+        return _Size(size.least + codecs.CHECKSUM_BYTES, size.most + codecs.CHECKSUM_BYTES)
+    return size if _only_reorders(step) else _Size(0, codecs.most_stored_bytes(size.most))
 
 
 def _only_reorders(step: _Step) -> bool:
     compresses = any(step.values[4:5])
-    return step.code == filters.SHUFFLE or (step.code == BITSHUFFLE and not compresses)
+    return step.code == codecs.SHUFFLE or (step.code == BITSHUFFLE and not compresses)
 
 
 def _undone(data: memoryview, step: _Step, size: _Size, rank: int) -> memoryview | None:
     """The filter's input, or None where only its header can be checked, or nothing at all."""
     code = step.code
-    if code == filters.FLETCHER32:
-        if len(data) < filters.CHECKSUM_BYTES:
+    if code == codecs.FLETCHER32:
+        if len(data) < codecs.CHECKSUM_BYTES:
             raise ChunkError("it is too short to hold its checksum")
-        return data[: -filters.CHECKSUM_BYTES]
+        return data[: -codecs.CHECKSUM_BYTES]
     if code == BZIP2:
         decoder = bz2.BZ2Decompressor()
         inner = decoder.decompress(data, size.most + 1)
         if decoder.needs_input and not decoder.eof:
             raise EOFError("its bzip2 stream is cut short")
         return memoryview(inner)
-    if filters.is_compressor(code):
-        return filters.decompress(code, data, size.most)
+    if codecs.is_compressor(code):
+        return codecs.decompress(code, data, size.most)
     if _only_reorders(step):
         size.check(len(data))
     elif code in _STATED_SIZES:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.storage.layouts import Stored
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
-from crossfeed.loaders.hdf5.records import Stored
 
 _MATLAB = ("MATLAB_class", "MATLAB_empty")
 _FACTORS = ("scale_factor", "add_offset")

@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 
 from crossfeed.errors import DamageError, DataError, DataWarning, listing, report_all
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.storage.layouts import FileRecord, Lookup, Stored
 from crossfeed.loaders.files.base import Identity, SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.hdf5 import dtypes
 from crossfeed.loaders.hdf5.index_cache import IndexCache
 from crossfeed.loaders.hdf5.lookups import index_file
 from crossfeed.loaders.hdf5.opening import files_being_written, opened
-from crossfeed.loaders.hdf5.records import FileRecord, Lookup, Stored
 from crossfeed.loaders.progress import progress_bar
 
 SUFFIXES = (

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from crossfeed.loaders.cache_folder import cache_folder
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.storage.layouts import CHUNK_TABLE, FileRecord, Lookup, Match, Stored
 from crossfeed.loaders.files.base import Identity
-from crossfeed.loaders.hdf5 import dtypes
-from crossfeed.loaders.hdf5.records import CHUNK_TABLE, FileRecord, Lookup, Match, Stored
+from crossfeed.loaders.files.cache_folder import cache_folder
 
 _DATABASE = "hdf5-index-v1.sqlite"
 _BUSY_SECONDS = 2.0

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.loaders.arrays.storage.layouts import CHUNK_TABLE, Stored
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5 import conventions, dtypes, filters, linked
-from crossfeed.loaders.hdf5.records import CHUNK_TABLE, Stored
+from crossfeed.loaders.hdf5 import conventions, linked
 
 # The table has a row for every chunk of the grid, which a huge sparse dataset cannot afford.
 _MOST_UNWRITTEN_CHUNKS = 2**20
@@ -76,9 +78,9 @@ def _is_stored_as_read(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
 
 
 def _can_decode(pipeline: list[Any], dtype: np.dtype[Any]) -> bool:
-    shuffles = [tuple(step[2]) for step in pipeline if step[0] == filters.SHUFFLE]
+    shuffles = [tuple(step[2]) for step in pipeline if step[0] == codecs.SHUFFLE]
     codes = [step[0] for step in pipeline]
-    return filters.can_decode(codes) and all(size == (dtype.itemsize,) for size in shuffles)
+    return codecs.can_decode(codes) and all(size == (dtype.itemsize,) for size in shuffles)
 
 
 def _pipeline(creation: h5py.h5p.PropDCID) -> list[Any]:
@@ -121,7 +123,7 @@ def _with_chunk_table(
     if len(written) < len(table):  # Ask h5py, since the fill time can override the fill value.
         corner = np.array(np.unravel_index(np.argmin(table["size"]), grid)) * chunks
         fill = dataset[tuple(slice(start, start + 1) for start in corner)].tobytes()
-    return dataclasses.replace(stored, access="chunked", filters=codes, fill=fill, table=table)
+    return dataclasses.replace(stored, access="chunked", codecs=codes, fill=fill, table=table)
 
 
 def _chunk_table(dataset: h5py.Dataset, grid: tuple[int, ...]) -> NDArray[Any] | None:

@@ -7,16 +7,17 @@ import h5py
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from crossfeed.loaders import arguments, lineage
+from crossfeed.loaders import arguments
+from crossfeed.loaders.arrays.fields import Selector
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.table import Windows
+from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.build import open_reader
-from crossfeed.loaders.hdf5.fields import Selector
-from crossfeed.loaders.hdf5.keys import Keys
-from crossfeed.loaders.hdf5.table import Windows
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order, Shuffle
-from crossfeed.loaders.source import dataset_from_reader
+from crossfeed.loaders.tfdata import lineage
+from crossfeed.loaders.tfdata.dataset import dataset_from_reader
 
 
 def load_hdf5(

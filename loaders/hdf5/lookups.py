@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError, listing, printable
+from crossfeed.loaders.arrays.fields import is_number
+from crossfeed.loaders.arrays.storage.layouts import FileRecord, Lookup, Match, Stored
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5 import layout
-from crossfeed.loaders.hdf5.fields import is_number
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
-from crossfeed.loaders.hdf5.records import FileRecord, Lookup, Match, Stored
 
 _MOST_KEYS_SEARCHED = 200
 

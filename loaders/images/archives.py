@@ -15,8 +15,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.files.atomic_write import drafted, publish
 from crossfeed.loaders.files.base import with_retries
-from crossfeed.loaders.files.drafts import drafted, publish
 from crossfeed.loaders.images.presets import Archive
 from crossfeed.loaders.progress import progress_bar
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.images.store import digest
-from crossfeed.loaders.order import SampleIds
 
 # How long after a change a second one can leave a file's times as they were.
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0

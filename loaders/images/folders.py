@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from crossfeed.errors import DataError, DataWarning, listing
+from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import is_hidden, is_wanted
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
 from crossfeed.loaders.images.pixels import SUFFIXES
 from crossfeed.loaders.images.store import digest
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import SampleIds
 
 _TRAIN, _HELD_OUT = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 _ANNOTATIONS = "val_annotations.txt"

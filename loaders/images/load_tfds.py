@@ -5,15 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders import arguments, lineage, notes
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.images import tfds_builders
 from crossfeed.loaders.images.tfds_builders import Location
 from crossfeed.loaders.images.tfds_records import SplitRecords
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order, Shuffle
-from crossfeed.loaders.source import dataset_from_reader, with_known_facts
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.dataset import dataset_from_reader, with_known_facts
 
-_NEEDS_PYTHON = notes.Indivisible(
+_NEEDS_PYTHON = annotations.Indivisible(
     "reads ArrayRecord files, which needs Python. Prepare the dataset with file_format='tfrecord'"
 )
 
@@ -78,7 +79,7 @@ def load_tfds(
     parts = records.parts(order)
     lineage.leave_note(dataset, parts.note(decoded) if parts else _NEEDS_PYTHON)
     settings = "tfds", records.spans, repr(features)
-    return lineage.leave_note(dataset, notes.SourceIdentity(records.files, order, settings))
+    return lineage.leave_note(dataset, annotations.SourceIdentity(records.files, order, settings))
 
 
 def checked_limits(limits: Any) -> Limits:

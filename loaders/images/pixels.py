@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from crossfeed.errors import DataError, printable, report_all
-from crossfeed.loaders.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import SampleIds
 from crossfeed.loaders.progress import progress_bar
 
 # The last row cannot be decoded. It is listed to be reported, and not passed over as stray files.

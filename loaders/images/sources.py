@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from crossfeed.loaders.cache_folder import cache_folder
+from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.images import archives, folders, presets, tfds_builders
 from crossfeed.loaders.images.collection import Collection
 from crossfeed.loaders.images.tfds_builders import Location

@@ -12,22 +12,22 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from crossfeed.loaders import lineage, notes
-from crossfeed.loaders.buffers import BufferPool
-from crossfeed.loaders.files.drafts import backdate
+from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.reader import Leaf
+from crossfeed.loaders.files.atomic_write import backdate
 from crossfeed.loaders.images.pixels import Batch, Pixels, Shape
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order, SampleIds
-from crossfeed.loaders.passes import plain_function
-from crossfeed.loaders.samples import Leaf
-from crossfeed.loaders.source import dataset_from_reader, with_known_facts
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.dataset import dataset_from_reader, with_known_facts
+from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfrecord.build import Reading, build_dataset
 from crossfeed.loaders.tfrecord.names import shard_names
-from crossfeed.loaders.tfrecord.writer import write_tfrecord
+from crossfeed.loaders.tfrecord.writing.writer import write_tfrecord
 
 SHARD_BYTES = 2**28
 _ARRAYS, _RECORDS = "arrays.npz", "images.tfrecord"
-_NOT_IN_RECORDS = notes.Indivisible(
+_NOT_IN_RECORDS = annotations.Indivisible(
     "reads images from this process's memory. Give load_images limits=cf.Limits(cache_bytes=0) "
     "and cache=True, so that it keeps them as records in a cache folder that workers can read"
 )

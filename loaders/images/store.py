@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from crossfeed.errors import DataError, DataWarning
-from crossfeed.loaders.files.drafts import drafted, publish
+from crossfeed.loaders.files.atomic_write import drafted, publish
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
 from crossfeed.loaders.images.store import digest
 from crossfeed.loaders.images.tfds_builders import tfds_offline
 from crossfeed.loaders.images.tfds_records import SplitRecords
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import SampleIds
 
 _HELD_OUT = ("test", "validation", "val", "valid")
 _UNLABELLED = -1

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.core.order import Blocks, Order, SampleIds, Stretch
+from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.files.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Blocks, Order, SampleIds, Stretch
-from crossfeed.loaders.samples import Leaf
 from crossfeed.loaders.tfrecord.index import Index, RecordFile, build_index
-from crossfeed.loaders.tfrecord.parts import RecordParts
+from crossfeed.loaders.tfrecord.parsing.survey import Survey
 from crossfeed.loaders.tfrecord.random_access import RecordReader
-from crossfeed.loaders.tfrecord.survey import Survey
+from crossfeed.loaders.tfrecord.streams.parts import RecordParts
 
 _BLOCK_BYTES, _BLOCKS_IN_USE = 4 * 2**20, 64
 _SHUFFLE_BUFFER = 10_000

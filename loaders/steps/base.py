@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from crossfeed.loaders import arguments, lineage, notes
-from crossfeed.loaders.direct import is_dense, map_directly
-from crossfeed.loaders.passes import plain_function, upstream, with_draw_numbers
+from crossfeed.loaders import arguments
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.epoch_variable import plain_function, upstream, with_draw_numbers
+from crossfeed.loaders.tfdata.raw_ops import is_dense, map_directly
 
 Step = TypeVar("Step", bound=Callable[..., tf.data.Dataset])
 
@@ -70,17 +71,17 @@ def map_with_draws(
     """`function(element, number)`, with a number for `draw_key` that threads cannot change."""
     pairs = with_draw_numbers(ds, arguments.seed(seed), stream_after(ds, stream))
     mapped = map_elements(pairs, lambda pair: function(*pair), own_code=own_code)
-    return lineage.leave_note(mapped, notes.RandomStep())
+    return lineage.leave_note(mapped, annotations.RandomStep())
 
 
 def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
     """Numbers that differ between any two steps of one pipeline, and between its shards."""
     earlier, shards = 0, []
     for node in upstream(ds):
-        earlier += lineage.note_on(node, notes.RandomStep) is not None
-        if shard := lineage.note_on(node, notes.Shard):
+        earlier += lineage.note_on(node, annotations.RandomStep) is not None
+        if shard := lineage.note_on(node, annotations.Shard):
             shards.append(shard.index)
-        if source := lineage.note_on(node, notes.SourceIdentity):
+        if source := lineage.note_on(node, annotations.SourceIdentity):
             shards.append(source.order.shard_index)
     # Shard 0 draws like unsharded data, and so like the same values from any other source.
     return int(stream), earlier, *filter(None, shards)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from crossfeed.loaders import arguments
-from crossfeed.loaders.draws import draw_key
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.fields import Fields, Path, get, label, replaced, tensor_paths
 from crossfeed.loaders.steps.rescale import rescale as rescale_values
 from crossfeed.loaders.steps.resize import METHODS, Resizer
+from crossfeed.loaders.tfdata.stateless_random import draw_key
 
 
 @base.step

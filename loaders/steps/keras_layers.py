@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from crossfeed.loaders.draws import fold_in
 from crossfeed.loaders.steps.stateless import call_stateless
+from crossfeed.loaders.tfdata.stateless_random import fold_in
 
 _SEEDS = 2**31 - 1
 _patching = threading.RLock()

@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.loaders import arguments
-from crossfeed.loaders.draws import draw_key, fractions
 from crossfeed.loaders.steps import base
+from crossfeed.loaders.tfdata.stateless_random import draw_key, fractions
 
 _PARTNERS, _METHOD, _GAMMAS, _POWERS, _BOXES = range(5)
 # Beyond these, float32 overflows, and the shares are 0, 1 or a half anyway.

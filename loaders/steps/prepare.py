@@ -7,15 +7,18 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.errors import DataWarning
-from crossfeed.loaders import arguments, lineage, notes
-from crossfeed.loaders.length import with_length_unchecked
-from crossfeed.loaders.order import Order
-from crossfeed.loaders.source import sharded_once
-from crossfeed.loaders.steps import base, by_length, fields, history, keras_layers, padding, shuffle
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.steps import base, fields, keras_layers, shuffle
 from crossfeed.loaders.steps.augment import Functions, checked_functions
 from crossfeed.loaders.steps.augment import augment as augmented
-from crossfeed.loaders.steps.cache import cache as cached
-from crossfeed.loaders.steps.cache_store import Directory
+from crossfeed.loaders.steps.caching.cache import cache as cached
+from crossfeed.loaders.steps.caching.cache_store import Directory
+from crossfeed.loaders.steps.grouping import by_length, padding
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import history
+from crossfeed.loaders.tfdata.dataset import sharded_once
+from crossfeed.loaders.tfdata.length import with_length_unchecked
 
 _PREFETCH_BYTES = 2**20
 
@@ -132,7 +135,7 @@ def prepare(
         ds = augmented(ds, augmentations, seed=seed, fields=_augmented_field(ds, report))
     ds = (ds.prefetch(prefetch) if prefetch else ds).with_options(options)
     if size is not None and set(sizes) <= {0, size}:
-        lineage.leave_note(ds, notes.Batching(size, delivered))
+        lineage.leave_note(ds, annotations.Batching(size, delivered))
     return ds
 
 
@@ -140,7 +143,7 @@ def _check_batching(ds: tf.data.Dataset, batch_size: Any, pads: bool) -> None:
     if batch_size is None:
         if pads:
             raise ValueError("Padding needs a batch_size, got None")
-    elif (batching := lineage.note_on(ds, notes.Batching)) and batching.batch_size:
+    elif (batching := lineage.note_on(ds, annotations.Batching)) and batching.batch_size:
         raise ValueError(
             f"The elements are already batches of {batching.batch_size}. Load them without "
             "batch_size, or pass batch_size=None here."
@@ -163,7 +166,7 @@ def _sharded(ds: tf.data.Dataset, count: int, index: int) -> tf.data.Dataset:
             "The pipeline's order varies, so its shards would overlap. Give num_shards and "
             "shard_index to the loader, or leave the shuffling to prepare."
         )
-    return lineage.leave_note(sharded_once(ds.shard(count, index)), notes.Shard(index, count))
+    return lineage.leave_note(sharded_once(ds.shard(count, index)), annotations.Shard(index, count))
 
 
 def _preprocessed(ds: tf.data.Dataset, function: Any) -> tf.data.Dataset:

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from crossfeed.loaders import arguments, draws
+from crossfeed.loaders import arguments
 from crossfeed.loaders.steps.base import sizes
+from crossfeed.loaders.tfdata import stateless_random
 
 METHODS = ("resize", "center_crop", "random_crop", "crop_or_pad")
 _PAD_MODES = ("constant", "reflect", "symmetric")
@@ -94,12 +95,14 @@ class Resizer:
         count = sizes(images)[0]
         if images.shape[0] == 1:  # One slice is much quicker than two gathers.
             room = tf.cast(sizes(images)[1:3], tf.int64) - self.size + 1
-            corner = draws.integers([2], key, 2**62, tf.int64) % room
+            corner = stateless_random.integers([2], key, 2**62, tf.int64) % room
             return tf.slice(images, tf.pad(corner, [[1, 1]]), _int64([1, *self.size, -1]))
-        for axis, axis_key in zip((1, 2), tf.unstack(draws.bits([2, 2], key)), strict=True):
+        for axis, axis_key in zip(
+            (1, 2), tf.unstack(stateless_random.bits([2, 2], key)), strict=True
+        ):
             size = self.size[axis - 1]
             room = sizes(images)[axis] - size + 1
-            starts = draws.integers([count, 1], axis_key, room)
+            starts = stateless_random.integers([count, 1], axis_key, room)
             images = tf.gather(images, starts + tf.range(size), axis=axis, batch_dims=1)
         return images
 

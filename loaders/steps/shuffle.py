@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from crossfeed.loaders import lineage, notes
-from crossfeed.loaders.direct import flat_map_directly, raw_types
-from crossfeed.loaders.passes import PassRoot, key_of_pass
 from crossfeed.loaders.steps import base
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, key_of_pass
+from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, raw_types
 
 EVERYTHING = int(tf.data.UNKNOWN_CARDINALITY)
 
@@ -46,6 +46,10 @@ def shuffled(ds: tf.data.Dataset, buffer_size: int, seed: int | None) -> tf.data
         return tf.data.experimental.from_variant(variant, ds.element_spec)
 
     result = flat_map_directly(PassRoot(seed).dataset(), of_pass)
-    for note in (notes.Captured(ds), notes.Shuffling(buffer_size, wanted_size), notes.RandomStep()):
+    for note in (
+        annotations.Captured(ds),
+        annotations.Shuffling(buffer_size, wanted_size),
+        annotations.RandomStep(),
+    ):
         lineage.leave_note(result, note)
     return result

@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.draws import fold_in
-from crossfeed.loaders.passes import plain_function
-from crossfeed.loaders.steps import graphs
+from crossfeed.loaders.tfdata.analysis import graphs
+from crossfeed.loaders.tfdata.epoch_variable import plain_function
+from crossfeed.loaders.tfdata.stateless_random import fold_in
 
 # Each one's stateless twin, and the place of the key among the twin's inputs.
 _TWINS = {

@@ -8,26 +8,27 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders import arguments, lineage, notes
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order
-from crossfeed.loaders.passes import plain_function
-from crossfeed.loaders.source import dataset_from_reader, with_known_facts
-from crossfeed.loaders.tfrecord.columns import Column
-from crossfeed.loaders.tfrecord.graph_dataset import batched, dataset_from_graph_ops
-from crossfeed.loaders.tfrecord.identity import described
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.dataset import dataset_from_reader, with_known_facts
+from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfrecord.index import Index, RecordFile, build_index
 from crossfeed.loaders.tfrecord.names import find_record_files
-from crossfeed.loaders.tfrecord.parsing import parse_batches, parse_samples
-from crossfeed.loaders.tfrecord.parts import RecordParts
+from crossfeed.loaders.tfrecord.parsing.columns import Column
+from crossfeed.loaders.tfrecord.parsing.identity import described
+from crossfeed.loaders.tfrecord.parsing.parser import parse_batches, parse_samples
+from crossfeed.loaders.tfrecord.parsing.schema import Schema, check_columns, requests_from
+from crossfeed.loaders.tfrecord.parsing.survey import Survey
 from crossfeed.loaders.tfrecord.random_access import SMALL_RECORD_BYTES, RecordReader
-from crossfeed.loaders.tfrecord.schema import Schema, check_columns, requests_from
-from crossfeed.loaders.tfrecord.stream_dataset import dataset_from_stream
-from crossfeed.loaders.tfrecord.streaming import RecordStream
-from crossfeed.loaders.tfrecord.survey import Survey
+from crossfeed.loaders.tfrecord.streams.graph_dataset import batched, dataset_from_graph_ops
+from crossfeed.loaders.tfrecord.streams.parts import RecordParts
+from crossfeed.loaders.tfrecord.streams.stream_dataset import dataset_from_stream
+from crossfeed.loaders.tfrecord.streams.streaming import RecordStream
 
 # Single samples are parsed in groups of about this size.
 _GROUP_BYTES, _GROUP_RECORDS, _UNSCANNED_GROUP_RECORDS = 2**20, 256, 16
@@ -95,7 +96,7 @@ def build_dataset(
         dataset = with_known_facts(dataset, order, total, repeats, exact=exact)
     if reading.skip_damaged:
         reason = "skips damaged records, which needs Python. Pass skip_damaged=False"
-        lineage.leave_note(dataset, notes.Indivisible(reason))
+        lineage.leave_note(dataset, annotations.Indivisible(reason))
     elif repeats == 1:
         parts = RecordParts(
             files=index.files if index else files,
@@ -105,7 +106,7 @@ def build_dataset(
         )
         lineage.leave_note(dataset, parts.note(lambda records: parsed(batched(records, order))))
     settings = "tfrecord", described(requests), reading.effects_on(order), repeats
-    return lineage.leave_note(dataset, notes.SourceIdentity(sources, order, settings))
+    return lineage.leave_note(dataset, annotations.SourceIdentity(sources, order, settings))
 
 
 def _records(

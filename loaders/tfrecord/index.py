@@ -13,8 +13,8 @@ from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord import index_cache
 from crossfeed.loaders.tfrecord.compression import compression_of, content
 from crossfeed.loaders.tfrecord.framing import Damage, Record, refuse, split_records
+from crossfeed.loaders.tfrecord.parsing.survey import Survey
 from crossfeed.loaders.tfrecord.scan import Losses, Scan, scan_file
-from crossfeed.loaders.tfrecord.survey import Survey
 
 _MOST_DAMAGE_SHOWN = 100
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from crossfeed.loaders.cache_folder import cache_folder
 from crossfeed.loaders.files.base import Identity
+from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.tfrecord.framing import Damage, Place
+from crossfeed.loaders.tfrecord.parsing.survey import Survey
 from crossfeed.loaders.tfrecord.scan import Losses, Scan
-from crossfeed.loaders.tfrecord.survey import Survey
 
 _FOLDER = "tfrecord-index-v1"
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order, Shuffle
 from crossfeed.loaders.tfrecord.build import Reading, build_dataset
 
 

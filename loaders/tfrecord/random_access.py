@@ -10,11 +10,11 @@ from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError
+from crossfeed.loaders.core.order import Blocks, SampleIds
+from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.kernel_reads import read_many
 from crossfeed.loaders.files.local import LocalFile
-from crossfeed.loaders.order import Blocks, SampleIds
-from crossfeed.loaders.samples import Leaf, LeafValues
 from crossfeed.loaders.tfrecord.framing import (
     BAD_CHECKSUM,
     FOOTER_BYTES,

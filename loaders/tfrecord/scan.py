@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.tfrecord.compression import Compression, compression_of, content
 from crossfeed.loaders.tfrecord.framing import FRAME_BYTES, Damage, split_records
-from crossfeed.loaders.tfrecord.survey import Survey
+from crossfeed.loaders.tfrecord.parsing.survey import Survey
 
 _MOST_DAMAGE_KEPT = 10
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.python_call import call_python
+from crossfeed.loaders.tfdata.python_call import call_python
 from tests.support import KERAS_BACKEND, write_h5
 
 Dataset = tf.data.Dataset

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.adapters import for_keras
-from crossfeed.adapters.host_feed import HostFeed
+from crossfeed.adapters.integrations import keras_trainer
+from crossfeed.adapters.iteration.host_feed import HostFeed
 from tests.adapters.common import Dataset, epochs_of, flat, numbers, only_under, read_by
 from tests.support import trains
 
@@ -19,8 +19,8 @@ Y = RANDOM.integers(0, 2, 22)
 
 
 def test_the_private_names_by_which_keras_is_recognised():
-    assert keras.Model.compile.__module__.startswith(for_keras._TRAINERS)
-    everywhere, under_tensorflow = for_keras._BUILDERS
+    assert keras.Model.compile.__module__.startswith(keras_trainer._TRAINERS)
+    everywhere, under_tensorflow = keras_trainer._BUILDERS
     assert hasattr(keras.Model, everywhere)
     assert hasattr(keras.Model, under_tensorflow) or keras.config.backend() != "tensorflow"
 

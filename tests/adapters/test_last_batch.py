@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.passes import plain_function
+from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from tests.adapters.common import Dataset, epochs_of, flat, numbers, only_under, read_by
 from tests.support import assert_same, batches, each_backend_once
 

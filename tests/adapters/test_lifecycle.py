@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.passes import plain_function
+from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from tests.adapters.common import Dataset, flat, only_under, pass_threads, read_by
 from tests.support import KERAS_BACKEND, each_backend_once, eventually, run_python, write_h5
 
@@ -126,7 +126,7 @@ def test_ctrl_c_interrupts_the_wait_for_a_batch():
 
 def test_a_loader_that_dies_with_its_class_at_exit_is_silent():
     code = """
-        from crossfeed.adapters import worker_server
+        from crossfeed.loaders.core import worker_server
 
         class Loader:
             def answer(self, request, argument): ...
@@ -142,7 +142,7 @@ def test_a_loader_that_dies_with_its_class_at_exit_is_silent():
 def test_the_interpreter_exits_with_live_passes_over_slow_readers():
     code = """
         import time, tensorflow as tf, crossfeed as cf
-        from crossfeed.loaders.python_call import call_python
+        from crossfeed.loaders.tfdata.python_call import call_python
 
         def slow(n):
             time.sleep(0.05)

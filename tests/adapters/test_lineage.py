@@ -1,4 +1,4 @@
-"""Pins every private name of TensorFlow that loaders/lineage.py relies on."""
+"""Pins every private name of TensorFlow that loaders/tfdata/lineage.py relies on."""
 
 import ast
 import gc
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from crossfeed.loaders import lineage
+from crossfeed.loaders.tfdata import lineage
 from tests.adapters.common import Dataset
 from tests.support import ROOT
 

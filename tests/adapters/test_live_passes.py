@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.python_call import call_python
+from crossfeed.loaders.tfdata.python_call import call_python
 from tests.adapters.common import Dataset, epochs_of, flat, numbers, read_by
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import crossfeed as cf
-from crossfeed.loaders import lineage, notes
-from crossfeed.loaders.buffers import BufferPool
-from crossfeed.loaders.python_call import call_python
+from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.python_call import call_python
 from tests.adapters.common import Dataset
 from tests.support import (
     KERAS_BACKEND,
@@ -231,7 +231,9 @@ def test_a_readers_buffer_is_handed_on_without_a_copy(backend, last_batch):
 
     dataset = Dataset.range(2).map(lambda n: call_python(read, [n], [tf.float32])[0])
     dataset = dataset.map(lambda x: tf.ensure_shape(x, [None, 16]))
-    lineage.leave_note(lineage.leave_note(dataset, notes.FreshBuffers()), notes.Batching(4, 8))
+    lineage.leave_note(
+        lineage.leave_note(dataset, annotations.FreshBuffers()), annotations.Batching(4, 8)
+    )
     dataset = dataset.map(lambda x: (x + 1, tf.expand_dims(x, -1)))
     if last_batch == "pad":
         dataset = dataset.map(lambda _, x: x)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import crossfeed as cf
 from crossfeed.cli import hdf5_output, to_tfrecord
-from crossfeed.loaders.tfrecord import encoding
+from crossfeed.loaders.tfrecord.writing import encoding
 from tests.cli.common import flip_byte, write_examples, write_rows
 from tests.cli.test_rechunk import everything
 from tests.support import assert_same, counting, joined, load_all, write_h5

@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders import lineage, notes
 from crossfeed.loaders.images.tfds_builders import tfds_offline
+from crossfeed.loaders.tfdata import annotations, lineage
 from tests.distributed.service_cluster import running_cluster, worker_name
 from tests.images.common import noise, write_folder
 from tests.images.test_tfds import stored
@@ -84,7 +84,7 @@ def test_workers_share_one_file_and_draw_apart(tmp_path, records, served):
     assert len({draw for each in passes for draw in each["draw"]}) == 4 * COUNT
     # Timing alone would reorder a little. A new shuffle leaves the halves with little in common.
     assert len(set(passes[0]["id"][:300]) & set(passes[1]["id"][:300])) < 230
-    assert lineage.note_on(loader.dataset, notes.Unrepeatable)
+    assert lineage.note_on(loader.dataset, annotations.Unrepeatable)
 
 
 def test_the_epoch_reaches_the_workers(tmp_path, served):

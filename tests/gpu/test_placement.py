@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from crossfeed import DataError
-from crossfeed.adapters.backends import Slot
-from crossfeed.adapters.prefetch import Prefetcher
+from crossfeed.adapters.backends.placement import Slot
+from crossfeed.adapters.iteration.prefetch import Prefetcher
 
 DTYPES = ["bool", "uint8", "int16", "int32", "float16", "float32", "complex64"]
 
@@ -47,13 +47,13 @@ def delivered(placement, batches):
 
 
 def torch_batches(device, batches):
-    from crossfeed.adapters.for_torch import TorchPlacement
+    from crossfeed.adapters.backends.torch import TorchPlacement
 
     return delivered(TorchPlacement(device), batches)
 
 
 def jax_batches(target, batches):
-    from crossfeed.adapters.for_jax import JaxPlacement
+    from crossfeed.adapters.backends.jax import JaxPlacement
 
     return delivered(JaxPlacement([target] * len(batches[0])), batches)
 
@@ -94,7 +94,7 @@ def test_a_torch_step_never_sees_a_half_copied_or_reused_batch(torch_device, ste
 
 
 def test_writing_to_a_cuda_batch_leaves_the_host_array_alone(torch_device):
-    from crossfeed.adapters.for_torch import TorchPlacement
+    from crossfeed.adapters.backends.torch import TorchPlacement
 
     array = np.ones(8, np.float32)
     ((tensor,),) = torch_batches(torch_device, [[array]])

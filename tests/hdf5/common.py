@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.table import Windows
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.hdf5.build import open_reader
-from crossfeed.loaders.hdf5.keys import Keys
-from crossfeed.loaders.hdf5.table import Windows
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.order import Order
 
 one_backend = pytest.mark.one_backend
 

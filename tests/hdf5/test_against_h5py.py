@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.storage.layouts import Lookup
+from crossfeed.loaders.arrays.table import Windows
+from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5.build import open_reader
-from crossfeed.loaders.hdf5.keys import Keys
 from crossfeed.loaders.hdf5.lookups import index_file
-from crossfeed.loaders.hdf5.records import Lookup
-from crossfeed.loaders.hdf5.table import Windows
-from crossfeed.loaders.order import Order
 from tests.support import SAMPLES, assert_same, batches, counting, load_all, needs_samples
 
 pytestmark = pytest.mark.one_backend("jax")

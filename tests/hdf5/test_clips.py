@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.bilinear import Bilinear
-from crossfeed.loaders.hdf5 import filters
+from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.zea.bilinear import Bilinear
 from tests.hdf5.common import one_backend
 from tests.support import joined, write_h5
 
@@ -87,8 +87,8 @@ def test_clipping_comes_before_the_resize_and_a_value_out_of_range_is_refused(tm
 def test_each_frame_is_decoded_and_resized_once_until_its_file_changes(tmp_path, monkeypatch):
     values, calls = frames(7, 12, 9), []
     path = write_h5(tmp_path / "a.h5", {"data/image": values}, chunks=(1, 12, 9), compression="lzf")
-    decode, resize = filters.decode, Bilinear.__call__
-    monkeypatch.setattr(filters, "decode", lambda *a: calls.append("decode") or decode(*a))
+    decode, resize = codecs.decode, Bilinear.__call__
+    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append("decode") or decode(*a))
     monkeypatch.setattr(Bilinear, "__call__", lambda *a: calls.append("resize") or resize(*a))
     loader = clips(path, 2)
     for _ in range(2):

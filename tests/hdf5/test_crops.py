@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed import image_stages
-from crossfeed.loaders.hdf5 import crops, filters
+from crossfeed.loaders.arrays.storage import codecs, crops
+from crossfeed.zea import image_stages
 from tests.hdf5.common import one_backend
 from tests.support import assert_same, batches, counting, joined, write_h5
 
@@ -139,8 +139,8 @@ def test_only_the_rows_of_a_crop_are_read(tmp_path, large, monkeypatch):
 
 def test_only_the_chunks_of_a_crop_are_decoded(tmp_path, large, monkeypatch):
     path = write_h5(tmp_path / "a.h5", {"data/image": large}, chunks=(1, 64, 64), compression="lzf")
-    calls, decode = [], filters.decode
-    monkeypatch.setattr(filters, "decode", lambda *a: calls.append(decode(*a)))
+    calls, decode = [], codecs.decode
+    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append(decode(*a)))
     assert_same(joined(centres(path)), large[:, 246:266, 251:261, None])
     assert len(calls) == 3 * 4
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crossfeed as cf
+from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files import base
-from crossfeed.loaders.hdf5 import filters
 from tests.hdf5.common import one_backend, read_all
 from tests.support import assert_same, batches, counting, joined, load_all, run_python, write_h5
 
@@ -264,18 +264,18 @@ def test_a_chunk_of_strings_that_inflates_without_end(tmp_path):
 
 
 @given(
-    st.sampled_from([filters.DEFLATE, filters.LZF, filters.BLOSC, filters.LZ4, filters.ZSTD]),
+    st.sampled_from([codecs.DEFLATE, codecs.LZF, codecs.BLOSC, codecs.LZ4, codecs.ZSTD]),
     st.binary(max_size=60),
     st.booleans(),
 )
 def test_no_codec_writes_past_its_chunk(code, junk, with_header):
     headers = {
-        filters.BLOSC: b"\2\1\0\1" + np.array([16, 16, 16 + len(junk)], "<u4").tobytes(),
-        filters.LZ4: np.array([0, 16, 16], ">u4").tobytes(),
+        codecs.BLOSC: b"\2\1\0\1" + np.array([16, 16, 16 + len(junk)], "<u4").tobytes(),
+        codecs.LZ4: np.array([0, 16, 16], ">u4").tobytes(),
     }
     data, buffer = headers.get(code, b"") * with_header + junk, bytearray(48)
     try:
-        filters.decode(memoryview(data), [code], 0, 1, memoryview(buffer)[16:32])
-    except filters.ChunkError as error:
+        codecs.decode(memoryview(data), [code], 0, 1, memoryview(buffer)[16:32])
+    except codecs.ChunkError as error:
         assert str(error)  # noqa: PT017
     assert buffer[:16] == buffer[32:] == bytes(16)

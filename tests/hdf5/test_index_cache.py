@@ -12,10 +12,10 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders import progress
+from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.hdf5 import index, index_cache
 from crossfeed.loaders.hdf5.index_cache import IndexCache
-from crossfeed.loaders.hdf5.records import Lookup
 from tests.hdf5.common import one_backend, read_all
 from tests.support import aged, assert_same, counting, load_all, write_h5
 

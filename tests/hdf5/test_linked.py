@@ -111,9 +111,9 @@ def test_virtual_sources_when_descriptors_run_out(tmp_path):
     code = """
         import contextlib, os, resource, sys, numpy as np, crossfeed as cf
         from crossfeed.loaders.hdf5.build import open_reader
-        from crossfeed.loaders.hdf5.keys import Keys
-        from crossfeed.loaders.hdf5.table import Windows
-        from crossfeed.loaders.order import Order
+        from crossfeed.loaders.arrays.keys import Keys
+        from crossfeed.loaders.arrays.table import Windows
+        from crossfeed.loaders.core.order import Order
 
         def attempt(reader):
             try:

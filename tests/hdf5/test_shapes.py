@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.hdf5 import filters
+from crossfeed.loaders.arrays.storage import codecs
 from tests.support import assert_same, batches, counting, joined, load_all, write_h5
 
 pytestmark = pytest.mark.one_backend("jax")
@@ -182,8 +182,8 @@ def deep_chunks(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    calls, decode = [], filters.decode
-    monkeypatch.setattr(filters, "decode", lambda *a: calls.append(decode(*a)))
+    calls, decode = [], codecs.decode
+    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append(decode(*a)))
     return calls
 
 

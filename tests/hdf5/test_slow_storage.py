@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.files.overlap import Overlap, Waiters
+from crossfeed.loaders.files.io_pool import Overlap, Waiters
 from tests.hdf5.common import one_backend
 from tests.support import assert_same, counting, eventually, load_all, write_h5
 
@@ -50,7 +50,7 @@ def shuffled(path, **limits):
 
 @pytest.mark.parametrize("storage", LAYOUTS)
 def test_more_reads_are_in_flight_than_batches(tmp_path, storage, in_flight, monkeypatch):
-    monkeypatch.setattr("crossfeed.loaders.source._GROUP_SAMPLES", 8)
+    monkeypatch.setattr("crossfeed.loaders.tfdata.dataset._GROUP_SAMPLES", 8)
     path = write_h5(tmp_path / "a.h5", {"x": VALUES}, **storage)
     order = shuffled(path, reads_in_flight=1)
     assert max(in_flight) == 1

@@ -59,9 +59,9 @@ def test_every_filter_of_hdf5plugin_loads_without_an_import(tmp_path):
     code = """
         import sys, numpy as np, crossfeed as cf
         from crossfeed.loaders.hdf5.build import open_reader
-        from crossfeed.loaders.hdf5.keys import Keys
-        from crossfeed.loaders.hdf5.table import Windows
-        from crossfeed.loaders.order import Order
+        from crossfeed.loaders.arrays.keys import Keys
+        from crossfeed.loaders.arrays.table import Windows
+        from crossfeed.loaders.core.order import Order
 
         for name, expected in np.load(f"{sys.argv[1]}/expected.npz").items():
             windows = Windows(span=1, step=1)

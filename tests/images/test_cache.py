@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import crossfeed as cf
-from crossfeed.images_preprocessing import read_preprocessing
+from crossfeed.image_sets.preprocessing import read_preprocessing
 from crossfeed.loaders.images import splits
 from tests.images.common import noise, once, save, write_folder
 from tests.support import assert_same, batches, counting, joined

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.order import Blocks, EngineShards, Handover, Order, PassKey, Start
-from crossfeed.loaders.resuming.remainder import resumed_ids
+from crossfeed.loaders.core.order import Blocks, EngineShards, Handover, Order, PassKey, Start
+from crossfeed.loaders.core.remainder import resumed_ids
 from tests.adapters.common import flat
 from tests.resuming.common import hdf5, records, rest_of, state_after, stored, take
 from tests.support import batches

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.hdf5.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import Hdf5Reader
 from crossfeed.loaders.tfrecord.random_access import RecordReader
 from tests.adapters.common import Dataset, flat
 from tests.resuming.common import assert_resumes, hdf5, records, rest_of, state_after, take

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 import crossfeed as cf
 from crossfeed.loaders import progress
-from crossfeed.loaders.python_call import call_python
-from crossfeed.loaders.steps import cache_store
-from crossfeed.loaders.steps.cache import stored_elements
+from crossfeed.loaders.steps.caching import cache_store
+from crossfeed.loaders.steps.caching.cache import stored_elements
+from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.steps import cache, clear_caches, list_caches
 from tests.steps.helpers import Dataset, elements, epochs
 from tests.support import write_h5

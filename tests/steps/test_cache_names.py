@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.steps import identity
-from crossfeed.loaders.steps.identity import PipelineIdentity
+from crossfeed.loaders.steps.caching import identity
+from crossfeed.loaders.steps.caching.identity import PipelineIdentity
 from crossfeed.steps import cache, list_caches
 from tests.steps.helpers import Dataset, elements
 from tests.support import counting, run_python, write_h5

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import crossfeed as cf
 from crossfeed import steps
-from crossfeed.loaders.steps import graphs
+from crossfeed.loaders.tfdata.analysis import graphs
 from tests.steps.helpers import Dataset, elements, sequences
 from tests.support import counting
 

@@ -11,8 +11,8 @@ import atheris
 with atheris.instrument_imports(include=["crossfeed"]):
     from crossfeed.errors import DataError
     from crossfeed.loaders.tfrecord.compression import detect, inflated
-    from crossfeed.loaders.tfrecord.inference import feature_names, infer
-    from crossfeed.loaders.tfrecord.survey import Survey
+    from crossfeed.loaders.tfrecord.parsing.inference import feature_names, infer
+    from crossfeed.loaders.tfrecord.parsing.survey import Survey
 
 from tests.tfrecord.reference import actual_split, cut, expected_split, frame
 

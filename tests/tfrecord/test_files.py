@@ -166,7 +166,9 @@ def test_indexing_needs_no_tensorflow(tmp_path):
     code = """
         import sys, crossfeed as cf
         from crossfeed.loaders.files.local import OpenFiles
-        from crossfeed.loaders.tfrecord import index, inference, names
+        from crossfeed.loaders.tfrecord import index
+        from crossfeed.loaders.tfrecord.parsing import inference
+        from crossfeed.loaders.tfrecord import names
         sources = names.find_record_files(sys.argv[1], OpenFiles(), None)
         files = [index.RecordFile(source, source.identity()) for source in sources]
         found = index.build_index(files, cf.Limits(), with_survey=True, skip_damaged=False)

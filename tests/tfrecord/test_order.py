@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders import lineage, notes
+from crossfeed.loaders.tfdata import annotations, lineage
 from tests.support import batches, eventually, joined, run_python
 from tests.tfrecord.records import ID, example, ids, once, write_ids, write_records
 
@@ -192,7 +192,7 @@ def test_the_identity_covers_what_decides_the_elements(tmp_path):
     write_ids(tmp_path, [2, 0, 1])
 
     def identity(**options):
-        note = lineage.note_on(cf.load_tfrecord(tmp_path, **options), notes.SourceIdentity)
+        note = lineage.note_on(cf.load_tfrecord(tmp_path, **options), annotations.SourceIdentity)
         return repr(([file.name for file in note.files], note.order, note.settings))
 
     def ragged(partition):

@@ -1,0 +1,1 @@
+"""Turn host arrays into each framework's own arrays, on its devices."""

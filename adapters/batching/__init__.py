@@ -1,0 +1,1 @@
+"""Reshape finished batches: `last_batch`, `even` and `channels_first`."""

@@ -1,0 +1,123 @@
+"""Give every rank the same number of batches, so that no collective waits for ever."""
+
+import bisect
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from crossfeed.adapters.batching.last_batch import Padded, ReadOnce, apply_policy
+from crossfeed.adapters.batching.rows import Rows
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import ownership
+from crossfeed.loaders.tfdata.analysis.shard_sizes import Size, UnknownSize, size_on
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, entry_of, plain_function, upstream
+from crossfeed.loaders.tfdata.length import with_length_unchecked
+
+
+def evened(
+    dataset: tf.data.Dataset, ranks: int, policy: str, divisor: int, read_once: ReadOnce
+) -> tf.data.Dataset:
+    """`apply_policy`, and then as many batches as each of the other ranks has."""
+    pads = policy in ("pad", "pad_weighted")
+    if pads:
+        dataset = _uncut(dataset)
+    try:
+        most, fewest = size_on(dataset, 0), size_on(dataset, ranks - 1)
+    except UnknownSize as error:
+        raise ValueError(
+            f"The ranks cannot be evened out: after {error}, their numbers of batches are not "
+            "known. End the pipeline with .repeat().take(steps), or pass even=False."
+        ) from None
+    if math.isinf(fewest.rows):
+        return apply_policy(dataset, policy, divisor, read_once)
+    if not fewest.rows and most.rows:
+        raise ValueError(
+            f"Some of the {ranks} ranks would get no batch. Use fewer ranks, or more samples."
+        )
+    if pads:
+        return _filled(dataset, ranks, policy, divisor, read_once)
+    if fewest.shuffled and not fewest.only_full:  # The last batch need not be the short one.
+        fewest = Size(fewest.batches)
+    if policy == "drop" and fewest.per_batch == 1:
+        raise ValueError(
+            "last_batch='drop' would leave the ranks uneven again. Batch with drop_remainder=True."
+        )
+    return _cut(dataset, ranks, fewest._replace(only_full=fewest.only_full or policy == "drop"))
+
+
+def _uncut(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """With the samples that an earlier loader has dropped, since padding must count each."""
+
+    def cut_from(node: tf.data.Dataset) -> tf.data.Dataset | None:
+        note = lineage.note_on(node, annotations.Evened)
+        return note.source if note and not note.filled else None
+
+    while (source := cut_from(dataset)) is not None:
+        dataset = source
+    if any(cut_from(node) is not None for node in upstream(dataset)):
+        raise ValueError(
+            "An earlier Loader has evened out the ranks by dropping samples, which padding cannot "
+            "bring back. Build that one with even=False, or with wrap_in_keras=False."
+        )
+    return dataset
+
+
+def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
+    """Every rank keeps the rows of the smallest, so that even the last batches agree."""
+    size, rows_of = fewest.per_batch, Rows(dataset.element_spec)
+
+    def whole(rows: Any) -> Any:
+        return rows - rows % size if fewest.only_full else rows
+
+    @plain_function
+    def rows_to_come(element: tf.Tensor) -> tf.data.Dataset:
+        entry = entry_of(element)
+        usual = tf.constant(int(fewest.rows), tf.int64)
+        rows = tf.where(entry.samples_left < 0, usual, entry.samples_left // ranks)
+        return tf.data.Dataset.range(whole(rows) - entry.position * size, 0, -size)
+
+    @plain_function
+    def trimmed(to_come: tf.Tensor, batch: Any) -> Any:
+        return batch if fewest.only_full else rows_of.cut(batch, to_come, size)
+
+    root = PassRoot(0, random=False)
+    steps = root.dataset(with_entry=True).flat_map(rows_to_come)
+    lineage.leave_note(steps, annotations.ByPosition(root))
+    rows = int(whole(fewest.rows))
+    result = tf.data.Dataset.zip(steps, dataset).map(trimmed)
+    result = with_length_unchecked(result, -(-rows // size)).with_options(tf.data.Options())
+    if set(ownership.owners(dataset)) == {ownership.Owner.CONSUMER}:
+        lineage.leave_note(result, annotations.FreshBuffers())
+    if size > 1:
+        lineage.leave_note(result, annotations.Batching(size, rows))
+    return lineage.leave_note(result, annotations.Evened(dataset, filled=False))
+
+
+def _filled(
+    dataset: tf.data.Dataset, ranks: int, policy: str, divisor: int, read_once: ReadOnce
+) -> tf.data.Dataset:
+    """A rank that is short gets its first batch again, with every row masked."""
+    most, fewest, own = size_on(dataset, 0), size_on(dataset, ranks - 1), int(dataset.cardinality())
+    if own < 0 or (policy == "pad_weighted" and most.per_batch == 1 and most != fewest):
+        raise ValueError(
+            f"last_batch={policy!r} cannot even out the ranks, as their samples cannot be counted. "
+            "Batch after sharding, with no repeat in between."
+        )
+    scale = None
+    if policy == "pad_weighted" and most.per_batch > 1 and most.rows:
+        larger = bisect.bisect_left(range(ranks), True, key=lambda r: size_on(dataset, r) != most)
+        real = larger * most.rows + (ranks - larger) * fewest.rows
+        scale = ranks * most.batches * -(-most.per_batch // divisor) * divisor / real
+    padded = apply_policy(dataset, policy, divisor, read_once, scale)
+
+    @plain_function
+    def masked(*element: Any) -> Any:
+        return *element[:-1], tf.nest.map_structure(tf.zeros_like, element[-1])
+
+    if missing := int(most.batches) - own:
+        result = padded.concatenate(padded.take(1).map(masked).repeat(missing))
+    else:
+        result = padded.with_options(tf.data.Options())
+    lineage.leave_note(result, Padded(policy == "pad_weighted"))
+    return lineage.leave_note(result, annotations.Evened(padded, filled=True))

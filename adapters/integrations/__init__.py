@@ -1,0 +1,1 @@
+"""Work with Keras, torch's workers, distributed engines and tf.data service."""

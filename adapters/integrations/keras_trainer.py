@@ -1,0 +1,171 @@
+"""Serve Keras, which converts and places batches itself, starting from TensorFlow's tensors.
+
+Keras takes a `Loader` for a `tf.data.Dataset` and calls plain `iter` on it, so the call stack is
+the only sign of it. tests/adapters/test_keras.py fails if Keras stops matching the names here.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from crossfeed.adapters.backends.narrowing import narrowed
+from crossfeed.adapters.backends.structure import leaf_names
+from crossfeed.adapters.backends.tensorflow import TensorFeed
+from crossfeed.adapters.batching.last_batch import Padded
+from crossfeed.adapters.iteration.iterators import Look, Passes, PassIterator
+from crossfeed.errors import DataWarning
+from crossfeed.loaders.tfdata import lineage
+from crossfeed.loaders.tfdata.analysis.fingerprint import random_roots
+from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
+
+_TRAINERS = "keras.src.trainers."
+_BUILDERS = ("_symbolic_build", "_maybe_symbolic_build")
+
+
+def is_keras(frame: FrameType) -> bool:
+    return _module(frame).startswith("keras.")
+
+
+def open_pass(caller: FrameType, feed: TensorFeed, passes: Passes) -> Iterator[Any]:
+    import keras
+
+    if not _module(caller).startswith(_TRAINERS):  # A layer's `adapt`, say.
+        return feed.iterator(passes)
+    frames = list(_keras_frames(caller))
+    looking = any(frame.f_code.co_name in _BUILDERS for frame in frames)
+    if padding := _padding(feed.dataset):
+        if not padding.weighted:
+            raise ValueError("Keras needs last_batch='pad_weighted'; it takes the mask for labels.")
+        if not looking:
+            _warn_of_unweighted_metrics(frames)
+    if not looking:
+        _check_resumed_length(feed, frames)
+    if keras.config.backend() == "tensorflow":
+        return _iterator(feed, passes)
+    return _uncut(_look(feed, passes) if looking else _after_look(feed, passes), feed.dataset)
+
+
+def check_division(dataset: tf.data.Dataset) -> None:
+    """Keras's own distribution is about to give each process a part of every batch."""
+    if max(shard_counts(dataset), default=1) > 1:
+        raise ValueError(
+            "This loader reads one shard already, and Keras would shard it again. Build the "
+            "distribution with auto_shard_dataset=False."
+        )
+    if any(root.given_seed is None for root in random_roots(dataset)):
+        raise ValueError(
+            "Keras shards a dataset by position, so every process needs the same batches. Give the "
+            "loader and its steps a seed."
+        )
+
+
+def _iterator(feed: TensorFeed, passes: Passes, counts: bool = True) -> PassIterator:
+    iterator = feed.iterator(passes, counts)
+    iterator.stops_at_length = True
+    return iterator
+
+
+def _check_resumed_length(feed: TensorFeed, frames: list[FrameType]) -> None:
+    if feed.course.length is not None or feed.course.clock.resume is None:
+        return
+    fits = (frame.f_locals for frame in frames if frame.f_code.co_name == "fit")
+    if any(not arguments.get("steps_per_epoch") for arguments in fits):
+        raise ValueError(
+            "Keras would cut every later epoch to the length of the resumed one, since this "
+            "loader's length is unknown. Declare it with tf.data.experimental.assert_cardinality."
+        )
+
+
+def _look(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
+    """The batch that Keras builds a model from, under JAX and torch.
+
+    Its pass is kept for the first epoch to go on with. So looking costs no epoch, no turn of
+    tf.data's own `shuffle`, and no element of a generator.
+    """
+    look = Look(feed, _iterator(feed, passes, counts=False), [])
+    for batch in look.iterator:
+        look.seen.append(batch)
+        passes.look = look
+        yield batch
+
+
+def _after_look(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
+    look = passes.look
+    if look and look.feed is feed and look.iterator.start_counting():
+        passes.look, iterator = None, look.iterator
+        while look.seen:
+            yield look.seen.pop(0)
+    else:
+        iterator = _iterator(feed, passes)
+    # `yield from` would wait for the threads from inside the garbage collector.
+    for batch in iterator:  # noqa: UP028
+        yield batch
+
+
+def _uncut(batches: Iterator[Any], dataset: tf.data.Dataset) -> Iterator[Any]:
+    """The batches, checked for integers that Keras would cut to 32 bits."""
+    spec = dataset.element_spec
+    wide = {}
+    for index, (leaf, name) in enumerate(zip(tf.nest.flatten(spec), leaf_names(spec), strict=True)):
+        if isinstance(leaf, tf.TensorSpec) and leaf.dtype in (tf.int64, tf.uint64):
+            wide[index] = name
+    framework = _who_cuts_integers() if wide else None
+    for batch in batches:
+        if framework:
+            leaves = tf.nest.flatten(batch)
+            for index, name in wide.items():
+                narrowed(np.asarray(leaves[index]), name, framework)
+        yield batch
+
+
+def _who_cuts_integers() -> str | None:
+    import keras
+
+    if keras.config.backend() == "jax":
+        import jax
+
+        return None if jax.enable_x64.value else "JAX"
+    if keras.config.backend() == "numpy":  # Its trainer hands arrays on as they are.
+        return None
+    converted = keras.ops.convert_to_tensor(np.zeros(1, np.int64))
+    return None if keras.backend.standardize_dtype(converted.dtype) == "int64" else "Keras"
+
+
+def _padding(dataset: tf.data.Dataset) -> Padded | None:
+    """The padding since the last `map`, which may have made anything of it."""
+    for node in lineage.ancestors(dataset):
+        if (note := lineage.note_on(node, Padded)) or lineage.operation(node) == "Map":
+            return note
+    return None
+
+
+def _warn_of_unweighted_metrics(frames: list[FrameType]) -> None:
+    unweighted = None
+    for frame in frames:
+        if frame.f_code.co_name in ("fit", "evaluate"):
+            with contextlib.suppress(Exception):  # A user's loss need not be serialisable.
+                unweighted = frame.f_locals["self"].get_compile_config()["metrics"]
+            break
+    if unweighted:
+        warnings.warn(
+            "Keras gives no sample weights to compile(metrics=...), so those metrics count the "
+            "padding too. Pass them as weighted_metrics instead.",
+            DataWarning,
+            stacklevel=2,
+        )
+
+
+def _keras_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if is_keras(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

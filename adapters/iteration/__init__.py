@@ -1,0 +1,1 @@
+"""Run passes over a pipeline: epochs, prefetching, statistics and the saved state."""

@@ -1,0 +1,92 @@
+"""Give each live pass its own epoch, although passes share the roots of their pipeline.
+
+A root tells an iterator whatever is pinned when the iterator first arrives. Most roots are reached
+for the first element, but the later parts of a `concatenate` or a mixture are not. A pass with such
+late roots therefore pins and locks them for every fetch. tf.data's own threads take no lock, so
+the claims are counted too, and one that went to another pass is an error.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from crossfeed.adapters.iteration.epochs import PassRecord
+from crossfeed.loaders.core.order import Start
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, Pin
+
+MIXED_UP = (
+    "Two live passes read one concatenated or mixed dataset, and tf.data's read-ahead gave a part "
+    "of it the other pass's epoch. Build the dataset anew for each loop, or use prefetch=0 and no "
+    "prefetch or parallel map after the parts are joined."
+)
+_JOINS = {"Concatenate", "DirectedInterleave"}
+_MAY_SKIP_A_PART = {"Cache", "Captured", "DirectedInterleave", "Take", "TakeWhile"}
+
+
+def pin_for(record: PassRecord, root: PassRoot, branches: int, live: bool = True) -> Pin:
+    seed, start = record.seeds.get(root), record.starts.get(root, Start())
+    return Pin(record.deal, record.epoch, branches, live, seed, start)
+
+
+class Pinning:
+    """The pins of one pass."""
+
+    def __init__(
+        self, dataset: tf.data.Dataset, roots: dict[PassRoot, int], record: PassRecord
+    ) -> None:
+        self._dataset = dataset
+        # Every pass locks in the same order.
+        self._pins = {root: pin_for(record, root, roots[root]) for root in sorted(roots, key=id)}
+        self._late: dict[PassRoot, Pin] | None = None
+        """The roots that the first element did not reach."""
+
+    def pin(self) -> None:
+        for root, pin in self._pins.items():
+            with root.lock:
+                if root.pinned_for is not pin:
+                    root.pin(pin)
+
+    @property
+    def needs_holding(self) -> bool:
+        if self._late is None or self._late:
+            return True
+        return any(root.pinned_for is not pin for root, pin in self._pins.items())
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other passes from pinning while one element is fetched."""
+        with contextlib.ExitStack() as stack:
+            for root in self._pins:
+                stack.enter_context(root.lock)
+            self.pin()
+            yield
+            for root, pin in (self._pins if self._late is None else self._late).items():
+                if self._late is None or pin.rivals:
+                    root.count_claims()
+                    if pin.was_mixed_up and (not pin.unclaimed or self._operations() & _JOINS):
+                        raise RuntimeError(MIXED_UP)
+            if self._late is None:
+                self._late = {root: pin for root, pin in self._pins.items() if pin.unclaimed}
+
+    def check_end(self) -> None:
+        """A pass that has read every part must have claimed each under its own pin."""
+        for root, pin in (self._late or {}).items():
+            with root.lock:
+                root.count_claims()
+                suspect = pin.unclaimed and any(rival.claims for rival in pin.rivals)
+            if suspect and self._operations() & (_JOINS | _MAY_SKIP_A_PART) == {"Concatenate"}:
+                raise RuntimeError(MIXED_UP) from None
+
+    def _operations(self) -> set[str]:
+        return {
+            "Captured" if lineage.note_on(node, annotations.Captured) else lineage.operation(node)
+            for node in users_nodes(self._dataset)
+        }
+
+    def release(self) -> None:
+        """The pass's threads have ended. Called from finalizers too, so it takes no lock."""
+        for pin in self._pins.values():
+            pin.live, pin.rivals = False, set()

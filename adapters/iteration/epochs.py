@@ -1,0 +1,142 @@
+"""The deal and the epoch of a `Loader`, which passes count, and where a restored one goes on."""
+
+import threading
+import weakref
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from crossfeed.loaders.core.order import Handover, Start
+
+LOOK_BATCHES = 3
+"""A first pass that is dropped after at most this many batches was only a look."""
+
+
+class Place(NamedTuple):
+    """A point in a loader's stream."""
+
+    deal: int
+    epoch: int
+    batches: int = 0
+    """Delivered in this epoch, or since its last handover."""
+    handovers: tuple[Handover, ...] = ()
+    first_batch: str | None = None
+    """The checksum of the epoch's first batch, where a replay has nothing else to go by."""
+
+
+class Resume(NamedTuple):
+    """The rest of an epoch, for the next pass over `dataset` or over what is chained from it."""
+
+    dataset: Any
+    place: Place
+
+
+@dataclass(eq=False)
+class PassRecord:
+    deal: int
+    epoch: int
+    seeds: Mapping[Any, int]
+    """Restored ones, for the roots that drew their own."""
+    resume: Resume | None = None
+    starts: Mapping[Any, Start] = field(default_factory=dict)
+    replay: int = 0
+    """How many batches to read and throw away first."""
+    first_batch: str | None = None
+    checks_first_batch: bool = False
+    length: int | None = None
+    """How many batches the pass will deliver, if that is known."""
+    received: int = 0
+    """Batches that the caller has taken; prefetched ones are not among them."""
+    abandoned: bool = False
+    """Dropped or closed before its end."""
+    read_ahead: int = 0
+    """How many of those received the caller may be holding back from the user."""
+    stops_at_length: bool = False
+    """The caller takes `length` batches, and never asks for the end."""
+    saw_end: bool = False
+    read_in_graph: bool = False
+    """`received` is unknown."""
+
+    @property
+    def was_a_look(self) -> bool:
+        return self.abandoned and self.received <= LOOK_BATCHES + self.read_ahead
+
+    @property
+    def finished(self) -> bool:
+        return self.saw_end or (self.stops_at_length and self.received == self.length)
+
+
+class EpochClock:
+    """Hands out one epoch per pass. A loader shares its clock with those chained from it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.latest: weakref.WeakKeyDictionary[Any, tuple[PassRecord, Any]]
+        """For each dataset, the last pass that read it, and that pass's link to it."""
+        self.restore(0, 0, {}, None)
+
+    def restore(
+        self, deal: int, epoch: int, seeds: Mapping[Any, int], resume: Resume | None
+    ) -> None:
+        """`epoch` is that of the pass after the resumed one, if there is such a one."""
+        with self._lock:
+            self.deal, self._epoch, self.seeds, self._resume = deal, epoch, seeds, resume
+            self._look_is_free = True
+            self._first: PassRecord | None = None
+            self.latest = weakref.WeakKeyDictionary()
+
+    def set_epoch(self, epoch: int) -> None:
+        """A loop that sets each epoch must not lose the restored place in its first one."""
+        resume = self.resume
+        if resume is not None and resume.place.epoch == epoch:
+            self.restore(epoch, epoch + 1, self.seeds, resume)
+        else:
+            self.restore(epoch, epoch, self.seeds, None)
+
+    @property
+    def next_epoch(self) -> int:
+        """Of the next pass that is not a resumed one."""
+        first = self._first
+        if first is not None and first.resume is None and first.was_a_look:
+            return first.epoch
+        return self._epoch
+
+    @property
+    def resume(self) -> Resume | None:
+        first = self._first
+        return self._resume or (first.resume if first and first.was_a_look else None)
+
+    def preview_pass(self, datasets: Container[Any]) -> PassRecord:
+        """The pass that would come next over a pipeline of `datasets`, without counting it."""
+        resume = self.resume
+        if resume is None or resume.dataset not in datasets:
+            return PassRecord(self.deal, self.next_epoch, self.seeds)
+        return PassRecord(resume.place.deal, resume.place.epoch, self.seeds, resume)
+
+    def adopt(self, record: PassRecord, links: Mapping[Any, Any]) -> bool:
+        """Count a previewed pass, unless the clock has moved since."""
+        with self._lock:
+            due = self.preview_pass(links)
+            if (record.deal, record.epoch, record.seeds) != (due.deal, due.epoch, due.seeds):
+                return False
+            if record.resume is not due.resume:
+                return False
+            if record.resume is None:
+                self._epoch, self._resume = record.epoch + 1, self.resume
+            else:
+                self._epoch, self._resume = self.next_epoch, None
+            self._first = record if self._look_is_free else None
+            self._look_is_free = False
+            self.latest.update({dataset: (record, link) for dataset, link in links.items()})
+            return True
+
+    def forget_latest(self, datasets: Iterable[Any]) -> None:
+        with self._lock:
+            for dataset in datasets:
+                self.latest.pop(dataset, None)
+
+    def copy(self) -> "EpochClock":
+        twin = EpochClock()
+        twin.restore(self.deal, self.next_epoch, self.seeds, self.resume)
+        twin._look_is_free = self._look_is_free
+        return twin

@@ -1,0 +1,156 @@
+"""A loader's place as a JSON-serialisable dict, and the checks on the way back."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from crossfeed.adapters.iteration.epochs import Place, Resume
+from crossfeed.adapters.iteration.resume_planner import Course
+from crossfeed.errors import DataWarning, listing, printable
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.order import Handover
+from crossfeed.loaders.tfdata.analysis import determinism, fingerprint, seeking
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot
+
+FORMAT_VERSION = 1
+
+_ANYWAY = "To go on at the same batch number regardless, pass strict=False."
+_LABELS = {
+    "data": "the checksum of the data",
+    "samples": "the number of samples",
+    "arguments": "the loader's arguments",
+    "steps": "the chained operations",
+}
+
+
+class States:
+    """Saves and restores one loader."""
+
+    def __init__(self, course: Course) -> None:
+        self._course, self._dataset, self._clock = course, course.dataset, course.clock
+
+    @functools.cached_property
+    def _description(self) -> dict[str, str]:
+        return fingerprint.describe(self._dataset)
+
+    @functools.cached_property
+    def _obstacles(self) -> str:
+        reasons = determinism.reasons(self._dataset)
+        return f"The pipeline {listing(reasons, '. It ')}." if reasons else ""
+
+    @functools.cached_property
+    def _unseeded(self) -> list[PassRoot]:
+        roots = fingerprint.random_roots(self._dataset)
+        return [root for root in roots if root.given_seed is None]
+
+    @functools.cached_property
+    def _seek(self) -> seeking.Seek | None:
+        return seeking.seek(self._dataset, 0)
+
+    def save(self, place: Place) -> dict[str, Any]:
+        if self._obstacles:
+            message = f"This state cannot be restored exactly. {self._obstacles}"
+            warnings.warn(message, DataWarning, stacklevel=3)
+        step = None if self._seek is None or self._unseeded else self._seek.handover(1)
+        midway = bool(place.batches or place.handovers)
+        return {
+            "version": FORMAT_VERSION,
+            "deal": place.deal,
+            "epoch": place.epoch,
+            "batches": place.batches,
+            "next_epoch": max(self._clock.next_epoch, place.epoch + midway),
+            "handovers": [list(stage) for stage in place.handovers],
+            "step": step and list(step),
+            "seeds": [self._clock.seeds.get(root, root.seed) for root in self._unseeded],
+            "first_batch": place.first_batch,
+            "pipeline": dict(self._description),
+        }
+
+    def load(self, state: Mapping[str, Any], strict: bool) -> None:
+        saved = _Saved(state)
+        place, own = saved.place, self._description
+        differing = [
+            name for name in {**saved.pipeline, **own} if saved.says(name) != own.get(name)
+        ]
+        if strict and self._obstacles:
+            raise ValueError(f"No exact resumption is possible. {self._obstacles} {_ANYWAY}")
+        if strict and (other := [name for name in differing if name not in fingerprint.DIVISION]):
+            raise ValueError(f"The state is from another pipeline. {self._listed(saved, other)}")
+        if differing and (place.batches or place.handovers):
+            place = self._divided_anew(saved, differing, strict)
+        if not strict:
+            place = place._replace(first_batch=None)
+        if place.handovers and seeking.seek(self._dataset, 0, place.handovers) is None:
+            raise ValueError("The state has changed its number of shards, and this cannot seek.")
+
+        seeds = {**self._clock.seeds, **dict(zip(self._unseeded, saved.seeds, strict=False))}
+        if place.batches or place.handovers:
+            later = max(saved.next_epoch, place.epoch + 1)
+            self._clock.restore(place.deal, later, seeds, Resume(self._dataset, place))
+        else:
+            self._clock.restore(place.deal, place.epoch, seeds, None)
+
+    def _divided_anew(self, saved: "_Saved", differing: list[str], strict: bool) -> Place:
+        """The place of a rank that may have another number, or other shards or batches."""
+        place = saved.place._replace(first_batch=None)
+        changed = [name for name in differing if name in fingerprint.DIVISION]
+        if not changed or (changed == ["shard_index"] and not self._unseeded):
+            return place
+        if saved.step and self._seek and self._seek.handover(0):
+            stage = saved.step._replace(done=saved.step.done * place.batches)
+            return place._replace(
+                batches=0, handovers=place.handovers + (stage,) * bool(stage.done)
+            )
+        if not strict:
+            return place
+        raise ValueError(
+            f"{self._listed(saved, changed)} In the middle of an epoch, only a seeded pipeline "
+            "that can seek may change that: HDF5 or uncompressed records, with no repeat, and "
+            "only stateless maps and batching after them."
+        )
+
+    def _listed(self, saved: "_Saved", names: list[str]) -> str:
+        absent = "absent"
+        return " ".join(
+            f"It differs in {printable(_LABELS.get(name, name))}: "
+            f"{printable(saved.says(name) or absent)} in the state, "
+            f"and {self._description.get(name, absent)} here."
+            for name in names
+        )
+
+
+class _Saved:
+    """A state's entries, checked."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict from state_dict(), got {type(state).__name__}")
+        try:
+            if (version := _count(state["version"])) > FORMAT_VERSION:
+                raise ValueError(f"its version is {version}, so it needs a newer crossfeed")
+            numbers = (_count(state[name]) for name in ("deal", "epoch", "batches", "next_epoch"))
+            deal, epoch, batches, self.next_epoch = numbers
+            handovers = tuple(map(_handover, state["handovers"]))
+            self.place = Place(deal, epoch, batches, handovers, state["first_batch"])
+            self.step = None if state["step"] is None else _handover(state["step"])
+            self.seeds = [_count(seed) for seed in state["seeds"]]
+            self.pipeline = dict(state["pipeline"])
+        except KeyError as error:
+            raise ValueError(f"This is no state of a Loader: it lacks {error}.") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The state cannot be read: {printable(error)}.") from None
+
+    def says(self, name: str) -> Any:
+        return self.pipeline.get(name)
+
+
+def _count(value: Any) -> int:
+    if (number := arguments.integer("each number", value, 0)) >= 2**63:
+        raise ValueError(f"each number must be below 2**63, got {value!r}")
+    return number
+
+
+def _handover(pair: Any) -> Handover:
+    num_shards, done = pair
+    return Handover(arguments.integer("num_shards", num_shards, 1), _count(done))

@@ -1,0 +1,1 @@
+"""Labelled image sets with their preprocessing."""

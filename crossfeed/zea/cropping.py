@@ -1,0 +1,82 @@
+"""A reader of cropped samples, which chooses each crop first and then reads only that."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.storage.crops import Crops
+from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.conversion import Rescale
+from crossfeed.loaders.core.order import PassKey, SampleIds
+from crossfeed.loaders.core.reader import Leaf, LeafValues
+from crossfeed.loaders.limits import MOST_SAMPLES
+
+
+class CroppingReader:
+    """The samples of `reader`, whose first column comes from `frames` with `images_in_front`.
+
+    `shape` is a cropped sample's, which `rescale` finishes. Crops lie in the centre, or at random
+    if the sample numbers go through `salted`.
+    """
+
+    may_skip = False
+
+    def __init__(
+        self,
+        reader: Hdf5Reader,
+        frames: FrameReader,
+        shape: tuple[Any, ...],
+        rescale: Rescale,
+        spare_buffers: int,
+    ) -> None:
+        self._reader, self._frames, self._shape, self._rescale = reader, frames, shape, rescale
+        self._slack = np.subtract(frames.cell_shape(0)[:2], shape[:2])
+        self._outputs = BufferPool(spare_buffers)
+        images, others = Leaf(rescale.dtype, shape), reader.columns[1:]
+        self.structure = (images, *(each.structure for each in others)) if others else images
+        self.size, self.blocks = reader.size, reader.blocks
+        self.sample_bytes = math.prod(shape) * rescale.dtype.itemsize
+
+    def read(self, ids: SampleIds) -> list[LeafValues]:
+        crops = Crops(self._shape[:2], self._corners(ids))
+
+        def images(places: Places) -> list[LeafValues]:
+            values, dtype = self._frames.read_crops(places, crops), self._rescale.dtype
+            out = values if values.dtype == dtype else self._outputs.empty(values.shape, dtype)
+            self._rescale(values, out)
+            return [out.reshape(len(ids), *self._shape)]
+
+        others = [column.read for column in self._reader.columns[1:]]
+        return self._reader.read_with(ids & MOST_SAMPLES, [images, *others])
+
+    def _corners(self, ids: SampleIds) -> NDArray[Any]:
+        if not (ids > MOST_SAMPLES).any():
+            return np.tile(self._slack // 2, (len(ids), 1))
+        rows, columns = (self._slack + 1).tolist()
+        places = (_scrambled(ids) % (rows * columns)).astype(np.int64)
+        return np.stack(np.divmod(places, columns), axis=1)
+
+
+def salted(ids: SampleIds, key: PassKey, seed: int | None) -> SampleIds:
+    """Sample numbers whose spare bits stand for the seed, the epoch and the repeat.
+
+    They carry the randomness to the reader, which is quicker than a random step in the graph.
+    Without a `seed`, the one that the pass drew is used.
+    """
+    text = f"{key.seed if seed is None else seed} {key.epoch} {key.repeat}"
+    salt = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest()) | 1
+    return ids | salt << MOST_SAMPLES.bit_length()
+
+
+def _scrambled(numbers: SampleIds) -> NDArray[np.uint64]:
+    """SplitMix64's output for each of these steps of its counter."""
+    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return bits

@@ -1,0 +1,201 @@
+"""`make_dataloader`: zea's entry point, composed from the HDF5 loader, the steps and `Loader`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from crossfeed.adapters.loader import Loader
+from crossfeed.errors import DataError
+from crossfeed.loaders import arguments
+from crossfeed.loaders.arrays.fields import Field
+from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.locality import warn_of_waste
+from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.storage.tile_cache import TileCache
+from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.core.conversion import Cast, Rescale
+from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.files.find import Paths
+from crossfeed.loaders.files.io_pool import Waiters
+from crossfeed.loaders.files.local import OpenFiles
+from crossfeed.loaders.hdf5.h5py_fallback import Handles
+from crossfeed.loaders.hdf5.index import index_files
+from crossfeed.loaders.limits import Limits
+from crossfeed.loaders.steps.resize import Resizer
+from crossfeed.loaders.tfdata import lineage
+from crossfeed.loaders.tfdata.dataset import ENDLESS
+from crossfeed.zea import conventions
+from crossfeed.zea.image_stages import ImageStages
+
+_EXTRA_KEYWORDS = ("directory_splits", "file_handle_cache_capacity", "search_file_tree_kwargs")
+_PREFETCHED_BATCHES = 2
+
+Range = tuple[float, float]
+
+
+def make_dataloader(
+    file_paths: Paths,
+    batch_size: int | None,
+    key: str = "data/image",
+    n_frames: int = 1,
+    shuffle: Shuffle = True,
+    return_filename: bool = False,
+    limit_n_samples: int | None = None,
+    limit_n_frames: int | None = None,
+    seed: int | None = None,
+    drop_remainder: bool = False,
+    resize_type: str | None = None,
+    resize_axes: Sequence[int] | None = None,
+    resize_kwargs: Mapping[str, Any] | None = None,
+    image_size: Sequence[int] | None = None,
+    image_range: Sequence[float] | None = None,
+    normalization_range: Sequence[float] | None = None,
+    dataset_repetitions: int | None = None,
+    cache: bool = False,
+    additional_axes_iter: Sequence[int] | None = None,
+    sort_files: bool = True,
+    overlapping_blocks: bool = False,
+    augmentation: Callable[[Any], Any] | None = None,
+    assert_image_range: bool = True,
+    clip_image_range: bool = False,
+    initial_frame_axis: int = 0,
+    insert_frame_axis: bool = True,
+    frame_index_stride: int = 1,
+    frame_axis: int = -1,
+    validate: bool = True,
+    prefetch: bool = True,
+    shard_index: int | None = None,
+    num_shards: int = 1,
+    wrap_in_keras: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Batches of image frames from HDF5 files, as the Keras backend's own tensors.
+
+    A call written for zea 0.0.11 gives the same batches here. docs/make_dataloader.md describes
+    every parameter. Returns a `Loader`, or with `wrap_in_keras=False` the plain dataset.
+
+        loader = make_dataloader("scans/", 32, image_range=(-60, 0), normalization_range=(0, 1))
+    """
+    for name in kwargs.keys() - _EXTRA_KEYWORDS:
+        raise TypeError(f"make_dataloader() got an unexpected keyword argument {name!r}")
+    if shard_index is None and arguments.integer("num_shards", num_shards, 1) > 1:
+        raise ValueError(f"shard_index is required when num_shards is {num_shards}")
+    if not (augmentation is None or callable(augmentation)):
+        raise TypeError(f"augmentation must be a callable or a Keras layer, got {augmentation!r}")
+    order = Order(
+        batch_size=_unless_zero("batch_size", batch_size),
+        drop_remainder=drop_remainder,
+        shuffle=shuffle,
+        seed=seed,
+        num_shards=num_shards,
+        shard_index=0 if shard_index is None else shard_index,
+    )
+    iterated = () if additional_axes_iter is None else additional_axes_iter
+    field = Field(
+        key,
+        axis=arguments.integer("initial_frame_axis", initial_frame_axis),
+        frames=arguments.integer("n_frames", n_frames, 1),
+        stride=arguments.integer("frame_index_stride", frame_index_stride, 1),
+        stack_axis=arguments.integer("frame_axis", frame_axis),
+        concatenate=not insert_frame_axis,
+        iterate=arguments.integers("additional_axes_iter", iterated),
+    )
+    span = n_frames * frame_index_stride
+    windows = Windows(
+        span=span,
+        step=1 if overlapping_blocks else span,
+        limit=_unless_zero("limit_n_frames", limit_n_frames),
+        skip_short=True,
+    )
+    most_samples = _unless_zero("limit_n_samples", limit_n_samples)
+    repeats = arguments.optional_integer("dataset_repetitions", dataset_repetitions, ENDLESS) or 1
+    source_range, target_range = _ranges(image_range, normalization_range)
+    resizer = _resizer(resize_type, image_size, resize_axes, resize_kwargs)
+    limits = Limits(open_files=_unless_zero(_EXTRA_KEYWORDS[1], kwargs.get(_EXTRA_KEYWORDS[1])))
+
+    open_files = OpenFiles(limits.open_files)
+    sources = conventions.select_files(
+        file_paths, kwargs.get("directory_splits"), sort_files, open_files
+    )
+    lookups = conventions.lookups(key)
+    files, problems = index_files(sources, lookups, open_files)
+    problems += conventions.scan_problems(files) if validate else []
+    table = SampleTable(files, lookups, [(field, 0)], windows, False, problems)
+    budget = math.inf if cache else limits.cache_bytes
+    waiters = Waiters()
+    resources = Resources(TileCache(budget), Handles(), waiters, keep_samples=bool(cache))
+    remedy = None if resizer else "Pass image_size to even them out."
+    frames = FrameReader(table, 0, resources, limits, remedy)
+    warn_of_waste(table, order, budget)
+
+    # Without a resize in between, normalising is done while reading.
+    fused_target = None if resizer else target_range
+    dtype = conventions.delivered_dtype(frames, table)
+    if dtype.kind == "c" and (source_range or resizer):
+        raise DataError(
+            f"{frames.describe(0)} is complex, so it has no range and cannot be resized."
+        )
+    if source_range is None:
+        frames.conversion = None if dtype == frames.dtype else Cast(dtype)
+    else:
+        dtype = np.dtype(np.float32) if fused_target else dtype
+        checks = bool(clip_image_range), bool(assert_image_range)
+        frames.conversion = Rescale(dtype, source_range, *checks, fused_target)
+
+    stages = ImageStages(frames, order, bool(return_filename))
+    ranges = (source_range, target_range) if source_range and target_range else None
+    clips = None
+    if resizer:
+        stages.check_resize(resizer, resize_axes is not None)
+        if overlapping_blocks and n_frames > 1:
+            clips = stages.resized_clips(resizer, ranges)
+    images = clips or stages.column()
+    columns = (images, conventions.InfoColumn(table)) if return_filename else images
+    reader = Hdf5Reader(table, columns, limits.cache_bytes, waiters, most_samples=most_samples)
+    dataset = stages.read(reader, limits.thread_count, repeats, None if clips else resizer, ranges)
+    selection = field, windows, most_samples, repeats, bool(return_filename)
+    values = source_range, target_range, bool(clip_image_range), bool(assert_image_range)
+    resizing = resize_type, image_size, resize_axes, resize_kwargs
+    settings = "make_dataloader", selection, values, resizing
+    lineage.leave_note(dataset, reader.identify(order, settings, resize_type == "random_crop"))
+    if augmentation is not None:
+        dataset = stages.augment(dataset, augmentation, limits.thread_count)
+
+    depth = _PREFETCHED_BATCHES if prefetch else 0
+    if wrap_in_keras:
+        return Loader(dataset, prefetch=depth)
+    return dataset.prefetch(depth) if depth else dataset
+
+
+def _unless_zero(name: str, value: Any) -> int | None:
+    """zea reads 0, like None, as "no such setting"."""
+    return arguments.optional_integer(name, value, 0) or None
+
+
+def _ranges(image_range: Any, normalization_range: Any) -> tuple[Range | None, Range | None]:
+    if image_range is None:
+        if normalization_range is not None:
+            raise ValueError(
+                "normalization_range needs image_range, the range of the stored values"
+            )
+        return None, None
+    low, high = source = arguments.number_pair("image_range", image_range)
+    if low >= high:
+        raise ValueError(f"image_range must run from low to high, got {image_range!r}")
+    if normalization_range is None:
+        return source, None
+    target = arguments.number_pair("normalization_range", normalization_range)
+    if not all(map(math.isfinite, source + target)):
+        raise ValueError(f"Normalising needs finite ranges, got {source} and {target}")
+    return source, target
+
+
+def _resizer(method: Any, size: Any, axes: Any, options: Any) -> Resizer | None:
+    if size is None:
+        if method is not None:
+            raise ValueError(f"resize_type={method!r} needs image_size")
+        return None
+    return Resizer(method or "center_crop", size, (-3, -2) if axes is None else axes, options)

@@ -1,0 +1,1 @@
+"""Cut samples from stored arrays, whichever file format holds them."""

@@ -1,0 +1,258 @@
+"""The leaves that each entry of `key` adds to a sample."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import h5py
+import numpy as np
+import optree
+from numpy.typing import NDArray
+
+from crossfeed.errors import DamageError, DataError, printable
+from crossfeed.loaders.arrays import agreement, dtypes
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.fields import Attribute, is_number
+from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.core.conversion import Cast, UnfitValueError
+from crossfeed.loaders.core.reader import Leaf, LeafValues
+
+TEXT = np.dtype(object)
+VARYING_REMEDY = "Pass shapes='pad' or shapes='ragged' to batch them together."
+
+Shape = tuple[int | None, ...]
+
+
+class Column(Protocol):
+    structure: Any
+    """A `Leaf`, or a dict of them."""
+    sample_bytes: int
+
+    def read(self, places: Places) -> list[LeafValues]:
+        """One entry per leaf, in `optree` order."""
+
+
+class _Member:
+    """One leaf of a field, and how to get it from values in the stored type."""
+
+    def __init__(self, leaf: Leaf, extract: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
+        self.leaf, self.extract = leaf, extract
+
+
+class FieldColumn:
+    """A dataset's values: numbers, text, variable-length rows, or a compound of those."""
+
+    def __init__(self, frames: FrameReader) -> None:
+        self._frames = frames
+        self.sample_bytes = frames.sample_bytes
+        wanted = frames.field.dtype
+        self._cast = None if wanted is None else Cast(dtypes.native(np.dtype(wanted)))
+        dtype = frames.dtype
+        if self._cast and dtype.kind in "biufc" and not frames.conversion:
+            frames.conversion = self._cast
+        if frames.conversion:
+            dtype, self._cast = frames.conversion.dtype, None
+            self.sample_bytes *= max(1, dtype.itemsize // frames.dtype.itemsize)
+        elif self._cast and dtypes.is_text(dtype):
+            raise DataError(f"{frames.describe(0)} holds text, so dtype={wanted!r} cannot apply.")
+        members = self._members_of(dtype, frames.shape, lambda values: values)
+        self._members, tree = optree.tree_flatten(members)
+        self.structure = tree.unflatten([member.leaf for member in self._members])
+
+    def read(self, places: Places) -> list[LeafValues]:
+        values = self._frames.read(places)
+        return [self._extract(member, values, places) for member in self._members]
+
+    def _extract(self, member: _Member, values: LeafValues, places: Places) -> LeafValues:
+        samples: list[NDArray[Any]] = []
+        try:
+            if isinstance(values, np.ndarray) and not member.leaf.varies:
+                return member.extract(values)
+            for index in range(len(values)):
+                sample = values[index] if isinstance(values, list) else values[index, ...]
+                samples.append(member.extract(sample))
+        except UnfitValueError as error:
+            index = len(samples) if member.leaf.varies else error.row
+            raise self._frames.unfit(places, index, error) from None
+        return samples
+
+    def _members_of(
+        self, dtype: np.dtype[Any], shape: Shape, get: Callable[[NDArray[Any]], NDArray[Any]]
+    ) -> Any:
+        if dtype.names:
+            return {
+                name: self._members_of(
+                    dtype[name].base, shape + dtype[name].shape, _member_getter(get, name)
+                )
+                for name in dtype.names
+            }
+        if dtypes.is_text(dtype):
+            return _Member(Leaf(TEXT, shape), lambda values: _as_bytes(get(values)))
+        row = dtypes.row_dtype(dtype)
+        number = dtypes.native(dtype if row is None else row)
+        delivered = self._cast.dtype if self._cast and number.kind in "biufc" else number
+        if not is_number(delivered) or (row is not None and None in shape):
+            raise self._unsupported(dtype)
+        pad_value = _checked_padding(self._frames, delivered)
+        if row is None:
+            leaf = Leaf(delivered, shape, pad_value=pad_value)
+            return _Member(leaf, lambda values: _converted(get(values), delivered))
+
+        def rows(values: NDArray[Any]) -> NDArray[Any]:
+            converted = np.empty(get(values).shape, object)
+            for index, each in np.ndenumerate(get(values)):
+                converted[index] = _converted(np.asarray(each), delivered)
+            return converted if shape else np.asarray(converted[()])
+
+        return _Member(Leaf(delivered, (*shape, None), bool(shape), pad_value), rows)
+
+    def _unsupported(self, dtype: np.dtype[Any]) -> DataError:
+        where = self._frames.describe(0)
+        if dtype.kind in "fc":
+            wide = "float64" if dtype.kind == "f" else "complex128"
+            return DataError(f"{where} holds {dtype}, which no tensor has. Pass dtype={wide!r}.")
+        kind = "object references" if dtypes.row_dtype(dtype) is None else "nested ragged values"
+        return DataError(f"{where} holds {kind}, which cannot become tensors. Use another key.")
+
+
+def _member_getter(get: Callable[[Any], Any], name: str) -> Callable[[Any], Any]:
+    return lambda values: get(values)[name]
+
+
+def _converted(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if values.dtype == dtype:
+        return np.asarray(values, order="C")
+    out = np.empty(values.shape, dtype)
+    Cast(dtype)(values, out)
+    return out
+
+
+def _as_bytes(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(object)
+
+
+def _checked_padding(frames: FrameReader, dtype: np.dtype[Any]) -> Any:
+    value = frames.field.pad_value
+    try:
+        return _converted(np.array(value), dtype)[()]
+    except UnfitValueError:
+        raise ValueError(
+            f"pad_value={value!r} does not fit {frames.describe(0)}, a {dtype}"
+        ) from None
+
+
+class ImageColumn:
+    """JPEG or PNG bytes, decoded. The first sound one of `firsts` sets type, channels and size."""
+
+    def __init__(self, frames: FrameReader, firsts: Places, may_vary: bool, limit: int) -> None:
+        self._frames, self._limit = frames, limit
+        self._rows_of_bytes = frames.dtype == np.uint8 and bool(frames.shape)
+        leading = frames.shape[:-1] if self._rows_of_bytes else frames.shape
+        holds_bytes = (
+            dtypes.is_text(frames.dtype) or h5py.check_vlen_dtype(frames.dtype) == np.uint8
+        )
+        if not (self._rows_of_bytes or holds_bytes):
+            raise DataError(f"{frames.describe(0)} holds {frames.dtype}, not encoded images.")
+        image = self._first_sound(firsts)
+        self._stored = image.dtype
+        dtype = image.dtype if frames.field.dtype is None else np.dtype(frames.field.dtype)
+        size = (None, None) if may_vary else image.shape[-3:-1]
+        shape = (*leading, *size, image.shape[-1])
+        self.structure = Leaf(dtype, shape, pad_value=_checked_padding(frames, dtype))
+        self.sample_bytes = image.nbytes
+
+    def read(self, places: Places) -> list[LeafValues]:
+        encoded, leaf = self._frames.read(places), self.structure
+        images = []
+        for index in range(len(encoded)):
+            image = self._decoded(encoded, places, index)
+            try:
+                sizes = zip(leaf.shape, image.shape, strict=True)
+                if image.dtype != self._stored or any(a not in (None, b) for a, b in sizes):
+                    raise UnfitValueError(
+                        index,
+                        f"is a {image.dtype} image of shape {image.shape}, unlike the first, a "
+                        f"{self._stored} of {leaf.shape}. Pass channels=3 to even out channels, "
+                        "and shapes='pad' or shapes='ragged' for other sizes.",
+                    )
+                images.append(_converted(image, leaf.dtype))
+            except UnfitValueError as error:
+                raise self._frames.unfit(places, index, error) from None
+        if leaf.varies:
+            return [images]
+        return [np.array(images, leaf.dtype).reshape(len(images), *leaf.shape)]
+
+    def _first_sound(self, candidates: Places) -> NDArray[Any]:
+        failure = None
+        for index in range(len(candidates.units)):
+            place = Places(*(axis[index : index + 1] for axis in candidates))
+            try:
+                return self._decoded(self._frames.read(place), place, 0)
+            except DamageError as error:
+                failure = failure or error
+        raise failure or ValueError("There are no candidates.")
+
+    def _decoded(self, encoded: LeafValues, places: Places, index: int) -> NDArray[Any]:
+        sample = encoded[index] if isinstance(encoded, list) else encoded[index, ...]
+        leading = sample.shape[:-1] if self._rows_of_bytes else sample.shape
+        try:
+            images = [
+                decode_image(bytes(sample[place]), self._frames.field.channels, self._limit)
+                for place in np.ndindex(leading)
+            ]
+        except ImageError as error:
+            problem = Exception(f"cannot be decoded: {printable(error)}. Check the key, or pass "
+                                "skip_damaged='samples'.")  # fmt: skip
+            raise DamageError(*self._frames.unfit(places, index, problem).args) from error
+        if len({image.shape for image in images}) != 1:
+            problem = Exception("holds images of several sizes, or none. Load one frame a sample.")
+            raise self._frames.unfit(places, index, problem)
+        return np.stack(images).reshape(*leading, *images[0].shape)
+
+
+class AttributeColumn:
+    """A value from the index, repeated for each sample of its unit."""
+
+    def __init__(
+        self, table: SampleTable, attribute: Attribute, lookup: int, may_vary: bool
+    ) -> None:
+        def describe(unit: int) -> str:
+            return f"Attribute {attribute.name!r} in {table.units[unit].file.source.name!r}"
+
+        found = [unit.found(lookup) for unit in table.units]
+        types = [h5py.string_dtype() if value.dtype == TEXT else value.dtype for value in found]
+        distinct = {dtype: dtype for dtype in types}
+        dtype = agreement.common_dtype([distinct[each] for each in types], describe)
+        shapes = [value.shape for value in found]
+        shape = agreement.common_shape(shapes, describe, may_vary, VARYING_REMEDY)
+        self.structure = Leaf(TEXT if dtype.hasobject else dtype, shape)
+        values = [value.astype(self.structure.dtype) for value in found]
+        self._values: LeafValues = values if None in shape else np.stack(values)
+        self.sample_bytes = max(map(math.prod, shapes)) * dtype.itemsize
+
+    def read(self, places: Places) -> list[LeafValues]:
+        if isinstance(self._values, list):
+            return [[self._values[unit] for unit in places.units]]
+        return [self._values[places.units]]
+
+
+class OriginColumn:
+    """Where the values of `table.fields[index]` lie, behind any external link."""
+
+    sample_bytes = 128
+
+    def __init__(self, table: SampleTable, index: int) -> None:
+        text, number = Leaf(TEXT, ()), Leaf(np.dtype(np.int64), ())
+        self.structure = {"dataset": text, "file": text, "frame": number}
+        field, lookup = table.fields[index]
+        found = [(unit.found(lookup), unit.file) for unit in table.units]
+        names = [(stored.name, file.source_of(stored).name) for stored, file in found]
+        encoded = [[name.encode(errors="surrogateescape") for name in pair] for pair in names]
+        self._datasets, self._files = np.array(encoded, object).T
+        self._offset = field.offset
+        self._framed = np.array([bool(unit.parts[index].geometry.varying) for unit in table.units])
+
+    def read(self, places: Places) -> list[LeafValues]:
+        frames = (places.starts + self._offset) * self._framed[places.units]
+        return [self._datasets[places.units], self._files[places.units], frames]

@@ -1,0 +1,188 @@
+"""Read one field's samples for a batch: find their cells, then arrange and convert them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.errors import DataError
+from crossfeed.loaders.arrays import agreement
+from crossfeed.loaders.arrays.locality import suits_many_threads
+from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.storage.crops import Crops
+from crossfeed.loaders.arrays.storage.gather import Gatherer
+from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.conversion import Conversion, UnfitValueError
+from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.reader import LeafValues
+from crossfeed.loaders.files.io_pool import Overlap
+from crossfeed.loaders.limits import Limits
+
+# Values are converted this many bytes at a time. Less would stay in a faster cache of the CPU, but
+# every call into NumPy hands the GIL over.
+_SLAB_BYTES = 2**22
+_SPARE_BUFFERS = 4
+
+
+class FrameReader:
+    """The samples of `table.fields[index]`, in the files' common type unless `conversion` is set.
+
+    `remedy` ends the error about differing shapes; None allows them.
+    """
+
+    def __init__(
+        self,
+        table: SampleTable,
+        index: int,
+        resources: Resources,
+        limits: Limits,
+        remedy: str | None,
+    ) -> None:
+        self._table, self._index = table, index
+        self.field, self._lookup = table.fields[index]
+        self.outputs = BufferPool(limits.thread_count + _SPARE_BUFFERS)
+        self._scratch = BufferPool(limits.thread_count)
+        self.conversion: Conversion | None = None
+
+        parts = [unit.parts[index] for unit in table.units]
+        self.dtype = agreement.common_dtype([part.meaning.dtype for part in parts], self.describe)
+        arranged: dict[tuple[int, ...], tuple[int, ...]] = {}
+        for unit, part in enumerate(parts):
+            if part.geometry.cell_shape not in arranged:
+                arranged[part.geometry.cell_shape] = self._arranged(part.geometry.cell_shape, unit)
+        self._shapes = [arranged[part.geometry.cell_shape] for part in parts]
+        self.shape = agreement.common_shape(
+            self._shapes, self.describe, remedy is None, remedy or ""
+        )
+        self.sample_bytes = max(map(math.prod, arranged.values())) * self.dtype.itemsize
+        self._same_cells = len(arranged) == 1
+        self._framed = np.array([bool(part.geometry.varying) for part in parts])
+        # Whether a sample's cells follow one another.
+        self._unbroken = self._framed.all() and self.field.stride == 1 and not self.field.iterate
+        self._check_sizes(limits.item_bytes)
+        self._frame_offsets = self.field.offset + self.field.stride * np.arange(
+            self.field.frame_count
+        )
+        self.gatherer = Gatherer(table, index, self.dtype, resources)
+        self.overlap = Overlap(resources.waiters if suits_many_threads(table, index) else None)
+
+    def describe(self, unit: int) -> str:
+        return self._table.units[unit].describe(self._lookup)
+
+    def require_one_shape(self, remedy: str) -> None:
+        agreement.common_shape(self._shapes, self.describe, False, remedy)
+
+    def read(self, places: Places) -> LeafValues:
+        if self._same_cells:
+            return self._read_alike(places)
+        alone = [Places(*(axis[i : i + 1] for axis in places)) for i in range(len(places.units))]
+        samples = [self._read_alike(place)[0, ...] for place in alone]
+        if None in self.shape:
+            return samples
+        return np.stack(samples) if samples else self._read_alike(places)
+
+    @property
+    def images_in_front(self) -> bool:
+        """Whether all cells have one shape, and their first two axes are a sample's first two."""
+        field, cell = self.field, self.cell_shape(0)
+        unmoved = field.frames is None or (field.concatenate and field.frames == 1)
+        in_front = len(cell) >= 2 and (unmoved or field.stack_axis % len(self.shape) >= 2)
+        return self._same_cells and in_front
+
+    def read_crops(self, places: Places, crops: Crops) -> NDArray[Any]:
+        """Only with `images_in_front`. The conversion sees no value outside the crops."""
+        return self._read_alike(places, crops)
+
+    def cell_shape(self, unit: int) -> tuple[int, ...]:
+        return self._table.units[unit].parts[self._index].geometry.cell_shape
+
+    def _arranged(self, cell: tuple[int, ...], unit: int) -> tuple[int, ...]:
+        """The shape of a sample."""
+        field = self.field
+        if field.frames is None:
+            return cell
+        rank = len(cell) + (not field.concatenate)
+        if not -rank <= field.stack_axis < rank:
+            raise DataError(
+                f"A frame of {self.describe(unit)} has shape {cell}, so frames cannot be "
+                f"{'joined along' if field.concatenate else 'stacked on'} axis {field.stack_axis}."
+            )
+        axis = field.stack_axis % rank
+        if field.concatenate:
+            return (*cell[:axis], field.frames * cell[axis], *cell[axis + 1 :])
+        return (*cell[:axis], field.frames, *cell[axis:])
+
+    def _check_sizes(self, limit: int) -> None:
+        for number, (unit, shape) in enumerate(zip(self._table.units, self._shapes, strict=True)):
+            stored = unit.found(self._lookup)
+            for what, sizes in (("sample", shape), ("chunk", stored.chunks or ())):
+                if (size := math.prod(sizes) * stored.dtype.itemsize) > limit:
+                    raise DataError(
+                        f"A {what} of {self.describe(number)} has shape {sizes} and {size} bytes, "
+                        f"past the limit of {limit}. If that is right, raise Limits(item_bytes=)."
+                    )
+            if stored.source_chunk_bytes > limit:
+                raise DataError(
+                    f"A source of {self.describe(number)} has chunks of "
+                    f"{stored.source_chunk_bytes} bytes, past the limit of {limit}. "
+                    "If that is right, raise Limits(item_bytes=)."
+                )
+
+    def _read_alike(self, places: Places, crops: Crops | None = None) -> NDArray[Any]:
+        """Samples whose cells all have one shape."""
+        count, frames, conversion = len(places.units), self.field.frame_count, self.conversion
+        first = int(places.units[0]) if count else 0
+        shape, cell = self._shapes[first], self.cell_shape(first)
+        if crops:
+            shape, cell = crops.size + shape[2:], crops.size + cell[2:]
+        out = self.outputs.empty((count, *shape), conversion.dtype if conversion else self.dtype)
+        if not out.size:
+            return out
+        axis = self.field.stack_axis % len(shape) if frames > 1 else 0
+        in_place = out.dtype == self.dtype and axis == 0
+        slab = count if in_place and not conversion else max(1, _SLAB_BYTES * count // out.nbytes)
+
+        def fill(samples: slice) -> None:
+            target = out[samples]
+            rows = len(target)
+            staged = target if in_place else self._scratch.empty((rows, frames, *cell), self.dtype)
+            some = Places(*(each[samples] for each in places))
+            as_cells = staged.reshape(rows * frames, *cell)
+            if crops:
+                corners = crops.corners[samples].repeat(frames, axis=0)
+                self.gatherer.read_crops(*self.cells_of(some), corners, as_cells)
+            elif not (
+                self._unbroken
+                and self.gatherer.read_runs(some.units, some.starts + self.field.offset, as_cells)
+            ):
+                self.gatherer.read(*self.cells_of(some), as_cells)
+            if not in_place:
+                staged = np.moveaxis(staged, 1, axis + 1) if axis else staged
+                target = target.reshape(staged.shape)
+            try:
+                if conversion:
+                    conversion(staged, target)
+                elif not in_place:
+                    target[...] = staged
+            except UnfitValueError as error:
+                raise self.unfit(places, samples.start + error.row, error) from None
+
+        self.overlap.run(fill, count, slab)
+        return out
+
+    def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:
+        unit = int(places.units[sample])
+        frame = f"Frame {places.starts[sample] + self.field.offset} of " * bool(self._framed[unit])
+        if self.field.frame_count > 1:
+            frame = f"The sample at f{frame[1:]}"
+        return DataError(f"{frame}{self.describe(unit)} {problem}")
+
+    def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:
+        """The unit and the number of every cell of these samples."""
+        cells = places.starts[:, None] + self._frame_offsets
+        if self.field.iterate:
+            cells = cells * self._table.inner[places.units, None] + places.inner[:, None]
+        cells *= self._framed[places.units, None]
+        return places.units.repeat(self.field.frame_count), cells.ravel()

@@ -1,0 +1,126 @@
+"""How a field cuts a dataset into cells.
+
+A cell is what is left when the frame axis and the iterated axes, the "varying" axes, are fixed:
+usually one frame. A sample is one or more cells. Cells are numbered in row-major order of the
+varying axes, the frame axis first.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays.fields import Field, Selector
+
+Indices = range | NDArray[np.int64]
+"""What to read along one axis. A range has a positive step."""
+
+Box = list[Indices]
+"""What to read along each axis of a stored dataset."""
+
+
+class UnfitShapeError(Exception):
+    """A field's axes or selection do not exist in a dataset."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    varying: tuple[int, ...]
+    """Stored axes: the frame axis, then the iterated ones. Empty for a whole dataset."""
+    counts: tuple[int, ...]
+    """The size of each varying axis."""
+    fixed: tuple[int, ...]
+    """The other stored axes, in the order that a cell has them."""
+    selection: tuple[Indices, ...]
+    """What to read along each fixed axis."""
+    cell_shape: tuple[int, ...]
+    """Without the axes that an integer selects."""
+
+    @property
+    def cell_size(self) -> int:
+        return math.prod(self.cell_shape)
+
+    def coordinates(self, cell: int) -> list[int]:
+        found = []
+        for count in reversed(self.counts):
+            cell, index = divmod(cell, count)
+            found.append(index)
+        return found[::-1]
+
+    def box(self, varying: Sequence[Indices]) -> Box:
+        """The box of the cells at these indices of the varying axes."""
+        by_axis = dict(zip(self.varying + self.fixed, [*varying, *self.selection], strict=True))
+        return [by_axis[axis] for axis in range(len(by_axis))]
+
+    def stored_view(self, cells: NDArray[Any], extents: Sequence[int]) -> NDArray[Any]:
+        """Contiguous cells, seen with the axes of the stored dataset."""
+        shaped = cells.reshape((*extents, *map(len, self.selection)))
+        axes = self.varying + self.fixed
+        return shaped.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def cut(field: Field, shape: tuple[int, ...], reversed_axes: bool) -> Geometry:
+    """`shape` is as the user sees it, which is the reverse of the stored one for MATLAB."""
+    rank = len(shape)
+    # A scalar has no frames, so it can only mean one value for its whole group.
+    whole = field.axis is None or not (rank or field.frames or field.iterate)
+    varying = [] if whole else [_axis(axis, rank) for axis in (field.axis or 0, *field.iterate)]
+    selectors = {_axis(axis, rank): selector for axis, selector in field.select.items()}
+    if len({*varying, *selectors}) != len(varying) + len(field.select):
+        raise UnfitShapeError("the frame axis, the iterated axes and the selected axes must differ")
+    fixed = [axis for axis in range(rank) if axis not in varying]
+    selection = [_indices(selectors.get(axis, slice(None)), shape[axis], axis) for axis in fixed]
+    kept = [not isinstance(selectors.get(axis), int) for axis in fixed]
+
+    def stored(axes: list[int]) -> tuple[int, ...]:
+        return tuple(rank - 1 - axis if reversed_axes else axis for axis in axes)
+
+    return Geometry(
+        stored(varying),
+        tuple(shape[axis] for axis in varying),
+        stored(fixed),
+        tuple(selection),
+        tuple(len(indices) for indices, keep in zip(selection, kept, strict=True) if keep),
+    )
+
+
+def span(indices: Indices) -> range:
+    """The shortest run that covers the indices."""
+    if not len(indices):
+        return range(0)
+    if isinstance(indices, range):
+        return range(indices[0], indices[-1] + 1)
+    return range(int(indices.min()), int(indices.max()) + 1)
+
+
+def pick(values: NDArray[Any], box: Sequence[Indices], origin: Sequence[int]) -> NDArray[Any]:
+    """The box out of `values`, whose first element has the index `origin`."""
+    for axis, (indices, start) in enumerate(zip(box, origin, strict=True)):
+        if isinstance(indices, range):
+            wanted = slice(indices.start - start, indices.stop - start, indices.step)
+            values = values[(slice(None),) * axis + (wanted,)]
+        else:
+            values = values.take(indices - start, axis)
+    return values
+
+
+def _axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise UnfitShapeError(f"there is no axis {axis}")
+    return axis % rank
+
+
+def _indices(selector: Selector, size: int, axis: int) -> Indices:
+    if isinstance(selector, slice):
+        chosen = range(size)[selector]
+        return chosen if chosen.step > 0 else np.array(chosen, np.int64)
+    listed = [selector] if isinstance(selector, int) else selector
+    for index in listed:
+        if not -size <= index < size:
+            raise UnfitShapeError(f"axis {axis} has no index {index}")
+    if len(listed) == 1:
+        return range(listed[0] % size, listed[0] % size + 1)
+    return np.array([index % size for index in listed], np.int64)

@@ -1,0 +1,95 @@
+"""Turn the `key` of `load_hdf5` into things to look up, and then into columns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optree
+
+from crossfeed.loaders.arrays import columns
+from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
+from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.storage.layouts import Lookup
+from crossfeed.loaders.arrays.table import SampleTable
+from crossfeed.loaders.limits import Limits
+
+_MOST_BAD_FIRST_IMAGES = 1000  # After that many, the key is more likely wrong than the data.
+
+
+class Keys:
+    """`defaults` are the `Field` options for keys that are given as plain strings."""
+
+    def __init__(self, key: Any, defaults: dict[str, Any]) -> None:
+        self._plain_strings = 0
+        self._as_written: list[Field] = []  # Flattening sorts the entries of a dict.
+        self.tree = self._normalised(key, defaults)
+        """`key`, with a `Field` for each plain string."""
+        self._entries, self._structure = optree.tree_flatten(self.tree)
+        self.lookups = list(dict.fromkeys(filter(None, map(_lookup, self._entries))))
+        self.fields = [
+            (entry, self._lookup_of(entry)) for entry in self._entries if isinstance(entry, Field)
+        ]
+        if not self.fields:
+            raise ValueError(f"key must name at least one dataset, got {key!r}")
+        if not self._plain_strings and Field("any", **defaults) != Field("any"):
+            raise ValueError(
+                f"{', '.join(defaults)} apply to keys that are strings, and none is. "
+                "Set them on the Field instead."
+            )
+
+    def _normalised(self, key: Any, defaults: dict[str, Any]) -> Any:
+        if isinstance(key, str):
+            self._plain_strings += 1
+            key = Field(key, **defaults)
+        if isinstance(key, Field):
+            self._as_written.append(key)
+        if isinstance(key, Field | Attribute | Origin):
+            return key
+        if isinstance(key, Mapping) and key:
+            return {name: self._normalised(item, defaults) for name, item in key.items()}
+        if isinstance(key, tuple | list) and key:
+            items = [self._normalised(item, defaults) for item in key]
+            return type(key)(*items) if hasattr(key, "_fields") else tuple(items)
+        raise TypeError(
+            "key must be a dataset's name, a Field, an Attribute, an Origin, or a tuple or dict "
+            f"of them; got {key!r}"
+        )
+
+    def _lookup_of(self, entry: Field | Attribute) -> int:
+        return next(n for n, lookup in enumerate(self.lookups) if lookup == _lookup(entry))
+
+    def columns(
+        self,
+        table: SampleTable,
+        resources: Resources,
+        limits: Limits,
+        vary: bool,
+        may_skip: bool = False,
+    ) -> Any:
+        """A tree of columns, shaped like the key."""
+        made: list[columns.Column] = []
+        numbers = iter(range(len(self.fields)))
+        for entry in self._entries:
+            if isinstance(entry, Origin):
+                first = [field for field, _ in self.fields].index(self._as_written[0])
+                made.append(columns.OriginColumn(table, first))
+            elif isinstance(entry, Attribute):
+                made.append(columns.AttributeColumn(table, entry, self._lookup_of(entry), vary))
+            else:
+                # Encoded images differ in length even when they agree in size.
+                remedy = None if vary or entry.decode else columns.VARYING_REMEDY
+                frames = FrameReader(table, next(numbers), resources, limits, remedy)
+                if entry.decode:
+                    tried = min(table.size, _MOST_BAD_FIRST_IMAGES) if may_skip else 1
+                    firsts = table.locate(np.arange(tried))
+                    made.append(columns.ImageColumn(frames, firsts, vary, limits.item_bytes))
+                else:
+                    made.append(columns.FieldColumn(frames))
+        return self._structure.unflatten(made)
+
+
+def _lookup(entry: Field | Attribute | Origin) -> Lookup | None:
+    if isinstance(entry, Attribute):
+        return Lookup("attribute", (entry.path,), entry.name)
+    return Lookup("dataset", (entry.path,)) if isinstance(entry, Field) else None

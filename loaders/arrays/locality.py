@@ -1,0 +1,130 @@
+"""How well an order suits the way that the data is chunked."""
+
+import math
+import warnings
+
+import numpy as np
+
+from crossfeed.errors import DataWarning
+from crossfeed.loaders.arrays.geometry import Geometry
+from crossfeed.loaders.arrays.storage.cells import tile_extents
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.table import SampleTable
+from crossfeed.loaders.core.order import Blocks, Order
+
+# The rest of the cache holds tiles that are finished with, and those of batches being read ahead.
+_WINDOW_SHARE_OF_CACHE = 0.5
+WASTE_TO_WARN_OF = 4
+NEGLIGIBLE_BYTES = 16 * 1024  # Reading this much costs no more than reading one value.
+_MOST_BYTES_PER_WAITER = 4 * 2**20
+
+
+def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
+    """Runs of samples that start in the same tiles. None if no samples share any."""
+    windows, starts, heaviest = table.windows, [], 0
+    for number, unit in enumerate(table.units):
+        # The deepest tile would do, but small fields (labels) are often one chunk per file.
+        tiles = [
+            _tile(unit.found(lookup), part.geometry, windows.span > windows.step)
+            for (_, lookup), part in zip(table.fields, unit.parts, strict=True)
+        ]
+        depth = max(tiles, key=lambda tile: tile[1])[0]
+        depth = max(depth, windows.span) if any(size for _, size in tiles) else 1
+        reach = depth + windows.span - 1
+        heaviest = max(heaviest, sum(size * deep * -(-reach // deep) for deep, size in tiles))
+        frames = windows.skip + np.arange(table.blocks[number]) * windows.step
+        firsts = np.flatnonzero(np.diff(frames // depth, prepend=-1))
+        starts.append(table.firsts[number] + firsts * table.inner[number])
+    if not heaviest:
+        return None
+    return Blocks(
+        np.concatenate(starts), max(1, int(cache_bytes * _WINDOW_SHARE_OF_CACHE / heaviest))
+    )
+
+
+def _tile(stored: Stored, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
+    """A tile's depth in frames, and the bytes that a frame takes in the cache: 0 if uncached."""
+    extents = tile_extents(stored, geometry)
+    cached = math.prod(extents) > 1 or (overlapping and stored.chunks is not None)
+    if not (extents and cached):
+        return 1, 0
+    return extents[0], math.prod(geometry.counts[1:]) * geometry.cell_size * stored.dtype.itemsize
+
+
+def suits_many_threads(table: SampleTable, index: int) -> bool:
+    """Whether a field is read outside h5py's lock, and needs little memory for each read."""
+    lookup, layouts = table.fields[index][1], {}
+    for unit in table.units:
+        stored, geometry = unit.found(lookup), unit.parts[index].geometry
+        layouts[stored.access, stored.chunks, stored.dtype, id(geometry)] = stored, geometry
+    for stored, geometry in layouts.values():
+        tile = math.prod(tile_extents(stored, geometry)) * geometry.cell_size
+        size = max(tile, math.prod(stored.chunks or ())) * stored.dtype.itemsize
+        if stored.access not in ("contiguous", "chunked") or size > _MOST_BYTES_PER_WAITER:
+            return False
+    return True
+
+
+def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
+    """One warning if the loader will decode many times the bytes that it delivers."""
+    worst, where, kept = 0.0, (0, 0), 0
+    seen = set()
+    datasets = [
+        (number, index, unit.found(lookup), unit.parts[index].geometry)
+        for number, unit in enumerate(table.units)
+        for index, (_, lookup) in enumerate(table.fields)
+        if unit.found(lookup).chunks or unit.parts[index].geometry.varying[:1] != (0,)
+    ]
+    for _, _, stored, geometry in datasets:
+        kept += math.prod(geometry.counts) * geometry.cell_size * stored.dtype.itemsize
+    scattered = order.shuffle and order.shuffle != "blocks"
+    miss_rate = max(0.0, 1 - cache_bytes / max(kept, 1)) if scattered else 0.0
+    for number, index, stored, geometry in datasets:
+        if (key := (id(geometry), stored.chunks, stored.dtype.itemsize)) not in seen:
+            seen.add(key)
+            frames = table.fields[index][0].frame_count
+            waste = over_read(stored, geometry, frames, miss_rate, cache_bytes, order)
+            worst, where = max((worst, where), (waste, (number, index)))
+    if worst < WASTE_TO_WARN_OF:
+        return
+    unit, lookup = table.units[where[0]], table.fields[where[1]][1]
+    chunks = unit.found(lookup).chunks
+    remedy = "Rewrite the file with chunks shaped like a sample"
+    if miss_rate:
+        remedy = f"Pass shuffle='blocks' or Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
+    elif 2 * kept > cache_bytes:
+        remedy = f"Pass Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
+    cause = f"has chunks of {chunks}" if chunks else "interleaves its samples"
+    warnings.warn(
+        f"{unit.describe(lookup)} {cause}, so reading will decode about {worst:.0f} times the "
+        f"bytes that it delivers. {remedy}.",
+        DataWarning,
+        stacklevel=2,
+    )
+
+
+def over_read(
+    stored: Stored,
+    geometry: Geometry,
+    frames: int,
+    miss_rate: float,
+    cache_bytes: float,
+    order: Order,
+) -> float:
+    """Bytes decoded for each byte delivered, if `miss_rate` of the reads miss the cache."""
+    cell_bytes = max(1, geometry.cell_size * stored.dtype.itemsize)
+    cells = math.prod(tile_extents(stored, geometry))
+    decoded = cell_bytes
+    if stored.chunks:
+        touched = [
+            len(np.unique(np.asarray(indices) // stored.chunks[axis]))
+            * min(stored.chunks[axis], stored.shape[axis])
+            for axis, indices in zip(geometry.fixed, geometry.selection, strict=True)
+        ]
+        decoded = math.prod(touched) * stored.dtype.itemsize
+    if cells * decoded <= NEGLIGIBLE_BYTES:
+        return 1.0
+    if 2 * cells * cell_bytes > cache_bytes:  # Too large to cache: decoded anew for each run.
+        run = frames if order.shuffle else frames * (order.batch_size or 1)
+        return decoded / cell_bytes * max(1.0, cells / run)
+    return decoded / cell_bytes * max(1.0, cells / frames * miss_rate)

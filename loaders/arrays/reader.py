@@ -1,0 +1,104 @@
+"""The `SampleReader` over HDF5 files."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from crossfeed.errors import DamageError, DataError, DataWarning
+from crossfeed.loaders.arrays.columns import Column
+from crossfeed.loaders.arrays.locality import chunk_blocks
+from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.core.order import Blocks, Order, SampleIds
+from crossfeed.loaders.core.reader import LeafValues
+from crossfeed.loaders.files.io_pool import Overlap, Waiters
+from crossfeed.loaders.hdf5.index import IndexedFile
+from crossfeed.loaders.tfdata import annotations
+
+_READS_OF_A_CHANGING_FILE = 5
+
+
+class Hdf5Reader:
+    """`columns` is a tree of `Column`, shaped like a sample."""
+
+    def __init__(
+        self,
+        table: SampleTable,
+        columns: Any,
+        cache_bytes: int,
+        waiters: Waiters,
+        *,
+        most_samples: int | None = None,
+        may_skip: bool = False,
+    ) -> None:
+        self._table, self._cache_bytes, self.may_skip = table, cache_bytes, may_skip
+        self.columns: Sequence[Column] = optree.tree_leaves(columns)
+        self._refreshing = Overlap(waiters)
+        self.structure = optree.tree_map(lambda column: column.structure, columns)
+        self._files = [unit.file for unit in table.units]
+        self.size = min(table.size, most_samples or table.size)
+        self.sample_bytes = sum(column.sample_bytes for column in self.columns)
+
+    def identify(
+        self, order: Order, settings: Any, random: bool = False
+    ) -> annotations.SourceIdentity:
+        """What decides the samples, given the `settings` that this reader was built from."""
+        files = dict.fromkeys(self._files)
+        sources = [s for f in files for s in (f.source, *(h for h, _ in f.holders.values()))]
+        if not all(file.covers_its_values() for file in files):
+            settings = settings, annotations.Unknown("reads HDF5 values that lie in other files")
+        if order.shuffle == "blocks":
+            settings = settings, self._cache_bytes
+        return annotations.SourceIdentity(sources, order, settings, random=random)
+
+    def blocks(self) -> Blocks | None:
+        blocks = chunk_blocks(self._table, self._cache_bytes)
+        return blocks and blocks._replace(starts=blocks.starts[blocks.starts < self.size])
+
+    def read(self, ids: SampleIds) -> list[LeafValues]:
+        try:
+            return self._read_current(ids)
+        except DamageError:
+            if not self.may_skip:
+                raise
+        return self._read_current(ids[np.array([self._is_sound(id_) for id_ in ids])])
+
+    def _is_sound(self, sample: int) -> bool:
+        try:
+            self._read_current(np.array([sample]))
+        except DamageError as error:
+            warnings.warn(f"Skipped sample {sample}. {error}", DataWarning, stacklevel=2)
+            return False
+        return True
+
+    def _read_current(self, ids: SampleIds) -> list[LeafValues]:
+        return self.read_with(ids, [column.read for column in self.columns])
+
+    def read_with(
+        self, ids: SampleIds, reads: Sequence[Callable[[Places], list[LeafValues]]]
+    ) -> list[LeafValues]:
+        """Read, then make sure that no file changed: only that order leaves no gap to change in."""
+        places = self._table.locate(ids)
+        files = list({self._files[unit] for unit in set(places.units.tolist())})
+        for _ in range(_READS_OF_A_CHANGING_FILE):
+            changes = IndexedFile.changes
+            try:
+                values = [leaf for read in reads for leaf in read(places)]
+            except DataError:
+                if not self._changed(files, changes):
+                    raise
+            else:
+                if not self._changed(files, changes):
+                    return values
+        busy = max(files, key=lambda file: file.version)
+        raise DataError(f"{busy.source.name!r} keeps changing. Load it once it is written.")
+
+    def _changed(self, files: list[IndexedFile], changes: int) -> bool:
+        def refresh(some: slice) -> None:
+            for file in files[some]:
+                file.refresh()
+
+        self._refreshing.run(refresh, len(files), len(files))
+        return IndexedFile.changes != changes and any(file.version > changes for file in files)

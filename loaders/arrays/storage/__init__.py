@@ -1,0 +1,1 @@
+"""Read and decode the bytes of stored arrays, given their layouts."""

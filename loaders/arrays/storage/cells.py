@@ -1,0 +1,174 @@
+"""Choose how the cells of one dataset are read, and read those that come in boxes or tiles."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays.geometry import Box, Geometry
+from crossfeed.loaders.arrays.storage import contiguous
+from crossfeed.loaders.arrays.storage.chunks import Chunks
+from crossfeed.loaders.arrays.storage.contiguous import Runs
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.tile_cache import TileCache
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.io_pool import Waiters
+from crossfeed.loaders.hdf5.h5py_fallback import Handles, LibraryBoxes, LinkedBoxes
+
+_TILES_IN_CACHE = 2  # A tile is cached only if at least this many fit.
+_UNCHUNKED_TILE_BYTES = 16 * 2**20
+
+
+class Cells(Protocol):
+    def read(self, runs: Runs, out: NDArray[Any]) -> None:
+        """Fill rows of `out`, which is contiguous and has the stored dtype."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the readers of one loader share."""
+
+    tiles: TileCache
+    handles: Handles
+    waiters: Waiters
+    keep_samples: bool = False
+    """Cache every cell, not only those that are decoded together with others."""
+
+
+def tile_extents(stored: Stored, geometry: Geometry) -> tuple[int, ...]:
+    """How many cells, along each varying axis, are best decoded together."""
+    if stored.chunks is not None:
+        return tuple(min(stored.chunks[axis], stored.shape[axis]) for axis in geometry.varying)
+    if stored.access == "contiguous" and contiguous.plan_reads(stored, geometry) is None:
+        # The cells are interleaved, so reading one passes over its neighbours anyway.
+        room = max(1, _UNCHUNKED_TILE_BYTES // max(1, geometry.cell_size * stored.dtype.itemsize))
+        extents = {}
+        for axis in sorted(geometry.varying, reverse=True):
+            extents[axis] = max(1, min(stored.shape[axis], room))
+            room //= extents[axis]
+        return tuple(extents[axis] for axis in geometry.varying)
+    return (1,) * len(geometry.varying)
+
+
+def open_cells(
+    stored: Stored, geometry: Geometry, source: SourceFile, resources: Resources, reused: bool
+) -> Cells:
+    """`reused` says that several samples of one pass hold the same cell."""
+    if stored.access == "linked":
+        return _BoxedCells(geometry, LinkedBoxes(stored, source).read_boxes)
+
+    extents = tile_extents(stored, geometry)
+    read_box = LibraryBoxes(stored, source, resources.handles).read_box
+    cells: Cells | None = None
+    if stored.access == "chunked":
+        read_box = Chunks(stored, source).read_box
+    elif stored.access == "contiguous":
+        reused = False  # The page cache has them.
+        if contiguous.is_one_block(stored, geometry):
+            cells = contiguous.BlockCells(stored, geometry, source)
+        elif plan := contiguous.plan_reads(stored, geometry):
+            cells = contiguous.ScatteredCells(stored, geometry, source, plan)
+
+    def read_boxes(requests: list[tuple[Box, NDArray[Any]]]) -> None:
+        for request in requests:
+            read_box(*request)
+
+    tile_bytes = math.prod(extents) * geometry.cell_size * stored.dtype.itemsize
+    shared = math.prod(extents) > 1
+    fits = tile_bytes * _TILES_IN_CACHE <= resources.tiles.budget
+    # Variable-length values have no size that the budget could count.
+    countable = not stored.dtype.hasobject or resources.keep_samples
+    if not ((shared or reused or resources.keep_samples) and fits and countable):
+        return cells or _BoxedCells(geometry, read_boxes)
+
+    def decode(tile: int) -> NDArray[Any]:
+        grid = [-(-count // extent) for count, extent in zip(geometry.counts, extents, strict=True)]
+        corner = np.unravel_index(tile, grid) if grid else ()
+        ranges = [
+            range(int(index) * extent, min((int(index) + 1) * extent, count))
+            for index, extent, count in zip(corner, extents, geometry.counts, strict=True)
+        ]
+        sizes = [len(run) for run in ranges]
+        values = np.empty((*(sizes or [1]), *geometry.cell_shape), stored.dtype)
+        if cells is None:
+            read_box(geometry.box(ranges), geometry.stored_view(values, sizes))
+        else:
+            cells.read([(tile, 0, 1)], values.reshape(1, *geometry.cell_shape))
+        return values
+
+    return _TiledCells(geometry, extents, resources.tiles, decode)
+
+
+def _each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
+    for cell, row, count in runs:
+        for step in range(count):
+            yield cell + step, row + step
+
+
+class _BoxedCells:
+    """Each run of cells is read as a box of its own."""
+
+    def __init__(
+        self, geometry: Geometry, read_boxes: Callable[[list[tuple[Box, NDArray[Any]]]], None]
+    ) -> None:
+        self._geometry, self._read_boxes = geometry, read_boxes
+
+    def read(self, runs: Runs, out: NDArray[Any]) -> None:
+        geometry = self._geometry
+        if len(geometry.varying) != 1:  # Consecutive cells then need not form a box.
+            runs = [(cell, row, 1) for cell, row in _each_cell(runs)]
+        requests = []
+        for cell, row, count in runs:
+            ranges = [range(index, index + count) for index in geometry.coordinates(cell)]
+            view = geometry.stored_view(out[row : row + count], [count] * len(ranges))
+            requests.append((geometry.box(ranges), view))
+        self._read_boxes(requests)
+
+
+class _TiledCells:
+    """Cells are copied out of cached tiles.
+
+    A tile is one chunk deep along the varying axes and holds whole cells, so a sample costs one
+    copy however many chunks it was cut into.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        extents: tuple[int, ...],
+        cache: TileCache,
+        decode: Callable[[int], NDArray[Any]],
+    ) -> None:
+        self._geometry, self._extents, self._cache, self._decode = geometry, extents, cache, decode
+        self._key = object()
+
+    def read(self, runs: Runs, out: NDArray[Any]) -> None:
+        if len(self._extents) == 1:
+            self._read_frames(runs, out)
+            return
+        for cell, row in _each_cell(runs):
+            number, within = 0, []
+            places = self._geometry.coordinates(cell), self._extents, self._geometry.counts
+            for index, extent, count in zip(*places, strict=True):
+                number = number * -(-count // extent) + index // extent
+                within.append(index % extent)
+            tile = self._cache.get((self._key, number), self._decode, number)
+            place: Any = (*(within or [0]), ...)
+            out[row, ...] = tile[place]
+
+    def _read_frames(self, runs: Runs, out: NDArray[Any]) -> None:
+        extent, latest = self._extents[0], -1
+        for cell, row, count in runs:
+            while count:
+                number, first = divmod(cell, extent)
+                if number != latest:
+                    tile, latest = (
+                        self._cache.get((self._key, number), self._decode, number),
+                        number,
+                    )
+                some = min(count, extent - first)
+                out[row : row + some] = tile[first : first + some]
+                cell, row, count = cell + some, row + some, count - some

@@ -1,0 +1,143 @@
+"""Read boxes of a chunked dataset directly, decoding outside h5py's lock."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.errors import DamageError
+from crossfeed.loaders.arrays.geometry import Box, Indices
+from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.files.base import SourceFile
+
+_READ_BYTES = 2 * 2**20  # Stored chunks held at once by one thread.
+
+Piece = tuple[int, Any, slice]
+"""Along one axis: a chunk's index, what to take from it, and where that goes."""
+
+
+class Chunks:
+    def __init__(self, stored: Stored, source: SourceFile) -> None:
+        if stored.chunks is None or stored.table is None:
+            raise ValueError(f"{stored.name!r} has no chunk table")
+        self._stored, self._source = stored, source
+        self._shape, self._table = stored.chunks, stored.table
+        self._grid = [-(-a // b) for a, b in zip(stored.shape, stored.chunks, strict=True)]
+        self._bytes = math.prod(stored.chunks) * stored.dtype.itemsize
+
+    def read_box(self, box: Box, out: NDArray[Any]) -> None:
+        if not self._read_small_box(box, out):
+            self._read_chunk_by_chunk(box, out)
+
+    def _read_small_box(self, box: Box, out: NDArray[Any]) -> bool:
+        """Decode all its chunks, and then copy once: each copy would hand the GIL over."""
+        places, counts, window = [0], [], []
+        for run, size, across in zip(box, self._shape, self._grid, strict=True):
+            if not (isinstance(run, range) and run.step == 1 and run):
+                return False
+            touched = range(run.start // size, run[-1] // size + 1)
+            if len(places) * len(touched) * self._bytes > _READ_BYTES:
+                return False
+            places = [place * across + index for place in places for index in touched]
+            counts.append(len(touched))
+            window.append(slice(run.start % size, run.start % size + len(run)))
+        chunks = np.empty((*counts, *self._shape), self._stored.dtype)
+        view, size, rank = byte_view(chunks), self._bytes, len(counts)
+        for number, (place, entry) in enumerate(zip(places, self._fetch(places), strict=True)):
+            self._decode(place, *entry, view[number * size : (number + 1) * size])
+        in_order = chunks.transpose([axis + half for axis in range(rank) for half in (0, rank)])
+        covered = tuple(map(operator.mul, counts, self._shape))
+        if out.shape == covered:  # Splitting axes never needs a copy.
+            out.reshape(in_order.shape)[...] = in_order
+        else:
+            out[...] = in_order.reshape(covered)[tuple(window)]
+        return True
+
+    def _read_chunk_by_chunk(self, box: Box, out: NDArray[Any]) -> None:
+        chunk = np.empty(self._shape, self._stored.dtype)
+        view = byte_view(chunk)
+        axes = [_pieces(indices, size) for indices, size in zip(box, self._shape, strict=True)]
+        parts = itertools.product(*axes)
+        while some := list(itertools.islice(parts, max(1, _READ_BYTES // self._bytes))):
+            places = [self._place(part) for part in some]
+            for part, place, entry in zip(some, places, self._fetch(places), strict=True):
+                self._decode(place, *entry, view)
+                values = chunk
+                for axis, (_, taken, _) in enumerate(part):
+                    if taken is not None:
+                        values = values[(slice(None),) * axis + (taken,)]
+                out[tuple(piece[2] for piece in part)] = values
+
+    def _place(self, part: Sequence[Piece]) -> int:
+        place = 0
+        for (index, _, _), count in zip(part, self._grid, strict=True):
+            place = place * count + index
+        return place
+
+    def _fetch(self, places: Sequence[int]) -> list[tuple[memoryview, int]]:
+        """The stored bytes and filter mask of each chunk. Neighbours in the file share a read."""
+        rows = [self._table.item(place) for place in places]
+        for place, (_, size, _) in zip(places, rows, strict=True):
+            if size > codecs.most_stored_bytes(self._bytes):
+                raise self._damaged(place, f"it claims to take {size} bytes")
+        buffer = np.empty(sum(row[1] for row in rows), np.uint8).data
+        fetched = []
+        reads: list[list[int]] = []  # An offset in the file; a start and a stop in the buffer.
+        position = 0
+        for offset, size, mask in rows:
+            fetched.append((buffer[position : position + size], mask))
+            if reads and reads[-1][0] + position - reads[-1][1] == offset:
+                reads[-1][2] += size
+            elif size:
+                reads.append([offset, position, position + size])
+            position += size
+        self._source.read_ranges([(offset, buffer[start:stop]) for offset, start, stop in reads])
+        return fetched
+
+    def _decode(self, place: int, data: memoryview, mask: int, out: memoryview) -> None:
+        stored = self._stored
+        if not data:
+            out[:] = stored.fill * math.prod(self._shape)
+            return
+        try:
+            codecs.decode(data, stored.filters, mask, stored.dtype.itemsize, out)
+        except codecs.ChunkError as error:
+            raise self._damaged(place, str(error)) from error
+
+    def _damaged(self, place: int, reason: str) -> DamageError:
+        corner = np.array(np.unravel_index(place, self._grid)) * self._shape
+        return DamageError(
+            f"The chunk at {tuple(corner.tolist())} of {self._stored.name!r} in "
+            f"{self._source.name!r} is damaged: {reason}. Restore the file, or pass "
+            "skip_damaged='samples' to load_hdf5."
+        )
+
+
+def byte_view(array: NDArray[Any]) -> memoryview:
+    """The bytes of a contiguous array, of any dtype."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _pieces(indices: Indices, size: int) -> list[Piece]:
+    """Split indices at chunk boundaries. None stands for a chunk's whole extent."""
+    pieces: list[Piece] = []
+    done = 0
+    while done < len(indices):
+        chunk, first = divmod(int(indices[done]), size)
+        taken: Any
+        if isinstance(indices, range):
+            count = min(len(indices) - done, -(-(size - first) // indices.step))
+            stop = first + (count - 1) * indices.step + 1
+            taken = None if count == size else slice(first, stop, indices.step)
+        else:
+            elsewhere = np.flatnonzero(indices[done:] // size != chunk)
+            count = int(elsewhere[0]) if len(elsewhere) else len(indices) - done
+            taken = indices[done : done + count] - chunk * size
+        pieces.append((chunk, taken, slice(done, done + count)))
+        done += count
+    return pieces

@@ -1,0 +1,113 @@
+"""Read cells of a contiguous dataset with positioned reads, into the batch where possible."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays.geometry import Geometry, pick, span
+from crossfeed.loaders.arrays.storage.chunks import byte_view
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.files.base import SourceFile
+
+Runs = Sequence[tuple[int, int, int]]
+"""Each is a first cell, the first row of the output that it goes to, and a number of cells."""
+
+CALL_BYTES = 8 * 1024  # One read call costs about as much as copying this.
+_SMALL_BYTES = 64 * 1024
+_MOST_WASTE = 4
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """A cell is read as one range for each index of the stored axes before `split`."""
+
+    split: int
+    cost: int
+
+
+def plan_reads(stored: Stored, geometry: Geometry) -> ReadPlan | None:
+    """The cheapest plan, or None if a cell is scattered too thinly to be read on its own."""
+    box = geometry.box([range(1)] * len(geometry.varying))
+    strides = _strides(stored)
+    plans = [ReadPlan(len(box), geometry.cell_size * (CALL_BYTES + stored.dtype.itemsize))]
+    for split in range(len(box)):
+        reads = math.prod(map(len, box[:split]))
+        plans.append(ReadPlan(split, reads * (CALL_BYTES + len(span(box[split])) * strides[split])))
+    best = min(plans, key=lambda plan: plan.cost)
+    wanted = geometry.cell_size * stored.dtype.itemsize
+    # With the frames on the first axis, no cell's bytes are of use to another cell.
+    alone = geometry.varying == tuple(range(len(geometry.varying)))
+    return best if alone or best.cost <= _MOST_WASTE * wanted + _SMALL_BYTES else None
+
+
+def is_one_block(stored: Stored, geometry: Geometry) -> bool:
+    """Whether the file holds the cells just as a batch does, one after another."""
+    in_order = geometry.varying + geometry.fixed == tuple(range(len(stored.shape)))
+    sizes = stored.shape[len(geometry.varying) :]
+    return in_order and all(
+        isinstance(indices, range) and len(indices) == size
+        for indices, size in zip(geometry.selection, sizes, strict=True)
+    )
+
+
+class BlockCells:
+    """The fast case: each run of cells is one read, straight into the output."""
+
+    def __init__(self, stored: Stored, geometry: Geometry, source: SourceFile) -> None:
+        self._start, self._source = stored.offset, source
+        self._size = geometry.cell_size * stored.dtype.itemsize
+
+    def read(self, runs: Runs, out: NDArray[Any]) -> None:
+        view, start, size = byte_view(out), self._start, self._size
+        self._source.read_ranges(
+            [(start + cell * size, view[row * size : (row + n) * size]) for cell, row, n in runs]
+        )
+
+
+class ScatteredCells:
+    """Each cell is a few ranges, which are read into a scratch array and picked from there."""
+
+    def __init__(
+        self, stored: Stored, geometry: Geometry, source: SourceFile, plan: ReadPlan
+    ) -> None:
+        self._stored, self._geometry, self._source = stored, geometry, source
+        self._split = plan.split
+        self._strides = _strides(stored)
+
+    def read(self, runs: Runs, out: NDArray[Any]) -> None:
+        for first, row, count in runs:
+            for step in range(count):
+                self._read_cell(first + step, out[row + step : row + step + 1])
+
+    def _read_cell(self, cell: int, out: NDArray[Any]) -> None:
+        stored, split, strides = self._stored, self._split, self._strides
+        box = self._geometry.box([range(i, i + 1) for i in self._geometry.coordinates(cell)])
+        covered = [span(indices) for indices in box[split : split + 1]]
+        covered += [range(size) for size in stored.shape[split + 1 :]]
+        scratch = np.empty([*map(len, box[:split]), *map(len, covered)], stored.dtype)
+        start = stored.offset + (covered[0].start * strides[split] if covered else 0)
+        size = math.prod(map(len, covered)) * stored.dtype.itemsize
+        outer = [
+            [int(i) * stride for i in box[axis]] for axis, stride in enumerate(strides[:split])
+        ]
+        view = byte_view(scratch)
+        self._source.read_ranges(
+            [
+                (start + sum(parts), view[number * size : (number + 1) * size])
+                for number, parts in enumerate(itertools.product(*outer))
+            ]
+        )
+        rest = [*(range(len(indices)) for indices in box[:split]), *box[split:]]
+        origin = [0] * split + [run.start for run in covered]
+        target = self._geometry.stored_view(out, [1] * len(self._geometry.varying))
+        target[...] = pick(scratch, rest, origin)
+
+
+def _strides(stored: Stored) -> list[int]:
+    shape = stored.shape
+    return [math.prod(shape[axis + 1 :]) * stored.dtype.itemsize for axis in range(len(shape))]

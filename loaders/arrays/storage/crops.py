@@ -1,0 +1,108 @@
+"""Read only a crop of each cell: a rectangle of its first two axes, at a corner of its own."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays.geometry import Geometry
+from crossfeed.loaders.arrays.storage.cells import Cells
+from crossfeed.loaders.arrays.storage.chunks import Chunks, byte_view
+from crossfeed.loaders.arrays.storage.contiguous import CALL_BYTES, is_one_block
+from crossfeed.loaders.arrays.storage.fast_path import ContiguousExpress
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.files.base import SourceFile
+
+_BANDS_BYTES = 2**21
+
+ReadCrop = Callable[[int, int, int, NDArray[Any]], None]
+"""Takes a cell, the crop's top and left, and a contiguous array of the crop's shape to fill."""
+
+
+class Crops(NamedTuple):
+    size: tuple[int, int]
+    corners: NDArray[Any]
+    """The top and the left for each sample."""
+
+
+def open_crops(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCrop | None:
+    """None where reading whole cells is no worse, or the only way."""
+    if not is_one_block(stored, geometry):
+        return None
+    if stored.access == "contiguous":
+        return _from_rows(stored, geometry, source)
+    depth = math.prod((stored.chunks or ())[: len(geometry.varying)])
+    return (
+        _from_chunks(stored, geometry, source)
+        if stored.access == "chunked" and depth == 1
+        else None
+    )
+
+
+def crops_of_whole(cells: Cells, geometry: Geometry) -> ReadCrop:
+    def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
+        whole = np.empty((1, *geometry.cell_shape), out.dtype)
+        cells.read([(cell, 0, 1)], whole)
+        out[...] = whole[0, top : top + out.shape[0], left : left + out.shape[1]]
+
+    return read
+
+
+def read_bands(
+    express: ContiguousExpress,
+    cell_shape: tuple[int, ...],
+    units: SampleIds,
+    cells: SampleIds,
+    corners: SampleIds,
+    out: NDArray[Any],
+) -> bool:
+    """Read the rows of many crops whole, and cut them all in one step. False: read one by one."""
+    height, width, *rest = cell_shape
+    channels, rows = math.prod(rest), out.shape[1]
+    row, used = width * channels, out.shape[2] * channels
+    if (row - used) * out.itemsize > CALL_BYTES:
+        return False
+    skips = (cells * height + corners[:, 0]) * (row * out.itemsize)
+    step = max(1, _BANDS_BYTES // (rows * row * out.itemsize))
+    for first in range(0, len(out), step):
+        some = slice(first, first + step)
+        target = out[some].reshape(-1, rows, used)
+        bands = np.empty((len(target), rows, row), out.dtype)
+        if not express.read_at(units[some], skips[some], bands):
+            return False
+        windows = np.lib.stride_tricks.sliding_window_view(bands, used, axis=2)
+        target[...] = windows[np.arange(len(target)), :, corners[some, 1] * channels]
+    return True
+
+
+def _from_rows(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCrop:
+    height, width, *rest = geometry.cell_shape
+    pixel = math.prod(rest) * stored.dtype.itemsize
+    row = width * pixel
+
+    def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
+        start = stored.offset + (cell * height + top) * row + left * pixel
+        rows, used = len(out), out.shape[1] * pixel
+        if row - used > CALL_BYTES:
+            view = byte_view(out)
+            source.read_ranges([(start + n * row, view[n * used :][:used]) for n in range(rows)])
+        else:  # Passing over the rest of each row costs less than a call.
+            band = np.empty((rows, width, *rest), stored.dtype)
+            source.read_ranges([(start, byte_view(band)[: (rows - 1) * row + used])])
+            out[...] = band[:, : out.shape[1]]
+
+    return read
+
+
+def _from_chunks(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCrop:
+    chunks, leading = Chunks(stored, source), (None,) * len(geometry.varying)
+
+    def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
+        place = [range(index, index + 1) for index in geometry.coordinates(cell)]
+        crop = range(top, top + out.shape[0]), range(left, left + out.shape[1])
+        chunks.read_box([*place, *crop, *geometry.selection[2:]], out[leading])
+
+    return read

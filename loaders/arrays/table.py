@@ -1,0 +1,217 @@
+"""Pair the datasets of each file and group, and number the samples that they hold.
+
+The table has a row per unit, which is a file or one group of a file. It holds nothing per sample.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crossfeed.errors import DataError, DataWarning, listing, report_all
+from crossfeed.loaders.arrays import geometry
+from crossfeed.loaders.arrays.fields import Field
+from crossfeed.loaders.arrays.geometry import Geometry
+from crossfeed.loaders.arrays.storage.layouts import Lookup
+from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.hdf5 import conventions
+from crossfeed.loaders.hdf5.conventions import Meaning
+from crossfeed.loaders.hdf5.index import IndexedFile
+from crossfeed.loaders.limits import MOST_SAMPLES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows:
+    """Where samples start along the frame axis of each unit."""
+
+    span: int
+    """Frames that must fit from a sample's start."""
+    step: int
+    skip: int = 0
+    limit: int | None = None
+    skip_short: bool = False
+
+    def count(self, frames: int) -> int:
+        usable = frames - self.skip if self.limit is None else min(frames - self.skip, self.limit)
+        return max(0, (usable - self.span) // self.step + 1)
+
+
+class Part(NamedTuple):
+    """One field's dataset in one unit."""
+
+    meaning: Meaning
+    geometry: Geometry
+
+
+class Unit(NamedTuple):
+    file: IndexedFile
+    matches: dict[int, int]
+    """For each lookup, which of its matches in the file belongs to this unit."""
+    parts: list[Part]
+
+    def found(self, lookup: int) -> Any:
+        return self.file.record[lookup][self.matches[lookup]].found
+
+    def describe(self, lookup: int) -> str:
+        stored = self.found(lookup)
+        where = f"{stored.name!r} in {self.file.source_of(stored).name!r}"
+        return where + f" (linked from {self.file.source.name!r})" * bool(stored.holder)
+
+
+class Places(NamedTuple):
+    """Where some samples lie."""
+
+    units: SampleIds
+    starts: SampleIds
+    """The first frame of each window."""
+    inner: SampleIds
+    """The row-major index along the iterated axes."""
+
+
+class SampleTable:
+    """`fields` pairs each field with its lookup. `problems` are reported along with new ones."""
+
+    def __init__(
+        self,
+        files: Sequence[IndexedFile],
+        lookups: Sequence[Lookup],
+        fields: Sequence[tuple[Field, int]],
+        windows: Windows,
+        apply_conventions: bool,
+        problems: list[str],
+    ) -> None:
+        self.fields, self.windows = fields, windows
+        self._lookups, self._apply_conventions = lookups, apply_conventions
+        self._geometries: dict[Any, Geometry] = {}
+        self.units: list[Unit] = []
+        counts: list[tuple[int, int]] = []
+        short: list[str] = []
+        for file in files:
+            try:
+                for unit in self._each_frame_once(self._units_of(file)):
+                    frames, inner = self._extent(unit)
+                    blocks = 1 if frames is None else windows.count(frames)
+                    if blocks * inner:
+                        self.units.append(unit)
+                        counts.append((blocks, inner))
+                    elif frames or windows.skip_short:
+                        short.append(f"{unit.describe(fields[0][1])} ({frames} frames)")
+            except DataError as error:
+                problems.append(str(error))
+        if problems:
+            raise report_all(problems)
+        self._report_short(short, files)
+
+        self.size = sum(blocks * inner for blocks, inner in counts)
+        if self.size > MOST_SAMPLES:
+            raise DataError(
+                f"{self.units[0].describe(fields[0][1])} and the rest declare {self.size} samples, "
+                f"past the limit of {MOST_SAMPLES}. Use max_frames, or more frames per sample."
+            )
+        self.blocks, self.inner = np.array(counts, np.int64).T
+        self.firsts = np.cumsum(self.blocks * self.inner) - self.blocks * self.inner
+
+    def locate(self, ids: SampleIds) -> Places:
+        units = self.firsts.searchsorted(ids, side="right") - 1
+        block, inner = np.divmod(ids - self.firsts[units], self.inner[units])
+        return Places(units, self.windows.skip + block * self.windows.step, inner)
+
+    def _units_of(self, file: IndexedFile) -> Iterator[Unit]:
+        """A unit for each text that the wildcards matched. Keys without any are in all of them."""
+        shared, by_group = {}, {}
+        for number, matches in enumerate(file.record):
+            if matches and matches[0].group:
+                by_group[number] = {match.group: index for index, match in enumerate(matches)}
+            elif matches:
+                shared[number] = 0
+        groups = dict.fromkeys(group for found in by_group.values() for group in found)
+        deepest = max(map(len, groups), default=0)
+        above = {group[:n] for group in groups for n in range(len(group))}
+        # A match with nothing below it comes up too, so that the key it lacks is reported.
+        for group in [group for group in groups if group not in above] or [()]:
+            chosen = dict(shared)
+            for number, found in by_group.items():
+                # A key with fewer wildcards belongs to every group below its own match.
+                own = next((group[:n] for n in range(deepest, 0, -1) if group[:n] in found), None)
+                if own is None:
+                    raise DataError(
+                        f"{file.source.name!r} has no match for {self._lookups[number].paths[0]!r} "
+                        f"with {', '.join(map(repr, group))}, though another key has. Every group "
+                        "needs every key; narrow the patterns or complete the file."
+                    )
+                chosen[number] = found[own]
+            unit = Unit(file, chosen, [])
+            unit.parts.extend(self._part(unit, index) for index in range(len(self.fields)))
+            yield unit
+
+    def _each_frame_once(self, units: Iterator[Unit]) -> Iterator[Unit]:
+        """Refuse groups that add no frames of their own, as each would repeat the shared ones."""
+        seen: dict[tuple[int, ...], Unit] = {}
+        for unit in units:
+            pairs = zip(self.fields, unit.parts, strict=True)
+            framed = [lookup for (_, lookup), part in pairs if part.geometry.varying]
+            first = seen.setdefault(tuple(unit.matches[lookup] for lookup in framed), unit)
+            if framed and first is not unit:
+                other = next(n for n, match in unit.matches.items() if match != first.matches[n])
+                raise DataError(
+                    f"Every frame of {unit.describe(framed[0])} would come once for each match of "
+                    f"{self._lookups[other].paths[0]!r}: keys are paired by group, never by "
+                    "position. Load them apart, or use Field(key, axis=None) for a shared value."
+                )
+            yield unit
+
+    def _part(self, unit: Unit, index: int) -> Part:
+        field, lookup = self.fields[index]
+        stored, file_name = unit.found(lookup), unit.file.source.name
+        meaning = conventions.meaning(stored, self._apply_conventions, file_name)
+        key = index, meaning.shape, meaning.reversed_axes
+        if key not in self._geometries:
+            try:
+                self._geometries[key] = geometry.cut(field, meaning.shape, meaning.reversed_axes)
+            except geometry.UnfitShapeError as error:
+                raise DataError(
+                    f"{unit.describe(lookup)} has shape {meaning.shape}: {error}. "
+                    "Check the axes and the selection."
+                ) from None
+        return Part(meaning, self._geometries[key])
+
+    def _extent(self, unit: Unit) -> tuple[int | None, int]:
+        """The unit's frames (None if every field is whole), and its samples per window."""
+        counts = [part.geometry.counts for part in unit.parts]
+        frames = {count[0] for count in counts if count}
+        iterated = {count[1:] for count in counts if count[1:]}
+        if len(frames) > 1 or len(iterated) > 1:
+            lengths = ", ".join(
+                f"{unit.found(lookup).name!r} has {' x '.join(map(str, count))}"
+                for (_, lookup), count in zip(self.fields, counts, strict=True)
+                if count
+            )
+            raise DataError(
+                f"The keys have unequal lengths in {unit.file.source.name!r}: {lengths}. Load them "
+                "apart, or use Field(key, axis=None) for a value that belongs to the whole file."
+            )
+        return next(iter(frames), None), math.prod(next(iter(iterated), ()))
+
+    def _report_short(self, short: list[str], files: Sequence[IndexedFile]) -> None:
+        need = f"a sample needs {self.windows.skip + self.windows.span} frames"
+        if self.windows.limit is not None and self.windows.limit < self.windows.span:
+            need += f", but only {self.windows.limit} of each file may be used"
+        if not self.units:
+            empty = f"{self._lookups[0].paths[0]!r} is empty in {files[0].source.name!r}"
+            raise DataError(
+                f"There are no samples: {need}, and no file has that many: "
+                f"{listing(short) or empty}. Ask for fewer frames, or give other files."
+            )
+        if short and not self.windows.skip_short:
+            raise DataError(
+                f"{len(short)} files or groups are too short, as {need}: {listing(short)}. "
+                "Pass short='skip' to leave them out."
+            )
+        if short:
+            message = (
+                f"Skipped {len(short)} too-short files or groups, as {need}: {listing(short)}."
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)

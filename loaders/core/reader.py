@@ -1,0 +1,55 @@
+"""What a file format provides so that its samples can become a dataset. Needs no TensorFlow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.core.order import Blocks, SampleIds
+
+LeafValues = NDArray[Any] | list[NDArray[Any]]
+"""One array with a row per sample; or, for a leaf whose shape varies, an array per sample."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The type of one array of a sample."""
+
+    dtype: np.dtype[Any]
+    """`object` stands for bytes."""
+    shape: tuple[int | None, ...]
+    """None where samples differ."""
+    ragged_rows: bool = False
+    """The last axis also varies within a sample, which is then an object array of rows."""
+    pad_value: Any = 0
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+
+class SampleReader(Protocol):
+    """Random access to numbered samples. `read` is called from several threads at once."""
+
+    @property
+    def structure(self) -> Any:
+        """Tuples and dicts of `Leaf`, shaped like one sample."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def sample_bytes(self) -> int:
+        """Roughly, to decide how many samples to read at once."""
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether `read` may return fewer samples than it is asked for."""
+
+    def blocks(self) -> Blocks | None:
+        """The runs of samples that `shuffle="blocks"` should keep close, if any."""
+
+    def read(self, ids: SampleIds) -> Sequence[LeafValues]:
+        """New arrays for these samples, one entry per leaf in `optree` order."""

@@ -1,0 +1,231 @@
+"""Read boxes through h5py: the path for everything that is not read directly."""
+
+import collections
+import contextlib
+import functools
+import io
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.errors import DamageError, printable
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.geometry import Box, pick, span
+from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.hdf5 import linked
+from crossfeed.loaders.hdf5.chunk_guard import BadChunkError, ChunkGuard
+from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, open_by_bytes, open_by_name
+
+_MOST_HANDLES = 32  # Each costs about a megabyte of HDF5's caches, but no descriptor.
+_MOST_VIRTUAL_SOURCES = 16  # HDF5 keeps sources open until their virtual dataset closes.
+
+# h5py lets one thread in at a time anyway. This lock also keeps a handle from being closed, and
+# the spare descriptor of `linked.holding` from being taken, in the middle of a read.
+_lock = threading.RLock()
+# A worker that is forked during a read must not inherit the lock from a thread that it lacks.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class Handles:
+    """The most recently used h5py datasets of one loader."""
+
+    def __init__(self) -> None:
+        self._open: collections.OrderedDict[object, tuple[Any, Any]] = collections.OrderedDict()
+        # HDF5 would otherwise close them after Python has gone, and call into it.
+        weakref.finalize(self, _close_all, self._open, os.getpid())
+
+    def dataset(self, key: object, source: SourceFile, name: str) -> h5py.Dataset:
+        if key not in self._open:
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(open_by_bytes(source))
+                self._open[key] = file, file[_encoded(name)]
+                stack.pop_all()
+            if len(self._open) > _MOST_HANDLES:
+                self._open.popitem(last=False)[1][0].close()
+        self._open.move_to_end(key)
+        return self._open[key][1]
+
+
+def _close_all(handles: dict[object, tuple[Any, Any]], pid: int) -> None:
+    while handles and os.getpid() == pid:
+        handles.popitem()[1][0].close()
+
+
+class LibraryBoxes:
+    """A dataset that lies wholly in its own file."""
+
+    def __init__(self, stored: Stored, source: SourceFile, handles: Handles) -> None:
+        self._stored, self._source, self._handles = stored, source, handles
+        self._key = object()
+        self._guard: ChunkGuard | None = None
+
+    def read_box(self, box: Box, out: NDArray[Any]) -> None:
+        source = self._source
+        with source.read_under_lock(), _lock, _naming_failures(self._stored, source, box):
+            dataset = self._handles.dataset(self._key, source, self._stored.name)
+            self._guard = self._guard or ChunkGuard(dataset)
+            self._guard.check(dataset, _runs(box, dataset.ndim))
+            _read(dataset, box, out)
+
+
+class LinkedBoxes:
+    """A dataset that HDF5 must open by name. Nothing stays open or cached between batches."""
+
+    def __init__(self, stored: Stored, source: SourceFile) -> None:
+        self._stored, self._source = stored, source
+        self._where = f"{stored.name!r} in {source.name!r}"
+        self._mappings: list[linked.Mapping] | None = None
+        self._guards: dict[tuple[Any, ...], ChunkGuard] = {}
+
+    def read_boxes(self, requests: list[tuple[Box, NDArray[Any]]]) -> None:
+        pending = requests[::-1]
+        while pending:
+            with _lock, open_by_name(self._source) as file, contextlib.ExitStack() as sources:
+                with _naming_failures(self._stored, self._source, pending[-1][0]):
+                    dataset = self._open(file)
+                held: dict[linked.Mapping, h5py.Dataset] = {}
+                while pending:
+                    box, out = pending[-1]
+                    touched = _touching(self._mappings or [], box)
+                    if len(touched) > _MOST_VIRTUAL_SOURCES and (two := _halves(box, out, touched)):
+                        pending[-1:] = two[::-1]
+                        continue
+                    new = [mapping for mapping in touched if mapping not in held]
+                    if held and new and len(held) + len(new) > _MOST_VIRTUAL_SOURCES:
+                        break
+                    pending.pop()
+                    inner = sources.enter_context(linked.holding(dataset, new, self._where))
+                    held.update(zip(new, inner, strict=True))
+                    with _naming_failures(self._stored, self._source, box):
+                        for mapping in touched:
+                            self._check_chunks(mapping, held[mapping], box)
+                        _read(dataset, box, out)
+
+    def _check_chunks(self, mapping: linked.Mapping, inner: h5py.Dataset, box: Box) -> None:
+        runs = inner.chunks and mapping.source_runs(_bounds(box), inner.shape)
+        if not runs:
+            return
+        key = mapping.file_name, mapping.dataset_name, inner.shape, inner.chunks
+        if key not in self._guards:
+            self._guards[key] = ChunkGuard(inner)
+        try:
+            self._guards[key].check(inner, runs)
+        except BadChunkError as error:
+            raise _damaged(linked.described(mapping, self._where), *error.args) from error
+
+    def _open(self, file: h5py.File) -> h5py.Dataset:
+        name = _encoded(self._stored.name)
+        dataset = file[name]
+        if self._mappings is None:
+            self._mappings = linked.mappings(dataset)
+        if dataset.shape != self._stored.shape[: dataset.ndim]:
+            raise ValueError(f"its shape is now {dataset.shape}; a source is missing or changed")
+        if not dataset.external:
+            return dataset
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_efile_prefix(os.fsencode(linked.storage_prefix(dataset, self._where)))
+        dataset.id.close()  # HDF5 refuses two handles whose prefixes differ.
+        return h5py.Dataset(h5py.h5d.open(file.id, name, access))
+
+
+def _touching(mappings: list[linked.Mapping], box: Box) -> list[linked.Mapping]:
+    return linked.touching(mappings, _bounds(box))
+
+
+def _bounds(box: Box) -> linked.Bounds:
+    return [(run.start, run.stop - 1) for run in map(span, box)]
+
+
+def _halves(
+    box: Box, out: NDArray[Any], touched: list[linked.Mapping]
+) -> list[tuple[Box, NDArray[Any]]]:
+    """The request cut in two where that best separates its sources. Empty if no cut does."""
+    best, fewest = [], 2 * len(touched)
+    for axis, indices in enumerate(box):
+        if middle := len(indices) // 2:
+            halves = [
+                (
+                    [*box[:axis], indices[half], *box[axis + 1 :]],
+                    out[(slice(None),) * axis + (half,)],
+                )
+                for half in (slice(middle), slice(middle, None))
+            ]
+            if (count := sum(len(_touching(touched, half)) for half, _ in halves)) < fewest:
+                best, fewest = halves, count
+    return best
+
+
+def _runs(box: Box, rank: int) -> list[range]:
+    """What h5py is asked for."""
+    return [indices if isinstance(indices, range) else span(indices) for indices in box[:rank]]
+
+
+def _read(dataset: h5py.Dataset, box: Box, out: NDArray[Any]) -> None:
+    # h5py takes slices quickly, and only on the dataspace's axes, not on an array type's.
+    sliced = [
+        isinstance(indices, range) and axis < dataset.ndim for axis, indices in enumerate(box)
+    ]
+    runs = _runs(box, dataset.ndim)
+    values = dataset[(*(slice(run.start, run.stop, run.step) for run in runs), ...)]
+    rest = [range(len(i)) if done else i for i, done in zip(box, sliced, strict=True)]
+    origin = [0 if done else run.start for run, done in zip(runs, sliced, strict=False)]
+    if not dataset.ndim and not box and dataset.dtype.kind == "O":
+        out[()] = dataset[()]
+    else:
+        out[...] = pick(values, rest, origin + [0] * (len(box) - len(origin)))
+    if out.dtype.hasobject:
+        _relabel_rows(out, dataset.dtype.base)
+
+
+def _relabel_rows(values: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    """Give variable-length rows the byte order that their bytes have."""
+    for name in dtype.names or ():
+        _relabel_rows(values[name], dtype[name].base)
+    row = dtypes.row_dtype(dtype)
+    if row is not None and not row.isnative and _mislabels_rows():
+        for index, each in np.ndenumerate(values):
+            values[index] = each.view(row)
+
+
+@functools.cache
+def _mislabels_rows() -> bool:
+    """h5py 3.14 hands out the file's bytes as native numbers, whatever their order."""
+    foreign = np.dtype(np.int16).newbyteorder()
+    with h5py.File(io.BytesIO(), "w") as file:
+        rows = file.create_dataset("rows", (1,), h5py.vlen_dtype(foreign))
+        rows[0] = np.array([1, 1], foreign)
+        return bool(rows[0][0] != 1)
+
+
+def _encoded(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def _damaged(where: str, corner: tuple[int, ...], reason: str) -> DamageError:
+    return DamageError(
+        f"The chunk at {corner} of {where} is damaged: {reason}. Restore the file, or pass "
+        "skip_damaged='samples' to load_hdf5."
+    )
+
+
+@contextlib.contextmanager
+def _naming_failures(stored: Stored, source: SourceFile, box: Box) -> Iterator[None]:
+    try:
+        yield
+    except BadChunkError as error:
+        raise _damaged(f"{stored.name!r} in {source.name!r}", *error.args) from error
+    except H5PY_ERRORS as error:
+        part = ", ".join(f"{run.start}:{run.stop}" for run in map(span, box))
+        raise DamageError(
+            f"h5py cannot read [{part}] of {stored.name!r} in {source.name!r}: {printable(error)}. "
+            "If a chunk is damaged, restore the file, or pass skip_damaged='samples' to load_hdf5."
+        ) from error

@@ -1,0 +1,1 @@
+"""Keep a dataset's elements in memory or on disk."""

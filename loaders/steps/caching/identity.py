@@ -1,0 +1,181 @@
+"""Sum up all that decides a dataset's elements: its operations, constants and files."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from crossfeed.loaders.files.base import Identity
+from crossfeed.loaders.steps import base
+from crossfeed.loaders.steps.caching.graph_files import Outside
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import graphs
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+
+# A graph is a protocol buffer, which cannot reach 2 GiB.
+_MOST_CONSTANT_BYTES = 2**30
+# How long after a change a second one can leave a file's times as they were.
+_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+
+
+class PipelineIdentity:
+    """The `digest` is the same in any process, for as long as the elements would be."""
+
+    def __init__(self, ds: tf.data.Dataset) -> None:
+        self.unknown: list[str] = []
+        """Each completes "The pipeline ...", and names something that the digest misses."""
+        self._files: list[tuple[str, Callable[[], Identity | None], Identity | None]] = []
+        self._ds, self._has_variables = ds, False
+        # An upgrade may change what an operation or a loader computes.
+        versions = tf.__version__, _own_version()
+        self.digest = graphs.digest(*versions, self._of_dataset(ds))
+        self._wait_until_changes_would_show()
+
+    @property
+    def file_names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _, identity in self._files if identity))
+
+    def files_are_unchanged(self) -> bool:
+        try:
+            return all(look() == identity for _, look, identity in self._files)
+        except OSError:
+            return False
+
+    def variables_are_unchanged(self) -> bool:
+        return not self._has_variables or PipelineIdentity(self._ds).digest == self.digest
+
+    def _of_dataset(self, ds: tf.data.Dataset) -> str:
+        spec = repr(ds.element_spec)
+        if source := lineage.note_on(ds, annotations.SourceIdentity):
+            files = [self._of_file(file.name, file.identity) for file in source.files]
+            return graphs.digest(spec, self._of_value((source.order, source.settings)), *files)
+        if step := lineage.note_on(ds, annotations.StepIdentity):
+            earlier = "" if step.source is None else self._of_dataset(step.source)
+            return graphs.digest(spec, self._of_value(step.describe()), earlier)
+        if root := lineage.note_on(ds, PassRoot):
+            return graphs.digest("root", repr(root.given_seed))
+        if _constant_bytes(ds) > _MOST_CONSTANT_BYTES:
+            return self._of_outline(ds, "holds more than 1 GiB of arrays")
+        if (definition := graphs.dataset_graph(ds)) is None:
+            return self._of_outline(ds, "comes from a generator, or from something else unsaved")
+        return graphs.digest(spec, self._of_graph(ds, graphs.Graph(definition)))
+
+    def _of_graph(self, ds: tf.data.Dataset, graph: graphs.Graph) -> str:
+        # A part that describes itself is found in the graph by the digest of its own graph.
+        digests, known = graph.node_digests({}), {}
+        for part in _described_parts(ds):
+            own = graphs.Graph(graphs.dataset_graph(part))
+            wanted = own.node_digests({})[graphs.source_of(own.body.results[0])]
+            description = self._of_dataset(part)
+            for name in (name for name, found in digests.items() if found == wanted):
+                known[name] = description
+        outside = Outside(graph, known)
+        self.unknown += outside.unknown
+        self._has_variables |= outside.has_variables
+        paths = map(os.fsdecode, sorted(outside.paths))
+        return graphs.digest(graph.result_digest(known), *map(self._of_path, paths))
+
+    def _of_outline(self, ds: tf.data.Dataset, reason: str) -> str:
+        """What can be told without the graph: all but the source's data, variables and tables."""
+        self.unknown.append(reason)
+        parts = [lineage.operation(ds), repr(ds.element_spec), str(int(ds.cardinality()))]
+        parts += [self._of_value(tensor.numpy()) for tensor in lineage.tensors(ds)]
+        for function in lineage.functions(ds):
+            definition = function.graph.as_graph_def()
+            definition.library.function.append(function.function_def)
+            parts.append(
+                graphs.Graph(definition).function_digest(function.function_def.signature.name)
+            )
+        return graphs.digest(*parts, *map(self._of_dataset, all_inputs(ds)))
+
+    def _of_path(self, path: str) -> str:
+        name = path if "://" in path else os.path.abspath(path)
+        return self._of_file(name, lambda: _identity_of(name))
+
+    def _of_file(self, name: str, look: Callable[[], Identity | None]) -> str:
+        identity = look()
+        self._files.append((name, look, identity))
+        return graphs.digest(name, repr(identity and tuple(identity)))
+
+    def _of_value(self, value: Any) -> str:
+        parts: list[Any]
+        if isinstance(value, annotations.Unknown):
+            self.unknown.append(value.reason)
+            return "unknown"
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return graphs.digest(str(value.dtype), str(value.shape), value.tobytes())
+        if isinstance(value, np.ndarray):
+            parts = [value.tolist()]
+        elif isinstance(value, Mapping):
+            parts = sorted(map(self._of_value, value.items()))
+        elif isinstance(value, set | frozenset):
+            parts = sorted(map(self._of_value, value))
+        elif isinstance(value, list | tuple):
+            parts = list(value)
+        elif isinstance(value, slice):
+            parts = [value.start, value.stop, value.step]
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        elif isinstance(value, _PRINTED_IN_FULL):
+            return repr(value)
+        else:
+            return self._of_value(annotations.Unknown(f"depends on a {type(value).__name__}"))
+        return graphs.digest(type(value).__name__, *map(self._of_value, parts))
+
+    def _wait_until_changes_would_show(self) -> None:
+        wait = 0.0
+        for _, _, identity in self._files:
+            if identity is not None:
+                latest = max(identity.modified_ns, identity.changed_ns)
+                tick = _TICK_SECONDS if latest % 10**9 else _COARSE_TICK_SECONDS
+                age = time.time() - latest / 1e9
+                wait = max(wait, tick - abs(age))
+        time.sleep(wait)
+
+
+_PRINTED_IN_FULL = (
+    *(bytes, complex, float, int, range, str, type, type(None), type(...)),
+    *(np.dtype, tf.DType, tf.TensorShape, tf.TypeSpec),
+)
+
+
+def _described_parts(ds: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    for earlier in all_inputs(ds):
+        kinds = annotations.SourceIdentity, annotations.StepIdentity, PassRoot
+        if any(lineage.note_on(earlier, kind) for kind in kinds):
+            yield earlier
+        else:
+            yield from _described_parts(earlier)
+
+
+def _constant_bytes(ds: tf.data.Dataset) -> int:
+    if lineage.operation(ds) not in ("Tensor", "TensorSlice"):
+        return sum(map(_constant_bytes, all_inputs(ds)))
+    leaves = tf.nest.flatten(ds.element_spec)
+    return int(ds.cardinality()) * sum(base.element_bytes(leaf) or 0 for leaf in leaves)
+
+
+def _identity_of(name: str) -> Identity | None:
+    """None for a string that names no file, such as a label that travels beside the paths."""
+    try:
+        if "://" in name:
+            remote = tf.io.gfile.stat(name)
+            return Identity(remote.length, "", remote.mtime_nsec)
+        local = os.stat(name)
+    except (OSError, ValueError, tf.errors.NotFoundError, tf.errors.UnimplementedError):
+        return None
+    return Identity(local.st_size, str(local.st_ino), local.st_mtime_ns, local.st_ctime_ns)
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("crossfeed")
+    except metadata.PackageNotFoundError:
+        return ""

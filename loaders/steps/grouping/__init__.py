@@ -1,0 +1,1 @@
+"""Group elements into windows and padded batches."""

@@ -1,0 +1,1 @@
+"""Run a plan as a `tf.data.Dataset`."""

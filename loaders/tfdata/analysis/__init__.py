@@ -1,0 +1,1 @@
+"""Work out what the operations that users chain do to a plan's dataset."""

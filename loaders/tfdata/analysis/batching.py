@@ -1,0 +1,74 @@
+"""Learn how a dataset was batched, from its lineage where possible."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from crossfeed.loaders.tfdata import annotations, lineage
+
+_BATCH = {"Batch", "PaddedBatch", "Rebatch"}
+_KEEP_BATCHING = {
+    "AssertCardinality",
+    "Cache",
+    "Filter",
+    "Map",
+    "Options",
+    "Prefetch",
+    "Repeat",
+    "Shard",
+    "Shuffle",
+    "Skip",
+    "Take",
+    "Wrapper",
+    "Zip",
+}
+
+
+class Plan(NamedTuple):
+    """What the operation that made the batches was asked for."""
+
+    size: int
+    rows: int | None
+    """Of all batches together, if that can be told without reading."""
+    mapped: bool = False
+    """A `map` came later, and may have changed the number of rows."""
+
+    def allows(self, rows: int) -> bool:
+        return rows == self.size or (self.rows is not None and rows == self.rows % self.size)
+
+
+def is_batched(dataset: tf.data.Dataset) -> bool | None:
+    """Whether elements have a batch axis, or None if the pipeline does not tell."""
+    if note := lineage.note_on(dataset, annotations.Batching):
+        return note.batch_size is not None
+    operation = lineage.operation(dataset)
+    if operation in _BATCH:
+        return True
+    if operation in ("TensorSlice", "Unbatch"):
+        return False
+    if operation not in _KEEP_BATCHING:
+        return None
+    before = is_batched(lineage.inputs(dataset)[0])
+    # A `map` may make a batch of each element, from a slice of indices for instance.
+    return None if before is False and operation == "Map" else before
+
+
+def find_plan(dataset: tf.data.Dataset) -> Plan | None:
+    if note := lineage.note_on(dataset, annotations.Batching):
+        return Plan(note.batch_size, note.samples) if note.batch_size else None
+    operation = lineage.operation(dataset)
+    if operation not in _BATCH | _KEEP_BATCHING:
+        return None
+    source = lineage.inputs(dataset)[0]
+    length, source_length = int(dataset.cardinality()), int(source.cardinality())
+    if operation in _BATCH:
+        size = lineage.batch_size(dataset)
+        if size is None:
+            return None
+        counted = operation != "Rebatch" and source_length >= 0
+        return Plan(size, min(source_length, length * size) if counted else None)
+    plan = find_plan(source)
+    if plan is None:
+        return None
+    rows = plan.rows if length == source_length else None
+    return Plan(plan.size, rows, plan.mapped or operation == "Map")

@@ -1,0 +1,122 @@
+"""What keeps a second run of a pipeline from giving the same elements as the first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import graphs, history
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+
+_PYTHON_WITH_STATE = {"EagerPyFunc", "GeneratorDataset", "PyFunc"}
+_KEEPS_STATE = {*WRITES_STATE, "IteratorGetNext", "LookupTableInsertV2", "ResourceCountUpTo"}
+_OWN_SHUFFLE = "Pass shuffle=True to the loader, or use steps.prepare"
+
+
+def reasons(dataset: tf.data.Dataset) -> list[str]:
+    """Each completes "The pipeline ...", and goes on to a remedy where there is one."""
+    found = [reason for node in users_nodes(dataset) for reason in _own_reasons(node)]
+    if dataset.options().deterministic is False:
+        found.append("has the option deterministic=False")
+    return list(dict.fromkeys(found))
+
+
+def is_opaque(dataset: tf.data.Dataset) -> bool:
+    """Whether elements depend on foreign data or on Python, which only reading them can check."""
+    return any(
+        not all_inputs(node)
+        or (_is_users(node) and any(n.op in _PYTHON_WITH_STATE for n in _function_nodes(node)))
+        for node in users_nodes(dataset)
+    )
+
+
+def is_stateless(node: tf.data.Dataset) -> bool:
+    """Whether the last operation treats an element the same, whatever came before it."""
+    found = _function_nodes(node)
+    if lineage.note_on(node, annotations.RandomStep):
+        return not any(n.op in _PYTHON_WITH_STATE for n in found)
+    return not any(n.op in _PYTHON_WITH_STATE | _KEEPS_STATE or draws_from_state(n) for n in found)
+
+
+def users_nodes(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """The pipeline from its end back to the loaders' datasets, without their inner workings."""
+    pending = [dataset]
+    while pending:
+        node = pending.pop()
+        if stated := lineage.note_on(node, annotations.StatedLength):
+            pending.append(stated.source)
+            continue
+        if lineage.note_on(node, annotations.ByPosition):
+            continue
+        yield node
+        if inner := (
+            lineage.note_on(node, annotations.Evened)
+            or lineage.note_on(node, annotations.FullBatches)
+            or lineage.note_on(node, annotations.Captured)
+        ):
+            pending.append(inner.source)
+        elif not lineage.note_on(node, annotations.SourceIdentity):
+            pending += reversed(lineage.inputs(node))
+
+
+def _is_users(node: tf.data.Dataset) -> bool:
+    kinds = annotations.SourceIdentity, annotations.Captured, annotations.Evened, PassRoot
+    return not any(lineage.note_on(node, kind) for kind in kinds)
+
+
+def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
+    if unrepeatable := lineage.note_on(node, annotations.Unrepeatable):
+        yield unrepeatable.reason
+        return
+    operation = lineage.operation(node)
+    if lineage.note_on(node, annotations.Frozen):
+        if any(root.given_seed is None for root in _unfrozen_roots(all_inputs(node)[-1])):
+            yield "caches an order or draws that have no seed. Give them one"
+    elif operation == "Cache" and any(_unfrozen_roots(node)):
+        yield "caches the order or the draws of whichever epoch came first. Use steps.cache"
+    if not _is_users(node) or lineage.note_on(node, annotations.RandomStep) is not None:
+        return
+    if lineage.reshuffles(node):
+        yield f"has a tf.data shuffle, which keeps its own count of epochs. {_OWN_SHUFFLE}"
+    if lineage.redraws(node):
+        yield "samples at random without a seed, or anew for each iterator"
+    if lineage.races(node):
+        yield "has a map or batch with deterministic=False"
+    inner = _function_nodes(node)
+    if operation in ("FlatMap", "Interleave") and not _is_generator(inner):
+        if history.graph_reorders(node):
+            yield f"shuffles or races in a flat_map or interleave, or before one. {_OWN_SHUFFLE}"
+        if _captures_a_root(node):
+            yield "reads a loader inside a flat_map or interleave, where no epoch reaches it"
+    if any(draws_from_state(n) and "Dataset" not in n.op for n in inner):
+        yield "draws from TensorFlow's own generator. Draw in steps.augment"
+    elif any(n.op in _KEEPS_STATE for n in inner):
+        yield "keeps state in a variable, as random Keras layers do. Put those in steps.augment"
+
+
+def _unfrozen_roots(node: tf.data.Dataset) -> Iterator[PassRoot]:
+    if (root := lineage.note_on(node, PassRoot)) and root.random:
+        yield root
+    if not lineage.note_on(node, annotations.Frozen):
+        for earlier in all_inputs(node):
+            yield from _unfrozen_roots(earlier)
+
+
+def _is_generator(nodes: list[Any]) -> bool:
+    return any(node.op == "GeneratorDataset" for node in nodes)
+
+
+def _captures_a_root(node: tf.data.Dataset) -> bool:
+    captured = (t for function in lineage.functions(node) for t in function.captured_inputs)
+    for variant in (tensor for tensor in captured if tensor.dtype == tf.variant):
+        graph = graphs.dataset_graph(tf.data.experimental.from_variant(variant, node.element_spec))
+        if graph and any(inner.op == "ResourceCountUpTo" for inner in graphs.all_nodes(graph)):
+            return True
+    return False
+
+
+def _function_nodes(node: tf.data.Dataset) -> list[Any]:
+    definitions = (function.graph.as_graph_def() for function in lineage.functions(node))
+    return [inner for definition in definitions for inner in graphs.all_nodes(definition)]

@@ -1,0 +1,98 @@
+"""What a pipeline's past says about its passes: whether they end, and whether they differ."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import tensorflow as tf
+
+from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import graphs
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+
+Variation = Literal["order", "values"]
+
+_ONE_TO_ONE = {"AssertCardinality", "Map", "Options", "Prefetch", "Wrapper"}
+
+
+def is_endless(ds: tf.data.Dataset) -> bool:
+    """Whether a pass is known to go on for ever. TensorFlow forgets that at a `filter`."""
+    length = int(ds.cardinality())
+    if length != tf.data.UNKNOWN_CARDINALITY:
+        return bool(length == tf.data.INFINITE_CARDINALITY)
+    operation, inputs = lineage.operation(ds), all_inputs(ds)
+    if not inputs or operation in ("Take", "TakeWhile"):
+        return False
+    combine = all if operation in ("Zip", "DirectedInterleave") else any
+    return combine(map(is_endless, inputs))
+
+
+def variations(ds: tf.data.Dataset) -> set[Variation]:
+    """What is known to differ from one pass to the next. Python functions are not looked into."""
+    return set(_variations(ds))
+
+
+def positions_vary(ds: tf.data.Dataset) -> bool:
+    """Whether two runs are known to put different elements at the same position."""
+    if "order" in variations(ds) or ds.options().deterministic is False:
+        return True
+    pending = [ds]
+    while pending:
+        node = pending.pop()
+        if lineage.note_on(node, annotations.SourceIdentity):
+            continue
+        operation = lineage.operation(node)
+        if lineage.races(node) or (operation == "Filter" and "values" in own_variations(node)):
+            return True
+        if operation in ("FlatMap", "Interleave") and graph_reorders(node):
+            return True
+        pending += all_inputs(node)
+    return False
+
+
+def is_shuffled_by_its_loader(ds: tf.data.Dataset) -> bool:
+    if source := lineage.note_on(ds, annotations.SourceIdentity):
+        return bool(source.order.shuffle)
+    return lineage.operation(ds) in _ONE_TO_ONE and is_shuffled_by_its_loader(lineage.inputs(ds)[0])
+
+
+def own_variations(ds: tf.data.Dataset) -> Iterator[Variation]:
+    """Those that come from the last operation alone."""
+    if lineage.reshuffles(ds) or lineage.operation(ds) == "Random":
+        yield "order"
+    for function in lineage.functions(ds):
+        for node in graphs.all_nodes(function.graph.as_graph_def()):
+            if node.op.startswith("ShuffleDataset"):
+                yield "order"
+            elif draws_from_state(node) or node.op in WRITES_STATE:
+                yield "values"
+
+
+def _variations(ds: tf.data.Dataset) -> Iterator[Variation]:
+    if lineage.note_on(ds, annotations.Frozen):
+        return
+    if source := lineage.note_on(ds, annotations.SourceIdentity):
+        if source.order.shuffle:
+            yield "order"
+        if source.random:
+            yield "values"
+    elif root := lineage.note_on(ds, PassRoot):
+        if root.random:
+            yield "values"
+    elif lineage.note_on(ds, annotations.Shuffling):
+        yield "order"
+        yield from _variations(all_inputs(ds)[-1])
+    else:
+        yield from own_variations(ds)
+        for earlier in all_inputs(ds):
+            yield from _variations(earlier)
+
+
+def graph_reorders(ds: tf.data.Dataset) -> bool:
+    """Only the graph shows an interleave's `deterministic`, and the datasets that are captured."""
+    graph = graphs.dataset_graph(ds)
+    attributes = (node.attr for node in graphs.all_nodes(graph)) if graph else ()
+    return any(
+        found["deterministic"].s == b"false" or found["reshuffle_each_iteration"].b
+        for found in attributes
+    )

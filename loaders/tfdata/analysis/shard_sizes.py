@@ -1,0 +1,111 @@
+"""Work out how many batches any rank gets, from the pipeline of this one."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import history
+from crossfeed.loaders.tfdata.analysis.seeking import BATCHES, ONE_TO_ONE
+from crossfeed.loaders.tfdata.epoch_variable import upstream
+
+_KEEP_THE_COUNT = {*ONE_TO_ONE, "AssertCardinality", "Cache", "Shuffle"}
+
+
+class Size(NamedTuple):
+    """Of one pass on one rank."""
+
+    rows: float
+    """Infinite if the pass is."""
+    per_batch: int = 1
+    only_full: bool = True
+    """A short batch would be dropped."""
+    shuffled: bool = False
+    """The batches are, so a short one may come anywhere."""
+
+    @property
+    def batches(self) -> float:
+        return self.rows if math.isinf(self.rows) else -(-self.rows // self.per_batch)
+
+
+class UnknownSize(Exception):
+    """Names the operation whose result cannot be counted beforehand."""
+
+
+def shard_counts(dataset: tf.data.Dataset) -> list[int]:
+    """Each `num_shards` in the pipeline, as the very object that was given."""
+    counts = []
+    for node in upstream(dataset):
+        if extent := lineage.note_on(node, annotations.Extent):
+            counts.append(extent.order.num_shards)
+        elif shard := lineage.note_on(node, annotations.Shard):
+            counts.append(shard.num_shards)
+    return counts + [
+        lineage.argument(node, "num_shards")
+        for node in upstream(dataset)
+        if lineage.operation(node) == "Shard"
+    ]
+
+
+def size_on(node: tf.data.Dataset, rank: int) -> Size:
+    """Earlier ranks never have less than later ones."""
+    if extent := lineage.note_on(node, annotations.Extent):
+        return _of_source(extent, rank)
+    if lineage.note_on(node, annotations.Evened):
+        return Size(int(node.cardinality()))
+    if inner := lineage.note_on(node, annotations.StatedLength) or lineage.note_on(
+        node, annotations.Captured
+    ):
+        size = size_on(inner.source, rank)
+        return (
+            size._replace(shuffled=True) if lineage.note_on(node, annotations.Shuffling) else size
+        )
+    is_shared = max(shard_counts(node), default=1) == 1
+    if is_shared and (length := int(node.cardinality())) >= 0:
+        return Size(length)
+    try:
+        return _after_operation(node, rank)
+    except UnknownSize:
+        if history.is_endless(node):
+            return Size(math.inf)
+        raise
+
+
+def _of_source(extent: annotations.Extent, rank: int) -> Size:
+    order = extent.order
+    if extent.repeats < 0:
+        return _batched(math.inf, order.batch_size or 1, bool(order.drop_remainder))
+    if extent.total is None:
+        raise UnknownSize("a loader that may skip samples, or has not counted them")
+    order = dataclasses.replace(order, shard_index=min(rank, order.num_shards - 1))
+    rows = order.shard_size(extent.total) * extent.repeats
+    return _batched(rows, order.batch_size or 1, bool(order.drop_remainder))
+
+
+def _after_operation(node: tf.data.Dataset, rank: int) -> Size:
+    operation = lineage.operation(node)
+    if operation not in {*_KEEP_THE_COUNT, *BATCHES, "Repeat", "Shard", "Take"}:
+        raise UnknownSize(f"a {operation} operation")
+    size = min((size_on(each, rank) for each in lineage.inputs(node)), key=lambda s: s.batches)
+    if operation in BATCHES:
+        dropping = bool(lineage.argument(node, "drop_remainder"))
+        return _batched(size.batches, lineage.batch_size(node) or 1, dropping)
+    if operation == "Shard" and not math.isinf(size.rows):
+        count = lineage.argument(node, "num_shards")
+        return Size(len(range(min(rank, count - 1), int(size.batches), count)))
+    if operation == "Repeat":
+        count = lineage.argument(node, "count")
+        return Size(size.batches and size.batches * (math.inf if count < 0 else count))
+    if operation == "Shuffle":
+        return size._replace(shuffled=True)
+    if operation == "Take" and (count := lineage.argument(node, "count")) >= 0:
+        return size._replace(rows=min(size.rows, count * size.per_batch))
+    return size
+
+
+def _batched(rows: float, size: int, dropping: bool) -> Size:
+    if dropping and not math.isinf(rows):
+        rows -= rows % size
+    return Size(rows, int(size), dropping or size == 1)

@@ -1,0 +1,251 @@
+"""The root of a pipeline, which tells each pass its seed, deal and epoch.
+
+A root is a one-element dataset that holds a `PassKey`. Left alone, it gives each new iterator
+the next epoch. A `Loader` finds the roots of its dataset and pins them before each pass.
+"""
+
+import collections
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from crossfeed.loaders.core.order import Start
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly
+from crossfeed.loaders.tfdata.stateless_random import fold_in
+
+# Tracing through AutoGraph is slow, and these functions have no Python control flow to convert.
+plain_function = tf.autograph.experimental.do_not_convert
+
+
+class Entry(NamedTuple):
+    """What follows the `PassKey` in an element of `PassRoot.dataset(with_entry=True)`."""
+
+    restarts: Any
+    """How many times this iterator has repeated the root. A `Start` applies while it is 0."""
+    position: Any
+    samples_left: Any
+    ticket: Any
+    """The place of the whole `Start` in `PassRoot.starts`."""
+
+
+KEY_SIZE = 4
+FRESH_ENTRY = Entry(0, 0, -1, 0)
+
+
+@dataclass(eq=False)
+class Pin:
+    """The deal and epoch that one pass wants from a root, and who has taken them."""
+
+    deal: int
+    epoch: int
+    branches: int
+    """How many readers of the root the pass has."""
+    live: bool = True
+    seed: int | None = None
+    """In place of the one that the root drew."""
+    start: Start = field(default_factory=Start)
+    claims: int = 0
+    rivals: set["Pin"] = field(default_factory=set, repr=False)
+    """Other epochs that were pinned while this pass or theirs had yet to reach the root."""
+
+    @property
+    def wish(self) -> tuple[object, ...]:
+        return self.deal, self.epoch, self.seed, self.start
+
+    @property
+    def unclaimed(self) -> int:
+        return max(self.branches - self.claims, 0) if self.live else 0
+
+    @property
+    def was_mixed_up(self) -> bool:
+        """Whether a rival has taken this pin, or this pass a rival's."""
+        if self.unclaimed:
+            return any(rival.claims > rival.branches for rival in self.rivals)
+        return bool(self.rivals) and self.claims > self.branches
+
+
+class PassRoot:
+    """The epoch counter behind one shuffled dataset or random step."""
+
+    def __init__(self, seed: int | None, *, random: bool = True) -> None:
+        self.seed = secrets.randbits(63) if seed is None else int(seed)
+        self.given_seed = seed
+        self.random = random
+        """Whether the seed and the epoch change anything."""
+        self.starts = [Start()]
+        self.lock = threading.RLock()
+        """Held from pinning until the pass has its element."""
+        self.pinned_for: Pin | None = None
+        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+        self._counted = 0
+        with tf.init_scope(), tf.device("CPU:0"):
+            self._pin = unshared_variable([1, self.seed, 0, 0, 0, *FRESH_ENTRY])
+            self._claims = unshared_variable(0)
+
+    def dataset(self, with_entry: bool = False) -> tf.data.Dataset:
+        """One int64 vector per pass, laid out as `PassKey`, and then as `Entry` if asked."""
+        options = tf.data.Options()
+        # Any graph rewrite gives each branch of a `zip` a table of its own (see `_key`).
+        options.experimental_optimization.noop_elimination = True
+        keys = map_directly(
+            tf.data.Dataset.range(1),
+            lambda _: self._key() if with_entry else self._key()[:KEY_SIZE],
+        )
+        return lineage.leave_note(keys.with_options(options), self)
+
+    def pin(self, pin: Pin) -> None:
+        """Give this epoch to the next `branches` readers; later ones count on from it."""
+        self.count_claims()
+        readers = pin.branches
+        for other in self._pins:
+            if other is pin or not other.unclaimed:
+                continue
+            if other.wish == pin.wish:
+                readers += other.unclaimed
+            else:
+                other.rivals.add(pin)
+                pin.rivals.add(other)
+        self._pins.add(pin)
+        seed, start = self.seed if pin.seed is None else pin.seed, pin.start
+        if start not in self.starts:
+            self.starts.append(start)
+        entry = Entry(0, start.position, start.samples_left, self.starts.index(start))
+        self._pin.assign([readers, seed, pin.deal, pin.epoch, start.repeat, *entry])
+        self._claims.assign(0)
+        self.pinned_for, self._counted = pin, 0
+
+    def count_claims(self) -> None:
+        """Bring the current pin's `claims` up to date."""
+        if self.pinned_for is not None:
+            claims = int(self._claims.numpy())
+            self.pinned_for.claims += claims - self._counted
+            self._counted = claims
+
+    def _key(self) -> tf.Tensor:
+        """Claim a key when an iterator first arrives, and count its repeats after that.
+
+        A table with no shared name belongs to its kernel, and each iterator has its own kernels.
+        That makes the table the one place where tf.data keeps state per iterator, across
+        `repeat`. Live iterators therefore never disturb each other.
+        """
+        table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64)
+        one_more = tf.constant([0, 0, 0, 1, *Entry(1, 0, 0, 0)], tf.int64)
+        slots = tf.constant([*range(one_more.shape[0])], tf.int64)
+        last = tf.raw_ops.LookupTableFindV2(
+            table_handle=table, keys=slots, default_value=tf.constant(-1, tf.int64)
+        )
+        key = tf.cond(last[3] < 0, self._claim, lambda: last + one_more)
+        stored = tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=slots, values=key)
+        with tf.control_dependencies([stored]):
+            return tf.ensure_shape(key, one_more.shape)
+
+    def _claim(self) -> tf.Tensor:
+        branches, *pinned = tf.unstack(self._pin.read_value())
+        seed, deal, epoch = pinned[:3]
+        earlier = tf.raw_ops.ResourceCountUpTo(
+            resource=self._claims.handle, limit=2**62, T=tf.int64
+        )
+        later = [seed, deal, epoch + earlier - branches + 1]
+        fresh = tf.concat([later, tf.constant([0, *FRESH_ENTRY], tf.int64)], 0)
+        return tf.where(earlier < branches, tf.stack(pinned), fresh)
+
+
+def entry_of(element: tf.Tensor) -> Entry:
+    """The `Entry` in a root's element, or a fresh one once the root has been repeated."""
+    entry = element[KEY_SIZE:]
+    fresh = tf.constant(FRESH_ENTRY, tf.int64)
+    return Entry(*tf.unstack(tf.where(entry[0] == 0, entry, fresh)))
+
+
+def endless_by_position(root: PassRoot, of_pass: Any) -> tf.data.Dataset:
+    """The dataset that `of_pass(element)` makes, which must begin at the entry's position."""
+    values = flat_map_directly(root.dataset(with_entry=True), of_pass)
+    values = values.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    return lineage.leave_note(values, annotations.ByPosition(root))
+
+
+def unshared_variable(value: Any) -> tf.Variable:
+    """A plain variable, even inside a `tf.distribute` scope, which would mirror it."""
+    made: list[tf.Variable] = []
+
+    def make() -> None:  # Strategy scopes are per thread.
+        with tf.device("CPU:0"):
+            made.append(tf.Variable(value, dtype=tf.int64, trainable=False))
+
+    if tf.distribute.has_strategy():
+        thread = threading.Thread(target=make)
+        thread.start()
+        thread.join()
+    else:
+        make()
+    return made[0]
+
+
+def all_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """`lineage.inputs`, and the one that a step has captured in a function."""
+    captured = lineage.note_on(dataset, annotations.Captured)
+    return lineage.inputs(dataset) + ([captured.source] if captured else [])
+
+
+def upstream(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """`lineage.ancestors`, along `all_inputs`."""
+    pending = [dataset]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending.extend(all_inputs(node))
+
+
+def find_roots(dataset: tf.data.Dataset) -> dict[PassRoot, int]:
+    """Each root of a pipeline, with the number of branches that read it."""
+    roots = (lineage.note_on(node, PassRoot) for node in upstream(dataset))
+    return collections.Counter(root for root in roots if root is not None)
+
+
+def with_random_keys(
+    dataset: tf.data.Dataset, seed: int | None, stream: tuple[int, ...]
+) -> tf.data.Dataset:
+    """Pair each element with a key for stateless random operations.
+
+    The key depends on the seed, the epoch, the repeat, the element's position and `stream`,
+    which keeps apart the steps and shards that share a seed. Threads and global seeds play no part.
+    """
+
+    def keys_of_pass(pass_key: tf.Tensor) -> tf.data.Dataset:
+        key = key_of_pass(pass_key, stream)
+        positions = tf.data.Dataset.range(entry_of(pass_key).position, 2**62)
+        return map_directly(positions, lambda position: fold_in(key, position))
+
+    return tf.data.Dataset.zip(dataset, endless_by_position(PassRoot(seed), keys_of_pass))
+
+
+def with_draw_numbers(
+    dataset: tf.data.Dataset, seed: int | None, stream: tuple[int, ...]
+) -> tf.data.Dataset:
+    """Pair each element with an int64 from which `draw_key` makes keys.
+
+    The number depends on what a key of `with_random_keys` depends on. It is a random start plus
+    the position, so no function runs per element, which matters for unbatched data.
+    """
+
+    def numbers_of_pass(pass_key: tf.Tensor) -> tf.data.Dataset:
+        # The first half of a folded key depends on all numbers but the last.
+        start = key_of_pass(pass_key, (*stream, 0))[0] % 2**62
+        return tf.data.Dataset.range(start + entry_of(pass_key).position, 2**63 - 1)
+
+    return tf.data.Dataset.zip(dataset, endless_by_position(PassRoot(seed), numbers_of_pass))
+
+
+def key_of_pass(pass_key: tf.Tensor, stream: tuple[int, ...]) -> tf.Tensor:
+    """A random key from the seed, epoch and repeat of a root's element, and `stream`."""
+    pass_seed, _, epoch, repeat = tf.unstack(pass_key[:KEY_SIZE])
+    key = tf.stack([pass_seed, tf.constant(0, tf.int64)])
+    for number in (epoch, repeat, *stream):
+        key = fold_in(key, number)
+    return key

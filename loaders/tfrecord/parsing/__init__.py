@@ -1,0 +1,1 @@
+"""Find out which features records have, and parse them."""

@@ -1,0 +1,1 @@
+"""Read TFRecord files that have no random access, from their starts."""

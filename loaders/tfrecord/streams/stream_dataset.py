@@ -1,0 +1,94 @@
+"""The `tf.data.Dataset` of serialized records over a `RecordStream`."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.order import PassKey
+from crossfeed.loaders.tfdata.epoch_variable import PassRoot, plain_function
+from crossfeed.loaders.tfdata.python_call import call_python
+from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly
+from crossfeed.loaders.tfrecord.framing import Record
+from crossfeed.loaders.tfrecord.streams.streaming import RecordStream
+
+# A call into Python is costly, so it fetches further batches until it has either of these.
+_GROUP_RECORDS = 1024
+_GROUP_BYTES = 2**20
+
+
+class _OpenPasses:
+    """The passes in progress, each under a ticket that its iterator holds.
+
+    `Dataset.from_generator` would be simpler, but it fixes glibc's mmap threshold at 128 kB,
+    after which the whole process pays page faults for every large array.
+    """
+
+    def __init__(self, stream: RecordStream) -> None:
+        self._stream = stream
+        self._open: dict[int, Iterator[Record]] = {}
+        self._tickets = itertools.count()
+
+    def new_ticket(self, key: NDArray[np.int64]) -> NDArray[np.int64]:
+        # TensorFlow adopts an aligned array and drops it some time after the iterator. It gives
+        # no other sign that a pass was abandoned, and the pass's buffer and threads must go then.
+        ticket = BufferPool(spare=0).empty((1,), np.dtype(np.int64))
+        ticket[0] = number = next(self._tickets)
+        weakref.finalize(ticket, self._open.pop, number, None).atexit = False
+        return ticket
+
+    def next_group(self, ticket: int, key: PassKey) -> list[Record]:
+        """Empty at the end of the pass, and after an error."""
+        if ticket not in self._open:
+            self._open[ticket] = self._stream.records(key)
+        group = _next_group(self._open[ticket], int(self._stream.order.batch_size or 1))
+        if not group:
+            del self._open[ticket]
+        return group
+
+
+def dataset_from_stream(stream: RecordStream, located: bool, repeats: int) -> tf.data.Dataset:
+    """Elements are `(records,)`, or `(records, places)` if `located`, batched as the order says."""
+    order, passes = stream.order, _OpenPasses(stream)
+    file_numbers = {file.source.name: number for number, file in enumerate(stream.files)}
+
+    def read(ticket: NDArray[Any], key: NDArray[Any]) -> list[NDArray[Any]]:
+        group = passes.next_group(int(ticket[0]), PassKey(*key.tolist()))
+        records = np.fromiter([record[0] for record in group], object, len(group))
+        if not located:
+            return [records]
+        places = [(file_numbers[file], record, offset) for _, file, record, offset in group]
+        return [records, np.array(places, np.int64).reshape(-1, 3)]
+
+    def read_group(ticket_and_key: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        tensors = call_python(read, ticket_and_key, [tf.string, tf.int64][: 1 + located])
+        return tuple(map(tf.ensure_shape, tensors, [[None], [None, 3]]))
+
+    def groups_of_pass(key: tf.Tensor) -> tf.data.Dataset:
+        (ticket,) = call_python(passes.new_ticket, [key], [tf.int64])
+        calls = tf.data.Dataset.from_tensors((ticket, key)).repeat()
+        groups = map_directly(calls, read_group)
+        return groups.take_while(plain_function(lambda records, *_: tf.size(records) > 0))
+
+    root = PassRoot(order.seed, random=bool(order.shuffle))
+    groups = flat_map_directly(root.dataset().repeat(repeats), groups_of_pass)
+    if order.batch_size is None:
+        return groups.unbatch()
+    return groups.rebatch(order.batch_size, drop_remainder=bool(order.drop_remainder))
+
+
+def _next_group(records: Iterator[Record], batch_size: int) -> list[Record]:
+    group: list[Record] = []
+    size = 0
+    while len(group) < _GROUP_RECORDS and size < _GROUP_BYTES:
+        batch = list(itertools.islice(records, batch_size))
+        if not batch:
+            break
+        group += batch
+        size += sum([len(record[0]) for record in batch])
+    return group

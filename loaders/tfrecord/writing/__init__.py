@@ -1,0 +1,1 @@
+"""Write dicts of arrays as TFRecord files."""
