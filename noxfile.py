@@ -119,7 +119,7 @@ def zea(session: nox.Session) -> None:
     install(session, [], "test", "zea")
     folder = install_zea(session, "0.0.11", Path(session.create_tmp()).resolve())
     environment = {"PYTHONPATH": str(folder), "KERAS_BACKEND": "tensorflow"}
-    session.run("pytest", "--quiet", "tests/against_zea.py", *session.posargs, env=environment)
+    session.run("pytest", "--quiet", "tests/zea/against_zea.py", *session.posargs, env=environment)
 
 
 @nox.session(default=False)
@@ -127,7 +127,7 @@ def fuzz(session: nox.Session) -> None:
     """Fuzz the TFRecord framing for a minute. Arguments go to libFuzzer."""
     install(session, [], "fuzz")
     options = session.posargs or ["-max_total_time=60"]
-    session.run("python", "-m", "tests.tfrecord.fuzz", *options)
+    session.run("python", "-m", "tests.loaders.tfrecord.fuzz", *options)
 
 
 def install_zea(session: nox.Session, version: str, parent: Path) -> Path:

@@ -1,7 +1,7 @@
 """Serve Keras, which converts and places batches itself, starting from TensorFlow's tensors.
 
 Keras takes a `Loader` for a `tf.data.Dataset` and calls plain `iter` on it, so the call stack is
-the only sign of it. tests/adapters/test_keras.py fails if Keras stops matching the names here.
+the only sign of it. tests/adapters/integrations/test_keras.py fails if Keras stops matching the names here.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Look back along a tf.data pipeline, and leave notes on it for a later look.
 
 TensorFlow has no public way to ask a dataset for its inputs. This module holds the only uses
-of its private attributes and class names; tests/adapters/test_lineage.py pins each of them.
+of its private attributes and class names; tests/loaders/tfdata/test_lineage.py pins each of them.
 """
 
 import weakref
