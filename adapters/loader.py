@@ -16,15 +16,15 @@ from crossfeed.adapters.backends.placement import Placement, make_placement, res
 from crossfeed.adapters.backends.structure import spread
 from crossfeed.adapters.backends.tensorflow import TensorFeed
 from crossfeed.adapters.batching.channels import to_channels_first
-from crossfeed.adapters.batching.equal_batches import evened
+from crossfeed.adapters.batching.equal_batches import equal_batches
 from crossfeed.adapters.batching.last_batch import POLICIES, apply_policy
 from crossfeed.adapters.integrations import keras_trainer
 from crossfeed.adapters.integrations.service import Service, through_service
-from crossfeed.adapters.iteration.epoch_bindings import pin_for
+from crossfeed.adapters.iteration.epoch_bindings import binding_for
 from crossfeed.adapters.iteration.epochs import EpochClock
 from crossfeed.adapters.iteration.host_feed import HostFeed
 from crossfeed.adapters.iteration.iterators import Passes, PassIterator
-from crossfeed.adapters.iteration.resume_planner import Course
+from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.adapters.iteration.state import States
 from crossfeed.adapters.iteration.stats import Stats
 from crossfeed.loaders import arguments
@@ -32,7 +32,7 @@ from crossfeed.loaders.core import worker_server
 from crossfeed.loaders.core.order import EngineShards
 from crossfeed.loaders.tfdata import exceptions, lineage
 from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
-from crossfeed.loaders.tfdata.epoch_variable import find_roots
+from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables
 
 # Lightning takes `len` batches, and saves a loader's state after them as that of a whole epoch.
 _STOP_AT_LENGTH = ("lightning.", "pytorch_lightning.")
@@ -96,7 +96,7 @@ class Loader(lineage.Wrapper):
         if channels_first is not False:
             dataset = to_channels_first(dataset, channels_first)
         if arguments.flag("even", even) and ranks > 1:
-            dataset = evened(dataset, ranks, last_batch, divisor, _read_once)
+            dataset = equal_batches(dataset, ranks, last_batch, divisor, _read_once)
         else:
             dataset = apply_policy(dataset, last_batch, divisor, _read_once)
         if last_batch != "keep" and tf.nest.is_nested(device):
@@ -109,8 +109,8 @@ class Loader(lineage.Wrapper):
         self._host_feeds: dict[str, HostFeed] = {}
         self._process = os.getpid()
         self._length = int(dataset.cardinality()) if tf.executing_eagerly() else -2
-        self._course = Course(dataset, self._known_length(), passes.clock)
-        self._states = States(self._course)
+        self._planner = ResumePlanner(dataset, self._known_length(), passes.clock)
+        self._states = States(self._planner)
         on_host = self._device is None or str(self._device) == "cpu"
         served = self._backend in ("torch", "numpy") and on_host
         self._worker_number = worker_server.offer(self._answer_worker) if served else None
@@ -144,7 +144,7 @@ class Loader(lineage.Wrapper):
         self._check_process()
         self._passes.settle()
         self._passes.clock.set_epoch(epoch)
-        self._pin_for_graphs()
+        self._bind_for_graphs()
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches that the latest iterator has delivered, fit for JSON.
@@ -153,7 +153,7 @@ class Loader(lineage.Wrapper):
         """
         if os.getpid() != self._process:
             return cast(dict[str, Any], self._for_worker(forked=True).state_dict())
-        return self._states.save(self._course.place())
+        return self._states.save(self._planner.place())
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Let the next pass finish the state's epoch, and later ones follow as they would have.
@@ -171,17 +171,17 @@ class Loader(lineage.Wrapper):
         if os.getpid() != self._process:
             self._for_worker(forked=True).load_state_dict(state)
             return
-        self._passes.look = None
+        self._passes.peek = None
         self._passes.settle()
         self._states.load(state, arguments.flag("strict", strict))
-        self._pin_for_graphs()
+        self._bind_for_graphs()
 
-    def _pin_for_graphs(self) -> None:
+    def _bind_for_graphs(self) -> None:
         """For consumers that take the dataset's graph and never call `iter`, like tf.distribute."""
-        record = self._course.preview()
-        for root, branches in find_roots(self.dataset).items():
+        record = self._planner.preview()
+        for root, branches in find_epoch_variables(self.dataset).items():
             with root.lock:
-                root.pin(pin_for(record, root, branches, live=False))
+                root.bind(binding_for(record, root, branches, live=False))
 
     def shard(self, num_shards: int, index: int, name: str | None = None) -> Self:
         self._check_process()
@@ -214,7 +214,7 @@ class Loader(lineage.Wrapper):
 
     @functools.cached_property
     def _tensor_feed(self) -> TensorFeed:
-        return TensorFeed(self._course, self._depth)
+        return TensorFeed(self._planner, self._depth)
 
     def _answer_worker(self, request: worker_server.Request, argument: Any) -> Any:
         if request == "pass":
@@ -222,7 +222,7 @@ class Loader(lineage.Wrapper):
         if request == "load":
             return self.load_state_dict(argument)
         if argument:
-            self._course.forget_latest()
+            self._planner.forget_latest()
         return self.state_dict()
 
     def _open_on_host(self, backend: str, read_ahead: int) -> PassIterator:
@@ -230,7 +230,7 @@ class Loader(lineage.Wrapper):
             placement = NumpyPlacement() if backend == "numpy" else self._placement(self.dataset)
             self._host_feeds[backend] = HostFeed(self.dataset, placement, self._depth)
         feed = self._host_feeds[backend]
-        return PassIterator(self._passes, feed.open, self._course, read_ahead=read_ahead)
+        return PassIterator(self._passes, feed.open, self._planner, read_ahead=read_ahead)
 
     def _check_process(self) -> None:
         """TensorFlow would hang in a forked process."""

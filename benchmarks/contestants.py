@@ -15,7 +15,7 @@ from benchmarks.workloads import ANGLES, EPISODE_KEYS, KEY, Workload
 Setting = dict[str, Any]
 BACKENDS = ("numpy", "jax", "torch", "tensorflow")
 _MANY = 16  # Threads or workers, for storage that keeps them waiting.
-_MOST_ZEA_SAMPLES = 50_000  # It takes seconds to list that many.
+_MAX_ZEA_SAMPLES = 50_000  # It takes seconds to list that many.
 
 
 def h5py_loop(workload: Workload, **reading: Any) -> Iterator[Any]:
@@ -64,7 +64,7 @@ def _folder_for_zea(workload: Workload) -> Path:
     """Links to the files, since zea may write beside them."""
     paths = workload.files.paths()
     folder = data_folder(f"{paths[0].parent.name}-zea")
-    for path in paths[: _MOST_ZEA_SAMPLES // workload.windows]:
+    for path in paths[: _MAX_ZEA_SAMPLES // workload.windows]:
         if not (folder / path.name).is_symlink():
             (folder / path.name).symlink_to(path)
     return folder

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 class DataError(Exception):
@@ -20,7 +20,7 @@ class DataWarning(UserWarning):
     """Data loads, but something was skipped, or will be slow or easy to misread."""
 
 
-def listing(items: Sequence[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
+def listing(items: Sequence[str], separator: str = ", ", most: int = _MAX_LISTED) -> str:
     """Join items for a message, counting those that do not fit."""
     shown = list(items[:most])
     if len(items) > most:

@@ -76,7 +76,7 @@ def apply_model(
         arrays = [keras.ops.convert_to_numpy(each) for each in learnt]
         return "apply_model", keras.__version__, path, architecture, arrays
 
-    return lineage.leave_note(result, annotations.StepIdentity(ds, describe))
+    return lineage.annotate(result, annotations.StepIdentity(ds, describe))
 
 
 def _runs_in_graph(infer: Any, weights: Any, inputs: Any) -> bool:

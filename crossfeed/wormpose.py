@@ -70,10 +70,10 @@ def get_tfrecord_dataset(
     with tf.device("CPU:0"):
         batches = build_dataset(filenames, features, order, reading, ENDLESS if is_train else 1)
         pairs = map_directly(batches, to_pair, reading.limits.thread_count)
-    if identity := lineage.note_on(batches, annotations.SourceIdentity):
-        lineage.leave_note(pairs, replace(identity, settings=("wormpose", identity.settings)))
-    lineage.leave_note(pairs, lineage.note_on(batches, annotations.Batching))
-    return lineage.leave_note(pairs, annotations.FreshBuffers())
+    if identity := lineage.annotation(batches, annotations.SourceIdentity):
+        lineage.annotate(pairs, replace(identity, settings=("wormpose", identity.settings)))
+    lineage.annotate(pairs, lineage.annotation(batches, annotations.Batching))
+    return lineage.annotate(pairs, annotations.FreshBuffers())
 
 
 def read(

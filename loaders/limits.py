@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from crossfeed.loaders import arguments
 from crossfeed.loaders.cpus import usable_cpus
 
-MOST_SAMPLES = 2**31 - 1
-_MOST_DEFAULT_THREADS = 16  # Each thread holds a batch, and more rarely read any faster.
+MAX_SAMPLES = 2**31 - 1
+_MAX_DEFAULT_THREADS = 16  # Each thread holds a batch, and more rarely read any faster.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,4 +38,4 @@ class Limits:
     @property
     def thread_count(self) -> int:
         # The extra one keeps every CPU busy while a finished batch waits for its turn.
-        return int(self.threads or min(usable_cpus() + 1, _MOST_DEFAULT_THREADS))
+        return int(self.threads or min(usable_cpus() + 1, _MAX_DEFAULT_THREADS))

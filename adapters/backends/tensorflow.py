@@ -7,25 +7,25 @@ import tensorflow as tf
 
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.iteration.cursor import Cursor
-from crossfeed.adapters.iteration.epochs import LOOK_BATCHES, PassRecord
+from crossfeed.adapters.iteration.epochs import PEEK_BATCHES, PassRecord
 from crossfeed.adapters.iteration.iterators import Passes, PassIterator
-from crossfeed.adapters.iteration.resume_planner import Course
+from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.loaders.tfdata.analysis.ownership import detached
-from crossfeed.loaders.tfdata.epoch_variable import find_roots
+from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables
 
 
 class TensorFeed:
     """Opens passes that yield elements as they are. tf.data does the prefetching."""
 
-    def __init__(self, course: Course, prefetch: int) -> None:
-        self.course = course
-        self.dataset = dataset = course.dataset
+    def __init__(self, planner: ResumePlanner, prefetch: int) -> None:
+        self.planner = planner
+        self.dataset = dataset = planner.dataset
         self._prefetched = detached(dataset).prefetch(prefetch) if prefetch else dataset
-        self._roots = find_roots(dataset)
+        self._roots = find_epoch_variables(dataset)
         self._structure = Structure(dataset.element_spec)
 
     def iterator(self, passes: Passes, counts: bool = True) -> "TensorIterator":
-        iterator = TensorIterator(passes, self._open, self.course, counts)
+        iterator = TensorIterator(passes, self._open, self.planner, counts)
         iterator.element_spec = self.dataset.element_spec
         return iterator
 
@@ -90,7 +90,7 @@ class TensorIterator(PassIterator):
             raise tf.errors.OutOfRangeError(None, None, "End of sequence")
         with tf.init_scope():
             stream = self._stream or self._begin()
-            self._record.received = max(self._record.received, LOOK_BATCHES + 1)
+            self._record.received = max(self._record.received, PEEK_BATCHES + 1)
             self._record.read_in_graph = True
             return stream.cursor.iterator()
 

@@ -11,11 +11,16 @@ from crossfeed.adapters.batching.rows import Rows
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import ownership
 from crossfeed.loaders.tfdata.analysis.shard_sizes import Size, UnknownSize, size_on
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, entry_of, plain_function, upstream
+from crossfeed.loaders.tfdata.epoch_variable import (
+    EpochVariable,
+    plain_function,
+    start_of,
+    upstream,
+)
 from crossfeed.loaders.tfdata.length import with_length_unchecked
 
 
-def evened(
+def equal_batches(
     dataset: tf.data.Dataset, ranks: int, policy: str, divisor: int, read_once: ReadOnce
 ) -> tf.data.Dataset:
     """`apply_policy`, and then as many batches as each of the other ranks has."""
@@ -50,7 +55,7 @@ def _uncut(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """With the samples that an earlier loader has dropped, since padding must count each."""
 
     def cut_from(node: tf.data.Dataset) -> tf.data.Dataset | None:
-        note = lineage.note_on(node, annotations.Evened)
+        note = lineage.annotation(node, annotations.EqualBatches)
         return note.source if note and not note.filled else None
 
     while (source := cut_from(dataset)) is not None:
@@ -72,7 +77,7 @@ def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
 
     @plain_function
     def rows_to_come(element: tf.Tensor) -> tf.data.Dataset:
-        entry = entry_of(element)
+        entry = start_of(element)
         usual = tf.constant(int(fewest.rows), tf.int64)
         rows = tf.where(entry.samples_left < 0, usual, entry.samples_left // ranks)
         return tf.data.Dataset.range(whole(rows) - entry.position * size, 0, -size)
@@ -81,17 +86,17 @@ def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
     def trimmed(to_come: tf.Tensor, batch: Any) -> Any:
         return batch if fewest.only_full else rows_of.cut(batch, to_come, size)
 
-    root = PassRoot(0, random=False)
-    steps = root.dataset(with_entry=True).flat_map(rows_to_come)
-    lineage.leave_note(steps, annotations.ByPosition(root))
+    root = EpochVariable(0, random=False)
+    steps = root.dataset(with_start=True).flat_map(rows_to_come)
+    lineage.annotate(steps, annotations.ByPosition(root))
     rows = int(whole(fewest.rows))
     result = tf.data.Dataset.zip(steps, dataset).map(trimmed)
     result = with_length_unchecked(result, -(-rows // size)).with_options(tf.data.Options())
     if set(ownership.owners(dataset)) == {ownership.Owner.CONSUMER}:
-        lineage.leave_note(result, annotations.FreshBuffers())
+        lineage.annotate(result, annotations.FreshBuffers())
     if size > 1:
-        lineage.leave_note(result, annotations.Batching(size, rows))
-    return lineage.leave_note(result, annotations.Evened(dataset, filled=False))
+        lineage.annotate(result, annotations.Batching(size, rows))
+    return lineage.annotate(result, annotations.EqualBatches(dataset, filled=False))
 
 
 def _filled(
@@ -119,5 +124,5 @@ def _filled(
         result = padded.concatenate(padded.take(1).map(masked).repeat(missing))
     else:
         result = padded.with_options(tf.data.Options())
-    lineage.leave_note(result, Padded(policy == "pad_weighted"))
-    return lineage.leave_note(result, annotations.Evened(padded, filled=True))
+    lineage.annotate(result, Padded(policy == "pad_weighted"))
+    return lineage.annotate(result, annotations.EqualBatches(padded, filled=True))

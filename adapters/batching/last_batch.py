@@ -11,7 +11,7 @@ from crossfeed.adapters.backends.structure import leaf_names
 from crossfeed.adapters.batching.rows import Rows, check
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import batching, ownership
-from crossfeed.loaders.tfdata.analysis.batching import Plan
+from crossfeed.loaders.tfdata.analysis.batching import BatchSizes
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.length import with_length
 
@@ -43,44 +43,48 @@ def apply_policy(
         return dataset
     _check_spec(dataset, policy)
     length = int(dataset.cardinality())
-    plan = batching.find_plan(dataset)
-    all_full = plan and plan.rows is not None and plan.rows % plan.size == 0
-    rows = Rows(dataset.element_spec, plan.size if plan and all_full else None)
+    sizes = batching.find_batch_sizes(dataset)
+    all_full = sizes and sizes.rows is not None and sizes.rows % sizes.size == 0
+    rows = Rows(dataset.element_spec, sizes.size if sizes and all_full else None)
     row_counts = dataset.map(plain_function(lambda *batch: rows.count(batch)))
-    if plan and plan.mapped and not all(plan.allows(int(n)) for n in read_once(row_counts.take(1))):
-        plan = None
+    if (
+        sizes
+        and sizes.mapped
+        and not all(sizes.allows(int(n)) for n in read_once(row_counts.take(1)))
+    ):
+        sizes = None
 
     # How many batches have each number of rows. Only a length or a scale makes that worth a pass.
     census: dict[int, int] = {}
-    if plan and plan.rows is not None:
-        whole, rest = divmod(plan.rows, plan.size)
-        census = {plan.size: whole, rest: int(rest > 0)}
+    if sizes and sizes.rows is not None:
+        whole, rest = divmod(sizes.rows, sizes.size)
+        census = {sizes.size: whole, rest: int(rest > 0)}
     elif (policy == "drop" and length > 0) or (
         policy == "pad_weighted" and length != tf.data.INFINITE_CARDINALITY
     ):
         census = collections.Counter(map(int, read_once(row_counts)))
-    size = plan.size if plan else max(census, default=None)
+    size = sizes.size if sizes else max(census, default=None)
     sized = _with_full_size(dataset, rows, size, 1 if policy == "drop" else divisor)
 
     if policy == "drop":
         kept = sized.filter(plain_function(lambda batch, count, full: count >= full))
         kept = kept.map(plain_function(lambda batch, count, full: batch))
-        lineage.leave_note(kept, annotations.FullBatches(dataset))
+        lineage.annotate(kept, annotations.FullBatches(dataset))
         if census and size:
             length = sum(times for count, times in census.items() if count >= size)
         return _with_length(kept, length)
     if policy == "pad":
         padded = sized.map(plain_function(lambda *element: rows.pad(*element)))
         if set(ownership.owners(dataset)) == {ownership.Owner.CONSUMER}:
-            lineage.leave_note(padded, annotations.FreshBuffers())
+            lineage.annotate(padded, annotations.FreshBuffers())
     else:
         # Keras averages the loss over all rows, padding included. One factor for every real row
         # undoes that, and leaves weighted metrics, which are ratios, as they were.
         real = sum(count * times for count, times in census.items())
         filled = sum(_round_up(max(n, size or 0), divisor) * times for n, times in census.items())
-        assumed = plan if plan and plan.mapped and plan.rows is not None else None
+        assumed = sizes if sizes and sizes.mapped and sizes.rows is not None else None
         padded = sized.map(_weigher(rows, scale or (filled / real if real else 1.0), assumed))
-    return lineage.leave_note(_with_length(padded, length), Padded(policy == "pad_weighted"))
+    return lineage.annotate(_with_length(padded, length), Padded(policy == "pad_weighted"))
 
 
 def _check_spec(dataset: tf.data.Dataset, policy: str) -> None:
@@ -127,7 +131,7 @@ def _with_full_size(
     return dataset.map(with_size) if size else dataset.scan(tf.constant(0), with_first_size)
 
 
-def _weigher(rows: Rows, scale: float, assumed: Plan | None) -> Any:
+def _weigher(rows: Rows, scale: float, assumed: BatchSizes | None) -> Any:
     @plain_function
     def weighted(batch: Any, count: tf.Tensor, full: tf.Tensor) -> Any:
         checks = []

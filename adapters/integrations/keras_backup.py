@@ -34,10 +34,10 @@ class BackupLoader(keras.callbacks.Callback):
         self._loader, self._folder = loader, os.fspath(backup_dir)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        course = self._loader._course
-        self._endless = history.is_endless(course.dataset)
+        planner = self._loader._planner
+        self._endless = history.is_endless(planner.dataset)
         self._steps = self.params.get("steps")
-        if not self._endless and self._steps != course.length:
+        if not self._endless and self._steps != planner.length:
             raise ValueError(
                 "BackupLoader needs epochs that are whole passes, or an endless loader. Leave out "
                 "steps_per_epoch, or give fit and the callback loader.repeat()."
@@ -46,19 +46,19 @@ class BackupLoader(keras.callbacks.Callback):
         self._done = 0
         """Steps of the coming epoch that were trained before the restart."""
         self._checked = False
-        course.forget_latest()
+        planner.forget_latest()
         if marks := self._stored_marks():
             self._restore(marks)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch, self._trained, self._marked = epoch, 0, False
         if not self._endless:
-            self._loader._course.forget_latest()
+            self._loader._planner.forget_latest()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if not self._marked:  # Not before, since another callback may call `set_epoch`.
             if not self._endless or not self._marks:
-                self._state = self._loader._states.save(self._loader._course.place(at_start=True))
+                self._state = self._loader._states.save(self._loader._planner.place(at_start=True))
             self._mark()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -86,7 +86,7 @@ class BackupLoader(keras.callbacks.Callback):
 
     def _check_counting(self) -> None:
         self._checked = True
-        if not self._loader._course.has_begun():
+        if not self._loader._planner.has_begun():
             raise ValueError(
                 "fit does not iterate the loader that BackupLoader was given. Pass both the same "
                 "one. A tf.distribute strategy bypasses loaders, and is not supported."
@@ -116,7 +116,7 @@ class BackupLoader(keras.callbacks.Callback):
         """Each rank's, with this one's first."""
         names = tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else []
         paths = [tf.io.gfile.join(self._folder, n) for n in names if n.startswith(_PREFIX)]
-        own = self._path(self._loader._states.save(self._loader._course.place(at_start=True)))
+        own = self._path(self._loader._states.save(self._loader._planner.place(at_start=True)))
         return [_read(path) for path in sorted(paths, key=lambda path: (path != own, path))]
 
     def _restore(self, of_ranks: list[list[dict[str, Any]]]) -> None:
@@ -135,11 +135,11 @@ class BackupLoader(keras.callbacks.Callback):
             if not self._endless:
                 ended = {"batches": 0, "handovers": [], "first_batch": None}
                 self._loader.load_state_dict({**state, **ended, "epoch": state["next_epoch"]})
-        self._state = self._loader._states.save(self._loader._course.place(at_start=True))
+        self._state = self._loader._states.save(self._loader._planner.place(at_start=True))
         self._start_keras_at(epoch)
 
     def _nothing_is_left(self) -> bool:
-        length = self._loader._course.preview().length
+        length = self._loader._planner.preview().length
         if length is not None:
             return length == 0
         feed, passes = self._loader._tensor_feed, self._loader._passes

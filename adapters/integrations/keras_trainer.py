@@ -1,7 +1,7 @@
 """Serve Keras, which converts and places batches itself, starting from TensorFlow's tensors.
 
 Keras takes a `Loader` for a `tf.data.Dataset` and calls plain `iter` on it, so the call stack is
-the only sign of it. tests/adapters/integrations/test_keras.py fails if Keras stops matching the names here.
+the only sign of it. A test fails if Keras stops matching the names here.
 """
 
 import contextlib
@@ -17,10 +17,10 @@ from crossfeed.adapters.backends.narrowing import narrowed
 from crossfeed.adapters.backends.structure import leaf_names
 from crossfeed.adapters.backends.tensorflow import TensorFeed
 from crossfeed.adapters.batching.last_batch import Padded
-from crossfeed.adapters.iteration.iterators import Look, Passes, PassIterator
+from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Peek
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.tfdata import lineage
-from crossfeed.loaders.tfdata.analysis.fingerprint import random_roots
+from crossfeed.loaders.tfdata.analysis.fingerprint import random_variables
 from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
 
 _TRAINERS = "keras.src.trainers."
@@ -37,17 +37,17 @@ def open_pass(caller: FrameType, feed: TensorFeed, passes: Passes) -> Iterator[A
     if not _module(caller).startswith(_TRAINERS):  # A layer's `adapt`, say.
         return feed.iterator(passes)
     frames = list(_keras_frames(caller))
-    looking = any(frame.f_code.co_name in _BUILDERS for frame in frames)
+    peeking = any(frame.f_code.co_name in _BUILDERS for frame in frames)
     if padding := _padding(feed.dataset):
         if not padding.weighted:
             raise ValueError("Keras needs last_batch='pad_weighted'; it takes the mask for labels.")
-        if not looking:
+        if not peeking:
             _warn_of_unweighted_metrics(frames)
-    if not looking:
+    if not peeking:
         _check_resumed_length(feed, frames)
     if keras.config.backend() == "tensorflow":
         return _iterator(feed, passes)
-    return _uncut(_look(feed, passes) if looking else _after_look(feed, passes), feed.dataset)
+    return _uncut(_peek(feed, passes) if peeking else _after_peek(feed, passes), feed.dataset)
 
 
 def check_division(dataset: tf.data.Dataset) -> None:
@@ -57,7 +57,7 @@ def check_division(dataset: tf.data.Dataset) -> None:
             "This loader reads one shard already, and Keras would shard it again. Build the "
             "distribution with auto_shard_dataset=False."
         )
-    if any(root.given_seed is None for root in random_roots(dataset)):
+    if any(root.given_seed is None for root in random_variables(dataset)):
         raise ValueError(
             "Keras shards a dataset by position, so every process needs the same batches. Give the "
             "loader and its steps a seed."
@@ -71,7 +71,7 @@ def _iterator(feed: TensorFeed, passes: Passes, counts: bool = True) -> PassIter
 
 
 def _check_resumed_length(feed: TensorFeed, frames: list[FrameType]) -> None:
-    if feed.course.length is not None or feed.course.clock.resume is None:
+    if feed.planner.length is not None or feed.planner.clock.resume is None:
         return
     fits = (frame.f_locals for frame in frames if frame.f_code.co_name == "fit")
     if any(not arguments.get("steps_per_epoch") for arguments in fits):
@@ -81,25 +81,25 @@ def _check_resumed_length(feed: TensorFeed, frames: list[FrameType]) -> None:
         )
 
 
-def _look(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
+def _peek(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
     """The batch that Keras builds a model from, under JAX and torch.
 
     Its pass is kept for the first epoch to go on with. So looking costs no epoch, no turn of
     tf.data's own `shuffle`, and no element of a generator.
     """
-    look = Look(feed, _iterator(feed, passes, counts=False), [])
-    for batch in look.iterator:
-        look.seen.append(batch)
-        passes.look = look
+    peek = Peek(feed, _iterator(feed, passes, counts=False), [])
+    for batch in peek.iterator:
+        peek.seen.append(batch)
+        passes.peek = peek
         yield batch
 
 
-def _after_look(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
-    look = passes.look
-    if look and look.feed is feed and look.iterator.start_counting():
-        passes.look, iterator = None, look.iterator
-        while look.seen:
-            yield look.seen.pop(0)
+def _after_peek(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
+    peek = passes.peek
+    if peek and peek.feed is feed and peek.iterator.start_counting():
+        passes.peek, iterator = None, peek.iterator
+        while peek.seen:
+            yield peek.seen.pop(0)
     else:
         iterator = _iterator(feed, passes)
     # `yield from` would wait for the threads from inside the garbage collector.
@@ -139,7 +139,7 @@ def _who_cuts_integers() -> str | None:
 def _padding(dataset: tf.data.Dataset) -> Padded | None:
     """The padding since the last `map`, which may have made anything of it."""
     for node in lineage.ancestors(dataset):
-        if (note := lineage.note_on(node, Padded)) or lineage.operation(node) == "Map":
+        if (note := lineage.annotation(node, Padded)) or lineage.operation(node) == "Map":
             return note
     return None
 

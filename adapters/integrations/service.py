@@ -21,7 +21,7 @@ from crossfeed.adapters.integrations.service_graph import WorkerPipeline, one_fo
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import batching
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, plain_function
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function
 from crossfeed.loaders.tfdata.python_call import call_python
 
 _ADDRESS = re.compile(r"(?:grpc://)?(\[[0-9A-Fa-f:.]+\]|[\w.\-]+):(\d{1,5})", re.ASCII)
@@ -87,13 +87,13 @@ def through_service(
     # Each process has a job of its own, in its own order, so shards of them would overlap.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     with tf.device("CPU:0"):
-        served = PassRoot(pipeline.seed).dataset().flat_map(one_pass).with_options(options)
-    if plan := batching.find_plan(dataset):
-        lineage.leave_note(served, annotations.Batching(plan.size, None))
+        served = EpochVariable(pipeline.seed).dataset().flat_map(one_pass).with_options(options)
+    if sizes := batching.find_batch_sizes(dataset):
+        lineage.annotate(served, annotations.Batching(sizes.size, None))
     elif batching.is_batched(dataset) is False:
-        lineage.leave_note(served, annotations.Batching(None, None))
+        lineage.annotate(served, annotations.Batching(None, None))
     reason = "runs on tf.data service, whose workers deliver in no fixed order"
-    return lineage.leave_note(served, annotations.Unrepeatable(reason))
+    return lineage.annotate(served, annotations.Unrepeatable(reason))
 
 
 def _once_reachable(service: Service) -> np.int64:

@@ -11,13 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.adapters import service_limits as limits
+from crossfeed.adapters.integrations import service_limits as limits
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
 from crossfeed.loaders.tfdata.epoch_variable import (
-    FRESH_ENTRY,
-    PassRoot,
+    FRESH_START,
+    EpochVariable,
     all_inputs,
     key_of_pass,
     plain_function,
@@ -39,7 +39,7 @@ class WorkerPipeline:
     """A pipeline's graph, with slots for all that differs between passes."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        limits.check_notes(dataset)
+        limits.check_annotations(dataset)
         self._spec = dataset.element_spec
         self._graph = graphs.dataset_graph(dataset)
         if self._graph is None:
@@ -74,17 +74,19 @@ class WorkerPipeline:
         trusted = None if ds is trusted else trusted
         node, inputs = self._nodes[name], lineage.inputs(ds)
         operation = _operation(node)
-        if source := lineage.note_on(ds, annotations.Divisible):
+        if source := lineage.annotation(ds, annotations.Divisible):
             return self._as_source(source)
-        if (root := lineage.note_on(ds, PassRoot)) and _SOURCE in self._nodes:
+        if (root := lineage.annotation(ds, EpochVariable)) and _SOURCE in self._nodes:
             return self._slot(tf.variant, functools.partial(_own_key, root.seed, ds.element_spec))
-        if stated := lineage.note_on(ds, annotations.StatedLength):  # A worker's share is shorter.
+        if stated := lineage.annotation(
+            ds, annotations.StatedLength
+        ):  # A worker's share is shorter.
             while ds is not stated.source:
                 ds, name = self._before(ds, name)
             return self._rewritten(ds, name, trusted)
         if inputs and (operation == "AssertCardinality" or _is_alias(ds)):
             return self._rewritten(*self._before(ds, name), trusted)
-        if shuffling := lineage.note_on(ds, annotations.Shuffling):
+        if shuffling := lineage.annotation(ds, annotations.Shuffling):
             # The root comes first, and then the input that the step's function has captured.
             (name,) = (n for n in node.input[1:] if "Dataset" in self._nodes[n].op)
             size = self._slot(tf.int64, lambda _: tf.constant(shuffling.buffer_size, tf.int64))
@@ -96,7 +98,7 @@ class WorkerPipeline:
                 annotations.Divisible(None, lambda _: ds, lambda parts, _: parts)
             )
 
-        if regrouped := lineage.note_on(ds, annotations.Regrouped):
+        if regrouped := lineage.annotation(ds, annotations.Regrouped):
             trusted = regrouped.source
         has_keys = operation == "Zip" and len(inputs) > 1 and all(map(_is_keys, inputs[1:]))
         limits.check_for_python(self._called_by(node))
@@ -128,7 +130,7 @@ class WorkerPipeline:
 
     def _as_source(self, source: annotations.Divisible) -> str:
         self._source = source
-        key = PassRoot(0).dataset().get_single_element()
+        key = EpochVariable(0).dataset().get_single_element()
         trial = graphs.dataset_graph(source.read(source.parts(key), key))
         limits.check_for_python(graphs.all_nodes(trial))
         return self._placeholder(_SOURCE, tf.variant)
@@ -186,10 +188,12 @@ def _is_alias(ds: tf.data.Dataset) -> bool:
 
 
 def _is_keys(ds: tf.data.Dataset) -> bool:
-    if lineage.note_on(ds, annotations.SourceIdentity) or lineage.note_on(ds, annotations.Captured):
+    if lineage.annotation(ds, annotations.SourceIdentity) or lineage.annotation(
+        ds, annotations.Captured
+    ):
         return False
     inputs = lineage.inputs(ds)
-    return bool(lineage.note_on(ds, PassRoot)) or (len(inputs) == 1 and _is_keys(inputs[0]))
+    return bool(lineage.annotation(ds, EpochVariable)) or (len(inputs) == 1 and _is_keys(inputs[0]))
 
 
 def _own_key(seed: int, spec: tf.TensorSpec, key: tf.Tensor) -> tf.data.Dataset:
@@ -198,7 +202,7 @@ def _own_key(seed: int, spec: tf.TensorSpec, key: tf.Tensor) -> tf.data.Dataset:
     @plain_function
     def own(worker: tf.Tensor) -> tf.Tensor:
         folded = fold_in(fold_in(tf.constant([seed, 0], tf.int64), worker), 0)
-        whole = tf.concat([folded[:1], key[1:], tf.constant(FRESH_ENTRY, tf.int64)], 0)
+        whole = tf.concat([folded[:1], key[1:], tf.constant(FRESH_START, tf.int64)], 0)
         return whole[: spec.shape[0]]
 
     return one_for_each_worker().map(own)

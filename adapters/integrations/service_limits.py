@@ -52,20 +52,21 @@ def refuse_operation(operation: str) -> NoReturn:
     refuse(_REASONS.get(operation, general))
 
 
-def check_notes(dataset: tf.data.Dataset) -> None:
+def check_annotations(dataset: tf.data.Dataset) -> None:
     """Refuse what shows without the graph. The source comes first, as no other change helps it."""
     for node in reversed(list(upstream(dataset))):
-        if unfit := lineage.note_on(node, annotations.Indivisible):
+        if unfit := lineage.annotation(node, annotations.Indivisible):
             refuse(unfit.reason)
-        if lineage.note_on(node, annotations.SourceIdentity) and not any(
-            lineage.note_on(earlier, annotations.Divisible) for earlier in lineage.ancestors(node)
+        if lineage.annotation(node, annotations.SourceIdentity) and not any(
+            lineage.annotation(earlier, annotations.Divisible)
+            for earlier in lineage.ancestors(node)
         ):
             refuse(
                 "reads its files through Python, as is done for HDF5, and workers cannot run "
                 "Python. Give each process a shard with num_shards and shard_index, or write "
                 "TFRecord files with `crossfeed convert`"
             )
-        if lineage.note_on(node, annotations.Frozen):
+        if lineage.annotation(node, annotations.Frozen):
             refuse_operation("Cache")
     if any(isinstance(s, tf.data.DatasetSpec) for s in tf.nest.flatten(dataset.element_spec)):
         refuse("yields nested datasets, which cannot be sent. Flatten them with flat_map")

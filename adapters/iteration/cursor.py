@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from crossfeed.adapters.iteration.epoch_bindings import Pinning
+from crossfeed.adapters.iteration.epoch_bindings import EpochBindings
 from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.loaders.tfdata import exceptions
 from crossfeed.loaders.tfdata.analysis.fingerprint import checksum
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 from crossfeed.loaders.tfdata.raw_ops import is_dense
 
 T = TypeVar("T")
@@ -20,10 +20,10 @@ class Cursor:
     """Fetches elements, raising a reader's own exception in place of TensorFlow's."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, roots: dict[PassRoot, int], record: PassRecord
+        self, dataset: tf.data.Dataset, roots: dict[EpochVariable, int], record: PassRecord
     ) -> None:
         self._dataset = dataset
-        self._pinning = Pinning(dataset, roots, record)
+        self._bindings = EpochBindings(dataset, roots, record)
         self._record, self._to_replay = record, record.replay
         self._to_check = record.checks_first_batch
         self._iterator: Any = None
@@ -41,7 +41,7 @@ class Cursor:
 
     def _started(self) -> Any:
         if self._iterator is None:
-            self._pinning.pin()
+            self._bindings.bind()
             self._iterator = iter(self._dataset)
             (self._handle,) = tf.nest.flatten(self._iterator, expand_composites=True)
         return self._iterator
@@ -81,12 +81,12 @@ class Cursor:
 
     def _fetch(self, get: Callable[[Any], T]) -> T:
         try:
-            if not self._pinning.needs_holding:
+            if not self._bindings.needs_holding:
                 return get(self._iterator)
-            with self._pinning.held():
+            with self._bindings.held():
                 return get(self._started())
         except (tf.errors.OutOfRangeError, StopIteration):
-            self._pinning.check_end()
+            self._bindings.check_end()
             raise StopIteration from None
         except tf.errors.OpError as error:
             found = exceptions.original(error)
@@ -95,7 +95,7 @@ class Cursor:
     def close(self) -> None:
         """Destroy the iterator, which waits for its threads."""
         self._iterator = self._handle = None
-        self._pinning.release()
+        self._bindings.release()
 
     def _get_next(self, _: Any) -> list[tf.Tensor]:
         tensors: list[tf.Tensor] = tf.raw_ops.IteratorGetNext(

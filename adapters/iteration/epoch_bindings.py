@@ -15,7 +15,7 @@ from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.loaders.core.order import Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, Pin
+from crossfeed.loaders.tfdata.epoch_variable import EpochBinding, EpochVariable
 
 MIXED_UP = (
     "Two live passes read one concatenated or mixed dataset, and tf.data's read-ahead gave a part "
@@ -26,67 +26,79 @@ _JOINS = {"Concatenate", "DirectedInterleave"}
 _MAY_SKIP_A_PART = {"Cache", "Captured", "DirectedInterleave", "Take", "TakeWhile"}
 
 
-def pin_for(record: PassRecord, root: PassRoot, branches: int, live: bool = True) -> Pin:
+def binding_for(
+    record: PassRecord, root: EpochVariable, branches: int, live: bool = True
+) -> EpochBinding:
     seed, start = record.seeds.get(root), record.starts.get(root, Start())
-    return Pin(record.deal, record.epoch, branches, live, seed, start)
+    return EpochBinding(record.deal, record.epoch, branches, live, seed, start)
 
 
-class Pinning:
+class EpochBindings:
     """The pins of one pass."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, roots: dict[PassRoot, int], record: PassRecord
+        self, dataset: tf.data.Dataset, roots: dict[EpochVariable, int], record: PassRecord
     ) -> None:
         self._dataset = dataset
         # Every pass locks in the same order.
-        self._pins = {root: pin_for(record, root, roots[root]) for root in sorted(roots, key=id)}
-        self._late: dict[PassRoot, Pin] | None = None
+        self._bindings = {
+            root: binding_for(record, root, roots[root]) for root in sorted(roots, key=id)
+        }
+        self._late: dict[EpochVariable, EpochBinding] | None = None
         """The roots that the first element did not reach."""
 
-    def pin(self) -> None:
-        for root, pin in self._pins.items():
+    def bind(self) -> None:
+        for root, binding in self._bindings.items():
             with root.lock:
-                if root.pinned_for is not pin:
-                    root.pin(pin)
+                if root.bound_for is not binding:
+                    root.bind(binding)
 
     @property
     def needs_holding(self) -> bool:
         if self._late is None or self._late:
             return True
-        return any(root.pinned_for is not pin for root, pin in self._pins.items())
+        return any(root.bound_for is not binding for root, binding in self._bindings.items())
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Keep other passes from pinning while one element is fetched."""
         with contextlib.ExitStack() as stack:
-            for root in self._pins:
+            for root in self._bindings:
                 stack.enter_context(root.lock)
-            self.pin()
+            self.bind()
             yield
-            for root, pin in (self._pins if self._late is None else self._late).items():
-                if self._late is None or pin.rivals:
+            for root, binding in (self._bindings if self._late is None else self._late).items():
+                if self._late is None or binding.conflicts:
                     root.count_claims()
-                    if pin.was_mixed_up and (not pin.unclaimed or self._operations() & _JOINS):
+                    if binding.was_mixed_up and (
+                        not binding.unclaimed or self._operations() & _JOINS
+                    ):
                         raise RuntimeError(MIXED_UP)
             if self._late is None:
-                self._late = {root: pin for root, pin in self._pins.items() if pin.unclaimed}
+                self._late = {
+                    root: binding for root, binding in self._bindings.items() if binding.unclaimed
+                }
 
     def check_end(self) -> None:
         """A pass that has read every part must have claimed each under its own pin."""
-        for root, pin in (self._late or {}).items():
+        for root, binding in (self._late or {}).items():
             with root.lock:
                 root.count_claims()
-                suspect = pin.unclaimed and any(rival.claims for rival in pin.rivals)
+                suspect = binding.unclaimed and any(
+                    conflict.claims for conflict in binding.conflicts
+                )
             if suspect and self._operations() & (_JOINS | _MAY_SKIP_A_PART) == {"Concatenate"}:
                 raise RuntimeError(MIXED_UP) from None
 
     def _operations(self) -> set[str]:
         return {
-            "Captured" if lineage.note_on(node, annotations.Captured) else lineage.operation(node)
+            "Captured"
+            if lineage.annotation(node, annotations.Captured)
+            else lineage.operation(node)
             for node in users_nodes(self._dataset)
         }
 
     def release(self) -> None:
         """The pass's threads have ended. Called from finalizers too, so it takes no lock."""
-        for pin in self._pins.values():
-            pin.live, pin.rivals = False, set()
+        for binding in self._bindings.values():
+            binding.live, binding.conflicts = False, set()

@@ -6,20 +6,20 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from crossfeed.loaders.core.order import Handover, Start
+from crossfeed.loaders.core.order import Resharding, Start
 
-LOOK_BATCHES = 3
+PEEK_BATCHES = 3
 """A first pass that is dropped after at most this many batches was only a look."""
 
 
-class Place(NamedTuple):
+class EpochProgress(NamedTuple):
     """A point in a loader's stream."""
 
     deal: int
     epoch: int
     batches: int = 0
     """Delivered in this epoch, or since its last handover."""
-    handovers: tuple[Handover, ...] = ()
+    reshardings: tuple[Resharding, ...] = ()
     first_batch: str | None = None
     """The checksum of the epoch's first batch, where a replay has nothing else to go by."""
 
@@ -28,7 +28,7 @@ class Resume(NamedTuple):
     """The rest of an epoch, for the next pass over `dataset` or over what is chained from it."""
 
     dataset: Any
-    place: Place
+    place: EpochProgress
 
 
 @dataclass(eq=False)
@@ -58,8 +58,8 @@ class PassRecord:
     """`received` is unknown."""
 
     @property
-    def was_a_look(self) -> bool:
-        return self.abandoned and self.received <= LOOK_BATCHES + self.read_ahead
+    def was_a_peek(self) -> bool:
+        return self.abandoned and self.received <= PEEK_BATCHES + self.read_ahead
 
     @property
     def finished(self) -> bool:
@@ -81,7 +81,7 @@ class EpochClock:
         """`epoch` is that of the pass after the resumed one, if there is such a one."""
         with self._lock:
             self.deal, self._epoch, self.seeds, self._resume = deal, epoch, seeds, resume
-            self._look_is_free = True
+            self._peek_is_free = True
             self._first: PassRecord | None = None
             self.latest = weakref.WeakKeyDictionary()
 
@@ -97,14 +97,14 @@ class EpochClock:
     def next_epoch(self) -> int:
         """Of the next pass that is not a resumed one."""
         first = self._first
-        if first is not None and first.resume is None and first.was_a_look:
+        if first is not None and first.resume is None and first.was_a_peek:
             return first.epoch
         return self._epoch
 
     @property
     def resume(self) -> Resume | None:
         first = self._first
-        return self._resume or (first.resume if first and first.was_a_look else None)
+        return self._resume or (first.resume if first and first.was_a_peek else None)
 
     def preview_pass(self, datasets: Container[Any]) -> PassRecord:
         """The pass that would come next over a pipeline of `datasets`, without counting it."""
@@ -125,8 +125,8 @@ class EpochClock:
                 self._epoch, self._resume = record.epoch + 1, self.resume
             else:
                 self._epoch, self._resume = self.next_epoch, None
-            self._first = record if self._look_is_free else None
-            self._look_is_free = False
+            self._first = record if self._peek_is_free else None
+            self._peek_is_free = False
             self.latest.update({dataset: (record, link) for dataset, link in links.items()})
             return True
 
@@ -138,5 +138,5 @@ class EpochClock:
     def copy(self) -> "EpochClock":
         twin = EpochClock()
         twin.restore(self.deal, self.next_epoch, self.seeds, self.resume)
-        twin._look_is_free = self._look_is_free
+        twin._peek_is_free = self._peek_is_free
         return twin

@@ -14,7 +14,7 @@ from crossfeed.adapters.iteration.prefetch import Prefetcher
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.tfdata.analysis import ownership
 from crossfeed.loaders.tfdata.analysis.ownership import Owner
-from crossfeed.loaders.tfdata.epoch_variable import find_roots, plain_function
+from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables, plain_function
 
 
 class HostFeed:
@@ -24,7 +24,7 @@ class HostFeed:
         dataset = ownership.detached(dataset)
         self._placement = placement
         self._prefetch = prefetch
-        self._roots = find_roots(dataset)
+        self._roots = find_epoch_variables(dataset)
         self._single_batch = int(dataset.cardinality()) == 1
         self._structure = structure = Structure(dataset.element_spec)
         self._slots = structure.slots()

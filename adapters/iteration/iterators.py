@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 from crossfeed.adapters.iteration.epochs import EpochClock, PassRecord
-from crossfeed.adapters.iteration.resume_planner import Course
+from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.adapters.iteration.stats import Stats
 
 
@@ -25,7 +25,7 @@ class Stream(Protocol):
         """Wait until the threads have ended."""
 
 
-class Look(NamedTuple):
+class Peek(NamedTuple):
     """A pass that does not count yet, and the batches that have been taken from it."""
 
     feed: object
@@ -39,7 +39,7 @@ class Passes:
     def __init__(self, clock: EpochClock) -> None:
         self.clock = clock
         self.stats = Stats()
-        self.look: Look | None = None
+        self.peek: Peek | None = None
         self._live: weakref.WeakSet[PassIterator] = weakref.WeakSet()
         self._stopping: list[Stream | threading.Thread] = []
 
@@ -53,7 +53,7 @@ class Passes:
             stopping.join()
 
     def close(self) -> None:
-        self.look = None
+        self.peek = None
         for iterator in list(self._live):
             iterator.close()
         self.settle()
@@ -66,13 +66,13 @@ class PassIterator:
         self,
         passes: Passes,
         open_stream: Callable[[PassRecord], Stream],
-        course: Course,
+        planner: ResumePlanner,
         counts: bool = True,
         read_ahead: int = 0,
     ) -> None:
         self._passes = passes
         self._open_stream = open_stream
-        self._course = course
+        self._planner = planner
         self._counts = counts
         self._read_ahead = read_ahead
         self._stream: Any = None
@@ -81,7 +81,7 @@ class PassIterator:
         """Set by a caller that takes `len` batches, and so never sees the end of a whole pass."""
         passes._live.add(self)
         if counts:
-            course.forget_latest()
+            planner.forget_latest()
 
     def __iter__(self) -> Self:
         return self
@@ -93,7 +93,7 @@ class PassIterator:
 
     def start_counting(self) -> bool:
         """Turn a live pass that did not count into the loader's next one, if it still can be."""
-        return not self._closed and self._course.adopt(self._record)
+        return not self._closed and self._planner.adopt(self._record)
 
     def __next__(self) -> Any:
         if self._closed:
@@ -121,9 +121,9 @@ class PassIterator:
 
     def _begin(self) -> Any:
         passes = self._passes
-        passes.look = None
+        passes.peek = None
         passes.settle()
-        self._record = self._course.begin(self._counts)
+        self._record = self._planner.begin(self._counts)
         self._record.read_ahead = self._read_ahead
         self._record.stops_at_length = self.stops_at_length
         self._stats = passes.stats = Stats()

@@ -4,14 +4,14 @@ import functools
 
 import tensorflow as tf
 
-from crossfeed.adapters.iteration.epochs import EpochClock, PassRecord, Place, Resume
+from crossfeed.adapters.iteration.epochs import EpochClock, EpochProgress, PassRecord, Resume
 from crossfeed.loaders.tfdata.analysis import determinism, seeking
 
 _ON_THE_LAST = "Call state_dict and load_state_dict on the loader that you iterate."
 _ITSELF = seeking.Link()
 
 
-class Course:
+class ResumePlanner:
     """One dataset's view of a clock. Loaders chained from each other count in different units."""
 
     def __init__(self, dataset: tf.data.Dataset, length: int | None, clock: EpochClock) -> None:
@@ -48,7 +48,7 @@ class Course:
     def has_begun(self) -> bool:
         return self.dataset in self.clock.latest
 
-    def place(self, *, at_start: bool = False) -> Place:
+    def place(self, *, at_start: bool = False) -> EpochProgress:
         """After what the latest iterator has delivered, or where it began."""
         record, link = self.clock.latest.get(self.dataset, (None, None))
         if record is None or (record.finished and not at_start and (link is None or link.whole)):
@@ -70,9 +70,9 @@ class Course:
             first_batch=record.first_batch if link is _ITSELF else start.first_batch,
         )
 
-    def _start_of(self, record: PassRecord) -> Place:
+    def _start_of(self, record: PassRecord) -> EpochProgress:
         if record.resume is None:
-            return Place(record.deal, record.epoch)
+            return EpochProgress(record.deal, record.epoch)
         dataset, place = record.resume
         if dataset is self.dataset:
             return place
@@ -95,14 +95,14 @@ class Course:
         record.checks_first_batch, record.length = False, None
         found = None
         if batches is not None:
-            found = seeking.seek(self.dataset, batches, place.handovers)
-            if self.length is not None and not place.handovers:
+            found = seeking.seek(self.dataset, batches, place.reshardings)
+            if self.length is not None and not place.reshardings:
                 record.length = max(self.length - batches, 0)
-            if found is None and not place.handovers:
+            if found is None and not place.reshardings:
                 record.replay, record.checks_first_batch = batches, bool(record.first_batch)
                 return
         if found is None:  # What is chained after the restored loader sees only its rest.
-            found = seeking.seek(resume.dataset, place.batches, place.handovers)
+            found = seeking.seek(resume.dataset, place.batches, place.reshardings)
             if found is None or found.ends_early:
                 raise RuntimeError(
                     f"This loader is chained from a restored one that cannot seek. {_ON_THE_LAST}"

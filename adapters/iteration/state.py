@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from crossfeed.adapters.iteration.epochs import Place, Resume
-from crossfeed.adapters.iteration.resume_planner import Course
+from crossfeed.adapters.iteration.epochs import EpochProgress, Resume
+from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.errors import DataWarning, listing, printable
 from crossfeed.loaders import arguments
-from crossfeed.loaders.core.order import Handover
+from crossfeed.loaders.core.order import Resharding
 from crossfeed.loaders.tfdata.analysis import determinism, fingerprint, seeking
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 FORMAT_VERSION = 1
 
@@ -27,8 +27,8 @@ _LABELS = {
 class States:
     """Saves and restores one loader."""
 
-    def __init__(self, course: Course) -> None:
-        self._course, self._dataset, self._clock = course, course.dataset, course.clock
+    def __init__(self, planner: ResumePlanner) -> None:
+        self._planner, self._dataset, self._clock = planner, planner.dataset, planner.clock
 
     @functools.cached_property
     def _description(self) -> dict[str, str]:
@@ -40,27 +40,27 @@ class States:
         return f"The pipeline {listing(reasons, '. It ')}." if reasons else ""
 
     @functools.cached_property
-    def _unseeded(self) -> list[PassRoot]:
-        roots = fingerprint.random_roots(self._dataset)
+    def _unseeded(self) -> list[EpochVariable]:
+        roots = fingerprint.random_variables(self._dataset)
         return [root for root in roots if root.given_seed is None]
 
     @functools.cached_property
     def _seek(self) -> seeking.Seek | None:
         return seeking.seek(self._dataset, 0)
 
-    def save(self, place: Place) -> dict[str, Any]:
+    def save(self, place: EpochProgress) -> dict[str, Any]:
         if self._obstacles:
             message = f"This state cannot be restored exactly. {self._obstacles}"
             warnings.warn(message, DataWarning, stacklevel=3)
-        step = None if self._seek is None or self._unseeded else self._seek.handover(1)
-        midway = bool(place.batches or place.handovers)
+        step = None if self._seek is None or self._unseeded else self._seek.resharding(1)
+        midway = bool(place.batches or place.reshardings)
         return {
             "version": FORMAT_VERSION,
             "deal": place.deal,
             "epoch": place.epoch,
             "batches": place.batches,
             "next_epoch": max(self._clock.next_epoch, place.epoch + midway),
-            "handovers": [list(stage) for stage in place.handovers],
+            "handovers": [list(stage) for stage in place.reshardings],
             "step": step and list(step),
             "seeds": [self._clock.seeds.get(root, root.seed) for root in self._unseeded],
             "first_batch": place.first_batch,
@@ -77,30 +77,30 @@ class States:
             raise ValueError(f"No exact resumption is possible. {self._obstacles} {_ANYWAY}")
         if strict and (other := [name for name in differing if name not in fingerprint.DIVISION]):
             raise ValueError(f"The state is from another pipeline. {self._listed(saved, other)}")
-        if differing and (place.batches or place.handovers):
+        if differing and (place.batches or place.reshardings):
             place = self._divided_anew(saved, differing, strict)
         if not strict:
             place = place._replace(first_batch=None)
-        if place.handovers and seeking.seek(self._dataset, 0, place.handovers) is None:
+        if place.reshardings and seeking.seek(self._dataset, 0, place.reshardings) is None:
             raise ValueError("The state has changed its number of shards, and this cannot seek.")
 
         seeds = {**self._clock.seeds, **dict(zip(self._unseeded, saved.seeds, strict=False))}
-        if place.batches or place.handovers:
+        if place.batches or place.reshardings:
             later = max(saved.next_epoch, place.epoch + 1)
             self._clock.restore(place.deal, later, seeds, Resume(self._dataset, place))
         else:
             self._clock.restore(place.deal, place.epoch, seeds, None)
 
-    def _divided_anew(self, saved: "_Saved", differing: list[str], strict: bool) -> Place:
+    def _divided_anew(self, saved: "_Saved", differing: list[str], strict: bool) -> EpochProgress:
         """The place of a rank that may have another number, or other shards or batches."""
         place = saved.place._replace(first_batch=None)
         changed = [name for name in differing if name in fingerprint.DIVISION]
         if not changed or (changed == ["shard_index"] and not self._unseeded):
             return place
-        if saved.step and self._seek and self._seek.handover(0):
+        if saved.step and self._seek and self._seek.resharding(0):
             stage = saved.step._replace(done=saved.step.done * place.batches)
             return place._replace(
-                batches=0, handovers=place.handovers + (stage,) * bool(stage.done)
+                batches=0, reshardings=place.reshardings + (stage,) * bool(stage.done)
             )
         if not strict:
             return place
@@ -131,9 +131,9 @@ class _Saved:
                 raise ValueError(f"its version is {version}, so it needs a newer crossfeed")
             numbers = (_count(state[name]) for name in ("deal", "epoch", "batches", "next_epoch"))
             deal, epoch, batches, self.next_epoch = numbers
-            handovers = tuple(map(_handover, state["handovers"]))
-            self.place = Place(deal, epoch, batches, handovers, state["first_batch"])
-            self.step = None if state["step"] is None else _handover(state["step"])
+            reshardings = tuple(map(_resharding, state["handovers"]))
+            self.place = EpochProgress(deal, epoch, batches, reshardings, state["first_batch"])
+            self.step = None if state["step"] is None else _resharding(state["step"])
             self.seeds = [_count(seed) for seed in state["seeds"]]
             self.pipeline = dict(state["pipeline"])
         except KeyError as error:
@@ -151,6 +151,6 @@ def _count(value: Any) -> int:
     return number
 
 
-def _handover(pair: Any) -> Handover:
+def _resharding(pair: Any) -> Resharding:
     num_shards, done = pair
-    return Handover(arguments.integer("num_shards", num_shards, 1), _count(done))
+    return Resharding(arguments.integer("num_shards", num_shards, 1), _count(done))

@@ -9,7 +9,7 @@ from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 
 _GAIN_ABOVE_NOISE = 1.3
 _IDLE_CPUS = 0.7  # With less than this busy, not even one thread was always at work.
-_MOST_TIME_STARTING = 0.25
+_MAX_TIME_STARTING = 0.25
 _SHORT_PASS_SECONDS = 0.05
 _SLOW_CODECS = ("gzip", "GZIP", "ZLIB")
 
@@ -54,7 +54,7 @@ def diagnose(
     storage: Storage, first: Timing, again: Timing, changes: Mapping[str, Timing], cpus: int
 ) -> tuple[str, list[str]]:
     """The bottleneck, and what to change: first what was measured to help."""
-    if again.first_batch_seconds > _MOST_TIME_STARTING * again.seconds:
+    if again.first_batch_seconds > _MAX_TIME_STARTING * again.seconds:
         return (
             f"Unknown: the first batch took {again.first_batch_seconds:.2f} s of a run of "
             f"{again.seconds:.2f} s, so the rates tell little.",

@@ -17,7 +17,7 @@ from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import listing
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.hdf5.build import open_reader
@@ -70,7 +70,7 @@ class Choice:
             options["skip_damaged"] = "files"
         return calls.training_call("load_hdf5", paths, structure, **options)
 
-    def reader(self) -> Hdf5Reader:
+    def reader(self) -> ArrayReader:
         """Of dicts by `names`, from the files that hold the first key. Images stay encoded."""
         fields = calls.evaluated([self._field(key, decode=False) for key in self.keys])
         keys = Keys(dict(zip(self.names, fields, strict=True)), {})
@@ -147,7 +147,7 @@ def find_key(contents: Contents, name: str) -> Key:
     return Key(name, members, next(iter(contents.keys.values())).axis)
 
 
-def read_samples(reader: Hdf5Reader, ids: Any) -> list[dict[str, Any]]:
+def read_samples(reader: ArrayReader, ids: Any) -> list[dict[str, Any]]:
     tree = optree.tree_structure(reader.structure)
     leaves = reader.read(ids)
     samples: list[Any] = [tree.unflatten(values) for values in zip(*leaves, strict=True)]

@@ -22,9 +22,9 @@ from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 from crossfeed.loaders.progress import progress_bar
 
 # Listing chunks is slow, and only tells of the rare dataset whose chunk index cannot be trusted.
-_MOST_CHUNKS_LISTED = 50_000
+_MAX_CHUNKS_LISTED = 50_000
 _MATLAB_BOOKKEEPING = ("#refs#/", "#subsystem#/")
-_MOST_ATTRIBUTE_VALUES = 16
+_MAX_ATTRIBUTE_VALUES = 16
 _FILTER_NAMES = {
     codecs.DEFLATE: "gzip",
     codecs.SHUFFLE: "shuffle",
@@ -103,7 +103,7 @@ def attributes_of(item: Any) -> dict[str, Any]:
         for name in item.attrs:
             try:
                 attribute = item.attrs.get_id(name)
-                if math.prod(attribute.shape or ()) > _MOST_ATTRIBUTE_VALUES:
+                if math.prod(attribute.shape or ()) > _MAX_ATTRIBUTE_VALUES:
                     value = f"<{attribute.dtype} of shape {attribute.shape}>"
                 else:
                     value = _plain(item.attrs[name])
@@ -126,7 +126,7 @@ def _plain(value: Any) -> Any:
 
 class _Describer:
     def __init__(self) -> None:
-        self._chunks_left = _MOST_CHUNKS_LISTED
+        self._chunks_left = _MAX_CHUNKS_LISTED
 
     def members(self, file: h5py.File, source: SourceFile, problems: list[str]) -> list[Member]:
         found = []
@@ -143,7 +143,7 @@ class _Describer:
                     problems.append(f"{entry.name!r} in {source.name!r}: {printable(error)}")
         return found
 
-    def _member(self, entry: hdf5_walk.Entry, source: SourceFile) -> Member:
+    def _member(self, entry: hdf5_walk.FoundDataset, source: SourceFile) -> Member:
         dataset = entry.item
         sizes = zip(dataset.shape or (), dataset.chunks or (), strict=False)
         count = math.prod(-(-size // chunk) for size, chunk in sizes)

@@ -17,11 +17,11 @@ from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes, geometry, locality
 from crossfeed.loaders.arrays.fields import Field, is_number
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import conventions
-from crossfeed.loaders.limits import MOST_SAMPLES, Limits
+from crossfeed.loaders.limits import MAX_SAMPLES, Limits
 
 Shape = tuple[int | None, ...]
 
@@ -30,7 +30,7 @@ class Member(NamedTuple):
     file: str
     name: str
     holder: SourceFile
-    stored: Stored
+    stored: DatasetLayout
     layout: str
     filters: tuple[str, ...]
     is_alias: bool
@@ -107,8 +107,8 @@ class Key:
         empty = all("MATLAB_empty" in member.stored.convention for member in self.members)
         if empty or not self.size:
             return "it is empty"
-        if sum(self.lengths) > MOST_SAMPLES:
-            return f"it has more than {MOST_SAMPLES} samples"
+        if sum(self.lengths) > MAX_SAMPLES:
+            return f"it has more than {MAX_SAMPLES} samples"
         largest = max(cut.cell_size for cut in self._cuts) * self.dtype.itemsize
         return "a sample is over 2 GiB" if largest > Limits().item_bytes else ""
 
@@ -206,5 +206,5 @@ def _fits_tensors(dtype: np.dtype[Any]) -> bool:
     return dtypes.is_text(dtype) or is_number(dtype if row is None else row)
 
 
-def _size(stored: Stored) -> int:
+def _size(stored: DatasetLayout) -> int:
     return math.prod(stored.shape) * stored.dtype.itemsize

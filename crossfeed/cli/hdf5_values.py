@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.storage.chunks import Chunks
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5.h5py_fallback import Handles, LibraryBoxes, LinkedBoxes
+from crossfeed.loaders.hdf5.h5py_fallback import H5pyHyperslabs, Handles, LinkedHyperslabs
 from crossfeed.loaders.limits import Limits
 
 PIECE_BYTES = 2**26
@@ -22,7 +22,9 @@ _VALUES_OF_UNKNOWN_SIZE = 256  # Variable-length ones, in a piece.
 Piece = tuple[range, ...]
 
 
-def pieces(dataset: h5py.Dataset, stored: Stored, unit: Sequence[int] | None) -> Iterator[Piece]:
+def pieces(
+    dataset: h5py.Dataset, stored: DatasetLayout, unit: Sequence[int] | None
+) -> Iterator[Piece]:
     """Boxes of whole `unit`s that cover the written values. A huge dataset may have few."""
     if not math.prod(stored.shape):
         return
@@ -40,7 +42,9 @@ def pieces(dataset: h5py.Dataset, stored: Stored, unit: Sequence[int] | None) ->
         )
 
 
-def _corners(dataset: h5py.Dataset, stored: Stored, extents: list[int]) -> Iterator[Sequence[int]]:
+def _corners(
+    dataset: h5py.Dataset, stored: DatasetLayout, extents: list[int]
+) -> Iterator[Sequence[int]]:
     chunks = stored.chunks
     if chunks is None:
         if stored.access == "linked" or dataset.id.get_storage_size():
@@ -65,7 +69,7 @@ def _corners(dataset: h5py.Dataset, stored: Stored, extents: list[int]) -> Itera
 
 
 class Values:
-    def __init__(self, stored: Stored, source: SourceFile) -> None:
+    def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
         chunk_bytes = math.prod(stored.chunks or ()) * stored.dtype.itemsize
         if (size := max(chunk_bytes, stored.source_chunk_bytes)) > (limit := Limits().item_bytes):
             raise DataError(
@@ -73,17 +77,17 @@ class Values:
                 f"{limit}. Rewrite it with smaller ones, with `h5repack`."
             )
         self._dtype = stored.dtype
-        self._reader: Chunks | LibraryBoxes | LinkedBoxes
+        self._reader: Chunks | H5pyHyperslabs | LinkedHyperslabs
         if stored.access == "linked":
-            self._reader = LinkedBoxes(stored, source)
+            self._reader = LinkedHyperslabs(stored, source)
         elif stored.table is not None:
             self._reader = Chunks(stored, source)
         else:
-            self._reader = LibraryBoxes(stored, source, Handles())
+            self._reader = H5pyHyperslabs(stored, source, Handles())
 
     def read(self, piece: Piece) -> NDArray[Any]:
         out = np.zeros([len(run) for run in piece], self._dtype)
-        if isinstance(self._reader, LinkedBoxes):
+        if isinstance(self._reader, LinkedHyperslabs):
             self._reader.read_boxes([(list(piece), out)])
         else:
             self._reader.read_box(list(piece), out)

@@ -13,7 +13,7 @@ from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
 
 
-class Entry(NamedTuple):
+class FoundDataset(NamedTuple):
     name: str
     """The key that leads to it. Empty for the root."""
     item: Any
@@ -43,7 +43,7 @@ def address(item: Any) -> Any:
     return h5py.h5g.get_objinfo(item.id).objno
 
 
-def walk(file: h5py.File, source: SourceFile) -> Iterator[Entry]:
+def walk(file: h5py.File, source: SourceFile) -> Iterator[FoundDataset]:
     """Soft and external links come last, so that objects go by their own names. Loops end."""
     seen: set[tuple[str, Any]] = set()
     # Names, not open objects: each external link would hold a file open.
@@ -63,9 +63,11 @@ def walk(file: h5py.File, source: SourceFile) -> Iterator[Entry]:
                     (pending.appendleft if is_hard else pending.append)(path)
         except H5PY_ERRORS as error:
             where = f"{name or '/'!r} in {source.name!r}{_link_text(file, name)}"
-            yield Entry(name, None, source, problem=f"{where} cannot be opened: {printable(error)}")
+            yield FoundDataset(
+                name, None, source, problem=f"{where} cannot be opened: {printable(error)}"
+            )
         else:
-            yield Entry(name, item, holder, is_alias, is_elsewhere=holder is not source)
+            yield FoundDataset(name, item, holder, is_alias, is_elsewhere=holder is not source)
 
 
 def _holder(item: Any, file: h5py.File, source: SourceFile) -> SourceFile:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 REPORT_VERSION = 1
-_MOST_KEYS, _MOST_LINES, _MOST_CHARACTERS = 200, 20, 100
+_MAX_KEYS, _MAX_LINES, _MAX_CHARACTERS = 200, 20, 100
 
 
 def inspect(data: Data, wanted: Sequence[str], axis: int | None, as_json: bool) -> None:
@@ -39,14 +39,14 @@ def inspect(data: Data, wanted: Sequence[str], axis: int | None, as_json: bool) 
     say(f"{data}{records}", bold=True)
     if keys := report["keys"]:
         say()
-        (_print_datasets if data.format == "hdf5" else _print_features)(keys[:_MOST_KEYS])
-        if len(keys) > _MOST_KEYS:
-            say(f"and {len(keys) - _MOST_KEYS} more, which --json lists")
+        (_print_datasets if data.format == "hdf5" else _print_features)(keys[:_MAX_KEYS])
+        if len(keys) > _MAX_KEYS:
+            say(f"and {len(keys) - _MAX_KEYS} more, which --json lists")
     attributes = [f"{name}: {_cut(value)}" for name, value in report.get("attributes", {}).items()]
     whose = " of the first file" * (len(data.files) > 1)
-    section(f"Attributes{whose}", attributes, _MOST_LINES)
-    section("Differences", report["differences"], _MOST_LINES)
-    section("Problems", report["problems"], _MOST_LINES)
+    section(f"Attributes{whose}", attributes, _MAX_LINES)
+    section("Differences", report["differences"], _MAX_LINES)
+    section("Problems", report["problems"], _MAX_LINES)
     section("Notes", report["notes"])
     if report["call"]:
         say()
@@ -62,7 +62,7 @@ def _hdf5(data: Data, wanted: Sequence[str], axis: int | None) -> Report:
     call, notes = None, []
     if not obstacles if wanted else hdf5_choice.loadable(contents):
         choice = hdf5_choice.choose(data, contents, wanted)
-        call, notes = calls.program(choice.call()), _notes(choice, bool(wanted))
+        call, notes = calls.program(choice.call()), _annotations(choice, bool(wanted))
     return {
         "keys": [_dataset(key) for key in keys],
         "attributes": contents.attributes,
@@ -94,7 +94,7 @@ def _dataset(key: Key) -> Report:
     }
 
 
-def _notes(choice: hdf5_choice.Choice, were_named: bool) -> list[str]:
+def _annotations(choice: hdf5_choice.Choice, were_named: bool) -> list[str]:
     notes = []
     if slow := [key.name for key in choice.keys if not key.is_fast]:
         notes.append(f"Read through h5py, one read at a time: {listing(slow)}.")
@@ -214,4 +214,4 @@ def _times(ratio: float) -> str:
 
 def _cut(value: Any) -> str:
     text = repr(value)
-    return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
+    return text if len(text) <= _MAX_CHARACTERS else text[: _MAX_CHARACTERS - 3] + "..."

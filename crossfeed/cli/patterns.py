@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 _NUMBER = re.compile("[0-9]+")
 # Fewer than this are more likely different things: `label0` and `label1`, or `train` and `test`.
-_FEWEST_ALIKE = 8
+_MIN_ALIKE = 8
 
 Parts = Sequence[str]
 
@@ -55,13 +55,13 @@ def _stand_ins(below: dict[str, set[str]]) -> dict[str, str]:
     same_content = collections.Counter(map(frozenset, below.values()))
     stand_ins = {}
     for child, inside in below.items():
-        if same_name[numbered[child]] >= (2 if inside else _FEWEST_ALIKE):
+        if same_name[numbered[child]] >= (2 if inside else _MIN_ALIKE):
             stand_ins[child] = numbered[child][0]
         else:
             stand_ins[child] = child
     for content, count in same_content.items():
-        if content and count >= _FEWEST_ALIKE:
+        if content and count >= _MIN_ALIKE:
             alike = [child for child, inside in below.items() if inside == content]
-            if len({stand_ins[child] for child in alike}) >= _FEWEST_ALIKE:
+            if len({stand_ins[child] for child in alike}) >= _MIN_ALIKE:
                 stand_ins.update(dict.fromkeys(alike, "*"))
     return stand_ins

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from crossfeed.errors import printable
 
-_MOST_FRAMES = 8
+_MAX_FRAMES = 8
 _SMALLEST_SIDE = 4
 _TILE, _SMALL_TILE, _GAP, _TEXT_HEIGHT = 160, 112, 10, 20
 _GRID_WIDTH = 1100
@@ -52,11 +52,11 @@ def as_frames(sample: NDArray[Any]) -> tuple[NDArray[Any], str] | None:
     missing = "".join(letter for letter in "TC" if letter not in letters)
     values = sample.squeeze()[(..., *[None] * len(missing))]
     frames = values.transpose([(letters + missing).index(letter) for letter in "THWC"])
-    if len(frames) <= _MOST_FRAMES:
+    if len(frames) <= _MAX_FRAMES:
         return frames, ""
-    chosen = np.linspace(0, len(frames) - 1, _MOST_FRAMES).round().astype(int)
+    chosen = np.linspace(0, len(frames) - 1, _MAX_FRAMES).round().astype(int)
     noun = "channels" if letters == "HWT" else "frames"
-    return frames[chosen], f"{_MOST_FRAMES} of {len(frames)} {noun}"
+    return frames[chosen], f"{_MAX_FRAMES} of {len(frames)} {noun}"
 
 
 def grid(tiles: Sequence[Tile], title: str) -> Image.Image:

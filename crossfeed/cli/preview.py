@@ -23,7 +23,7 @@ from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfrecord.writing.output import publish
 
 _ENDINGS = (".png", ".jpg", ".jpeg")
-_MOST_LABELS = 2
+_MAX_LABELS = 2
 _LABEL_WORDS = ("label", "class", "target", "digit")
 _LONGEST_LABEL = 200
 
@@ -163,7 +163,7 @@ def _raw_bytes(request: Request) -> int:
 def _best_labels(names: list[str]) -> list[str]:
     """Those that are called so; or else all, if they are few."""
     called = [name for name in names if any(word in name.lower() for word in _LABEL_WORDS)]
-    return called[:_MOST_LABELS] or names * (len(names) <= _MOST_LABELS)
+    return called[:_MAX_LABELS] or names * (len(names) <= _MAX_LABELS)
 
 
 def _as_array(value: Any, name: str, request: Request) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from crossfeed.cli.hdf5_metadata import Carrier, holds_references
 from crossfeed.cli.hdf5_values import Piece, Values, pieces
 from crossfeed.cli.hdf5_walk import address, decoded, encoded
 from crossfeed.errors import DamageError, DataError, printable
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
@@ -146,7 +146,7 @@ class _Copy:
         self.rechunked += rewrite
         return rewrite
 
-    def _gains(self, dataset: h5py.Dataset, stored: Stored) -> bool:
+    def _gains(self, dataset: h5py.Dataset, stored: DatasetLayout) -> bool:
         axis, compression = self._options.axis, self._options.compression
         if dataset.dtype.hasobject or not dataset.ndim or not _has_axis(dataset, axis):
             return False

@@ -23,7 +23,7 @@ from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.progress import progress_bar
 
-_BATCH_BYTES, _MOST_RECORDS_AT_ONCE = 2**24, 1024
+_BATCH_BYTES, _MAX_RECORDS_AT_ONCE = 2**24, 1024
 
 
 @dataclass
@@ -90,7 +90,7 @@ def to_hdf5(
             f"No HDF5 dataset holds the ragged {listing(ragged)}. Pass --pad to fill them up and "
             "store their lengths, or choose the other features with --key."
         )
-    size = max(1, min(_MOST_RECORDS_AT_ONCE, _BATCH_BYTES // max(records.largest, 1)))
+    size = max(1, min(_MAX_RECORDS_AT_ONCE, _BATCH_BYTES // max(records.largest, 1)))
     names = [column.name for column in columns]
     loader = cf.Loader(
         cf.load_tfrecord(records.data.paths, features=names, batch_size=size), "tensorflow"

@@ -12,10 +12,10 @@ from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.hdf5_choice import Choice, read_samples
 from crossfeed.cli.terminal import RefusalError
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.progress import progress_bar
 
-_READ_BYTES, _MOST_SAMPLES_READ = 2**24, 256
+_READ_BYTES, _MAX_SAMPLES_READ = 2**24, 256
 
 
 def to_tfrecord(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
@@ -47,8 +47,8 @@ def to_tfrecord(choice: Choice, draft: Path, compression: Any, shards: int) -> i
     return reader.size
 
 
-def _examples(reader: Hdf5Reader) -> Iterator[dict[str, Any]]:
-    step = max(1, min(_MOST_SAMPLES_READ, _READ_BYTES // max(reader.sample_bytes, 1)))
+def _examples(reader: ArrayReader) -> Iterator[dict[str, Any]]:
+    step = max(1, min(_MAX_SAMPLES_READ, _READ_BYTES // max(reader.sample_bytes, 1)))
     for start in range(0, reader.size, step):
         yield from map(
             _flat, read_samples(reader, np.arange(start, min(start + step, reader.size)))

@@ -22,7 +22,7 @@ from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.scan import scan_file
 
 _CHECKSUMS = {"fletcher32", "gzip", "bzip2"}
-_MOST_PROBLEMS_OF_A_FILE = 10
+_MAX_PROBLEMS_OF_A_FILE = 10
 
 Advance = Callable[[float], None]
 """Takes how many bytes of the file are done."""
@@ -47,7 +47,7 @@ def verify(data: Data, wanted: Sequence[str]) -> bool:
             bar.update(start + size - bar.n)
     say(f"{data}: {checker}", bold=True)
     for name, problems in bad.items():
-        section(short_path(name), problems, _MOST_PROBLEMS_OF_A_FILE)
+        section(short_path(name), problems, _MAX_PROBLEMS_OF_A_FILE)
     if bad:
         say()
         say(f"Damaged or unreadable: {len(bad):,} of {counted(len(data.files), 'file')}.")
@@ -125,13 +125,13 @@ class _Hdf5Checker:
                 except H5PY_ERRORS as error:
                     yield f"{entry.name or '/'!r} is damaged: {printable(error)}"
 
-    def _is_wanted(self, entry: hdf5_walk.Entry) -> bool:
+    def _is_wanted(self, entry: hdf5_walk.FoundDataset) -> bool:
         if not self._wanted:
             return not entry.is_alias
         # What cannot be opened may be a group that holds the key.
         return bool(entry.problem) or any(each.fullmatch(entry.name) for each in self._wanted)
 
-    def _read(self, entry: hdf5_walk.Entry) -> Iterator[float]:
+    def _read(self, entry: hdf5_walk.FoundDataset) -> Iterator[float]:
         """Yields about how many stored bytes each piece stands for."""
         dataset = entry.item
         stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)

@@ -173,7 +173,7 @@ def load_images(
         storage = type(served[split]).__name__ if order.shuffle == "blocks" else None
         described = "images", split, selections, settings, storage
         identity = annotations.SourceIdentity(files, order, described)
-        datasets[split] = lineage.leave_note(served[split].dataset(order), identity)
+        datasets[split] = lineage.annotate(served[split].dataset(order), identity)
     sizes = [pixels[split].split.size if split in pixels else 0 for split in ("train", "test")]
     info = ImageInfo(name, shape, collection.class_names, sizes[0], sizes[1], kind)
     return ImageSet(datasets["train"], datasets.get("test"), info, processing.fitted, served)

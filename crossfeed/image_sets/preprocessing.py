@@ -15,7 +15,7 @@ from crossfeed.zca.arrays import Constants, operations_for
 from crossfeed.zca.transform import ZCA, Array
 
 _STATISTICS, _WHITENING = "statistics.json", "zca.npz"
-_LEAST_STD = 1e-6  # Resizing leaves a flat colour with about a tenth of this.
+_MIN_STD = 1e-6  # Resizing leaves a flat colour with about a tenth of this.
 
 Images = NDArray[np.float32]
 
@@ -96,7 +96,7 @@ def channel_statistics(batches: Iterable[Images]) -> tuple[list[float], list[flo
         count += added
         mean = mean + shift * added / count
     std = [math.sqrt(each / count) for each in scatter]
-    if min(std) < _LEAST_STD:
+    if min(std) < _MIN_STD:
         raise DataError(
             f"Channel {std.index(min(std))} has one value in all training images, so it cannot be "
             "standardised. Pass preprocess=None, or channels=1."

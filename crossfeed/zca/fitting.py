@@ -15,7 +15,7 @@ from crossfeed.zca.blocks import BlockLayout
 # nor the speed.
 _CHUNK_IMAGES, _CHUNK_BYTES = 2048, 2**27
 # From here on the diagonal term dwarfs float32's rounding, and float32 is twice as fast.
-_LEAST_FLOAT32_REGULARIZATION = 0.01
+_MIN_FLOAT32_REGULARIZATION = 0.01
 _NUMPY = Operations(0.0)
 
 
@@ -24,7 +24,7 @@ class Fitting:
 
     def __init__(self, layout: BlockLayout, regularization: float) -> None:
         self._layout, self._regularization = layout, regularization
-        self._float32_suffices = regularization >= _LEAST_FLOAT32_REGULARIZATION
+        self._float32_suffices = regularization >= _MIN_FLOAT32_REGULARIZATION
         features = math.prod(layout.image_shape)
         self._capacity = max(1, min(_CHUNK_IMAGES, _CHUNK_BYTES // (8 * features)))
         self._chunk = np.empty((self._capacity + 1, *layout.image_shape))  # See `_centred_rows`.

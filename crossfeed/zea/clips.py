@@ -31,7 +31,7 @@ class ResizedClips:
         self._gatherer = frames.gatherer.for_single_use()
 
     def read(self, places: Places) -> list[LeafValues]:
-        frames, count = self._frames, len(places.units)
+        frames, count = self._frames, len(places.segments)
         out = frames.outputs.empty((count, *self._shape), _FLOAT)
         cell, axis = self._shape[:2] + self._cell[2:], frames.field.stack_axis % len(self._shape)
         apart = out.reshape(count, *cell[:axis], frames.field.frame_count, *cell[axis:])
@@ -40,10 +40,10 @@ class ResizedClips:
 
         def fill(samples: slice) -> None:
             for sample in range(samples.start, samples.stop):
-                unit = int(places.units[sample])
+                segment = int(places.segments[sample])
                 try:
                     for target, number in zip(targets[sample], cells[sample], strict=True):
-                        target[...] = self._gatherer.cached(unit, number, self._resized)
+                        target[...] = self._gatherer.cached(segment, number, self._resized)
                 except UnfitValueError as error:
                     raise frames.unfit(places, sample, error) from None
 

@@ -76,12 +76,12 @@ def delivered_dtype(frames: FrameReader, table: SampleTable) -> np.dtype[Any]:
     if frames.dtype.kind not in "biufc":
         raise DataError(f"{frames.describe(0)} holds {frames.dtype}, not numbers. Use load_hdf5.")
     dtype = np.dtype({"f": "float32", "c": "complex64"}.get(frames.dtype.kind, frames.dtype))
-    kinds = [unit.parts[0].meaning.dtype for unit in table.units]
-    for unit, stored in enumerate(kinds):
+    kinds = [segment.parts[0].meaning.dtype for segment in table.segments]
+    for segment, stored in enumerate(kinds):
         if stored.kind in "iu" and not np.can_cast(stored, dtype):
             other = next(number for number, each in enumerate(kinds) if each.kind in "fc")
             raise DataError(
-                f"{frames.describe(unit)} is {stored}, but {frames.describe(other)} is "
+                f"{frames.describe(segment)} is {stored}, but {frames.describe(other)} is "
                 f"{kinds[other]}, and {dtype} would round the integers. Load them apart."
             )
     return dtype
@@ -101,8 +101,8 @@ class InfoColumn:
         return [np.array([self._info(*row) for row in rows], object)]
 
     def _info(self, number: int, start: int, inner: int) -> bytes:
-        unit, field = self._table.units[number], self._table.fields[0][0]
-        meaning, geometry = unit.parts[0]
+        segment, field = self._table.segments[number], self._table.fields[0][0]
+        meaning, geometry = segment.parts[0]
         indices: list[Any] = [
             {"__type__": "slice", "start": None, "stop": size, "step": None}
             for size in meaning.shape
@@ -112,6 +112,6 @@ class InfoColumn:
             geometry.varying, [frames, *geometry.coordinates(inner)[1:]], strict=True
         ):
             indices[axis] = index
-        path = unit.file.source.name
+        path = segment.file.source.name
         stem = os.path.splitext(os.path.basename(path))[0]
         return json.dumps({"fullpath": path, "filename": stem, "indices": indices}).encode()

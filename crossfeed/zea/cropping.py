@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.crops import Crops
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.order import PassKey, SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
-from crossfeed.loaders.limits import MOST_SAMPLES
+from crossfeed.loaders.limits import MAX_SAMPLES
 
 
 class CroppingReader:
@@ -29,7 +29,7 @@ class CroppingReader:
 
     def __init__(
         self,
-        reader: Hdf5Reader,
+        reader: ArrayReader,
         frames: FrameReader,
         shape: tuple[Any, ...],
         rescale: Rescale,
@@ -53,10 +53,10 @@ class CroppingReader:
             return [out.reshape(len(ids), *self._shape)]
 
         others = [column.read for column in self._reader.columns[1:]]
-        return self._reader.read_with(ids & MOST_SAMPLES, [images, *others])
+        return self._reader.read_with(ids & MAX_SAMPLES, [images, *others])
 
     def _corners(self, ids: SampleIds) -> NDArray[Any]:
-        if not (ids > MOST_SAMPLES).any():
+        if not (ids > MAX_SAMPLES).any():
             return np.tile(self._slack // 2, (len(ids), 1))
         rows, columns = (self._slack + 1).tolist()
         places = (_scrambled(ids) % (rows * columns)).astype(np.int64)
@@ -71,7 +71,7 @@ def salted(ids: SampleIds, key: PassKey, seed: int | None) -> SampleIds:
     """
     text = f"{key.seed if seed is None else seed} {key.epoch} {key.repeat}"
     salt = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest()) | 1
-    return ids | salt << MOST_SAMPLES.bit_length()
+    return ids | salt << MAX_SAMPLES.bit_length()
 
 
 def _scrambled(numbers: SampleIds) -> NDArray[np.uint64]:

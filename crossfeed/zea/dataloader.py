@@ -12,14 +12,14 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.locality import warn_of_waste
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.tile_cache import TileCache
 from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.core.conversion import Cast, Rescale
 from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
-from crossfeed.loaders.files.io_pool import Waiters
+from crossfeed.loaders.files.io_pool import IOPool
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.hdf5.h5py_fallback import Handles
 from crossfeed.loaders.hdf5.index import index_files
@@ -125,8 +125,8 @@ def make_dataloader(
     problems += conventions.scan_problems(files) if validate else []
     table = SampleTable(files, lookups, [(field, 0)], windows, False, problems)
     budget = math.inf if cache else limits.cache_bytes
-    waiters = Waiters()
-    resources = Resources(TileCache(budget), Handles(), waiters, keep_samples=bool(cache))
+    io_pool = IOPool()
+    resources = Resources(TileCache(budget), Handles(), io_pool, keep_samples=bool(cache))
     remedy = None if resizer else "Pass image_size to even them out."
     frames = FrameReader(table, 0, resources, limits, remedy)
     warn_of_waste(table, order, budget)
@@ -154,13 +154,13 @@ def make_dataloader(
             clips = stages.resized_clips(resizer, ranges)
     images = clips or stages.column()
     columns = (images, conventions.InfoColumn(table)) if return_filename else images
-    reader = Hdf5Reader(table, columns, limits.cache_bytes, waiters, most_samples=most_samples)
+    reader = ArrayReader(table, columns, limits.cache_bytes, io_pool, most_samples=most_samples)
     dataset = stages.read(reader, limits.thread_count, repeats, None if clips else resizer, ranges)
     selection = field, windows, most_samples, repeats, bool(return_filename)
     values = source_range, target_range, bool(clip_image_range), bool(assert_image_range)
     resizing = resize_type, image_size, resize_axes, resize_kwargs
     settings = "make_dataloader", selection, values, resizing
-    lineage.leave_note(dataset, reader.identify(order, settings, resize_type == "random_crop"))
+    lineage.annotate(dataset, reader.identify(order, settings, resize_type == "random_crop"))
     if augmentation is not None:
         dataset = stages.augment(dataset, augmentation, limits.thread_count)
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from crossfeed.loaders.arrays.columns import FieldColumn
 from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.order import Order
@@ -27,7 +27,7 @@ from crossfeed.zea.cropping import CroppingReader, salted
 
 _CROP_STREAM, _AUGMENTATION_STREAM = 0, 1
 _IMAGE_RANK = 3
-_LEAST_FRAME_BYTES_TO_CROP = 2**16  # Smaller frames are read quicker whole, many in one call.
+_MIN_FRAME_BYTES_TO_CROP = 2**16  # Smaller frames are read quicker whole, many in one call.
 _FLOAT = np.dtype(np.float32)
 
 Ranges = tuple[tuple[float, float], tuple[float, float]]
@@ -95,7 +95,7 @@ class ImageStages:
 
     def read(
         self,
-        reader: Hdf5Reader,
+        reader: ArrayReader,
         threads: int,
         repeats: int,
         resizer: Resizer | None,
@@ -132,7 +132,7 @@ class ImageStages:
         dataset = self._map_images(dataset, prepare, keys, threads)
         if batch_late:
             return dataset.batch(order.batch_size, drop_remainder=bool(order.drop_remainder))
-        return lineage.leave_note(dataset, annotations.FreshBuffers())
+        return lineage.annotate(dataset, annotations.FreshBuffers())
 
     def _is_in_front(self, resizer: Resizer) -> bool:
         return self._frames.images_in_front and resizer.axes_in(len(self._shape)) == [0, 1]
@@ -145,7 +145,7 @@ class ImageStages:
             resizer.method in ("center_crop", "random_crop")
             and self._is_in_front(resizer)
             and all(extent and size <= extent for size, extent in pairs)
-            and frames.sample_bytes // frames.field.frame_count >= _LEAST_FRAME_BYTES_TO_CROP
+            and frames.sample_bytes // frames.field.frame_count >= _MIN_FRAME_BYTES_TO_CROP
             and not (isinstance(conversion, Rescale) and conversion.must_check(frames.dtype))
         )
 
@@ -169,7 +169,7 @@ class ImageStages:
         threads: int | None,
     ) -> tf.data.Dataset:
         """Apply `function(images, key)`. `keys` is a seed and a stream, or None for no key."""
-        batching = lineage.note_on(dataset, annotations.Batching)
+        batching = lineage.annotation(dataset, annotations.Batching)
 
         @plain_function
         def apply(element: Any, key: tf.Tensor | None) -> Any:
@@ -185,4 +185,4 @@ class ImageStages:
             dataset = with_random_keys(dataset, keys[0], (keys[1], self._order.shard_index))
             step = apply
         mapped = dataset.map(step, num_parallel_calls=threads)
-        return lineage.leave_note(mapped, batching) if batching else mapped
+        return lineage.annotate(mapped, batching) if batching else mapped

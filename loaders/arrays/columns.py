@@ -185,7 +185,7 @@ class ImageColumn:
 
     def _first_sound(self, candidates: Places) -> NDArray[Any]:
         failure = None
-        for index in range(len(candidates.units)):
+        for index in range(len(candidates.segments)):
             place = Places(*(axis[index : index + 1] for axis in candidates))
             try:
                 return self._decoded(self._frames.read(place), place, 0)
@@ -212,15 +212,15 @@ class ImageColumn:
 
 
 class AttributeColumn:
-    """A value from the index, repeated for each sample of its unit."""
+    """A value from the index, repeated for each sample of its segment."""
 
     def __init__(
         self, table: SampleTable, attribute: Attribute, lookup: int, may_vary: bool
     ) -> None:
-        def describe(unit: int) -> str:
-            return f"Attribute {attribute.name!r} in {table.units[unit].file.source.name!r}"
+        def describe(segment: int) -> str:
+            return f"Attribute {attribute.name!r} in {table.segments[segment].file.source.name!r}"
 
-        found = [unit.found(lookup) for unit in table.units]
+        found = [segment.found(lookup) for segment in table.segments]
         types = [h5py.string_dtype() if value.dtype == TEXT else value.dtype for value in found]
         distinct = {dtype: dtype for dtype in types}
         dtype = agreement.common_dtype([distinct[each] for each in types], describe)
@@ -233,8 +233,8 @@ class AttributeColumn:
 
     def read(self, places: Places) -> list[LeafValues]:
         if isinstance(self._values, list):
-            return [[self._values[unit] for unit in places.units]]
-        return [self._values[places.units]]
+            return [[self._values[segment] for segment in places.segments]]
+        return [self._values[places.segments]]
 
 
 class OriginColumn:
@@ -246,13 +246,15 @@ class OriginColumn:
         text, number = Leaf(TEXT, ()), Leaf(np.dtype(np.int64), ())
         self.structure = {"dataset": text, "file": text, "frame": number}
         field, lookup = table.fields[index]
-        found = [(unit.found(lookup), unit.file) for unit in table.units]
+        found = [(segment.found(lookup), segment.file) for segment in table.segments]
         names = [(stored.name, file.source_of(stored).name) for stored, file in found]
         encoded = [[name.encode(errors="surrogateescape") for name in pair] for pair in names]
         self._datasets, self._files = np.array(encoded, object).T
         self._offset = field.offset
-        self._framed = np.array([bool(unit.parts[index].geometry.varying) for unit in table.units])
+        self._framed = np.array(
+            [bool(segment.parts[index].geometry.varying) for segment in table.segments]
+        )
 
     def read(self, places: Places) -> list[LeafValues]:
-        frames = (places.starts + self._offset) * self._framed[places.units]
-        return [self._datasets[places.units], self._files[places.units], frames]
+        frames = (places.starts + self._offset) * self._framed[places.segments]
+        return [self._datasets[places.segments], self._files[places.segments], frames]

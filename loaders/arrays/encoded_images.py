@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 _PNG_DEPTH_BYTE = 24
-_MOST_BYTES_PER_PIXEL = 8
+_MAX_BYTES_PER_PIXEL = 8
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 
 
@@ -21,7 +21,7 @@ def decode_image(data: bytes, channels: int | None, most_bytes: int) -> NDArray[
     """`channels` is 1 or 3 to convert, or None to keep what the image has."""
     try:
         with Image.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
-            if image.width * image.height * _MOST_BYTES_PER_PIXEL > most_bytes:
+            if image.width * image.height * _MAX_BYTES_PER_PIXEL > most_bytes:
                 raise ImageError(f"it declares {image.size} pixels, more than item_bytes allows")
             if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16:
                 return _deep_png(data, channels)

@@ -46,12 +46,14 @@ class FrameReader:
         self._scratch = BufferPool(limits.thread_count)
         self.conversion: Conversion | None = None
 
-        parts = [unit.parts[index] for unit in table.units]
+        parts = [segment.parts[index] for segment in table.segments]
         self.dtype = agreement.common_dtype([part.meaning.dtype for part in parts], self.describe)
         arranged: dict[tuple[int, ...], tuple[int, ...]] = {}
-        for unit, part in enumerate(parts):
+        for segment, part in enumerate(parts):
             if part.geometry.cell_shape not in arranged:
-                arranged[part.geometry.cell_shape] = self._arranged(part.geometry.cell_shape, unit)
+                arranged[part.geometry.cell_shape] = self._arranged(
+                    part.geometry.cell_shape, segment
+                )
         self._shapes = [arranged[part.geometry.cell_shape] for part in parts]
         self.shape = agreement.common_shape(
             self._shapes, self.describe, remedy is None, remedy or ""
@@ -66,10 +68,10 @@ class FrameReader:
             self.field.frame_count
         )
         self.gatherer = Gatherer(table, index, self.dtype, resources)
-        self.overlap = Overlap(resources.waiters if suits_many_threads(table, index) else None)
+        self.overlap = Overlap(resources.io_pool if suits_many_threads(table, index) else None)
 
-    def describe(self, unit: int) -> str:
-        return self._table.units[unit].describe(self._lookup)
+    def describe(self, segment: int) -> str:
+        return self._table.segments[segment].describe(self._lookup)
 
     def require_one_shape(self, remedy: str) -> None:
         agreement.common_shape(self._shapes, self.describe, False, remedy)
@@ -77,7 +79,7 @@ class FrameReader:
     def read(self, places: Places) -> LeafValues:
         if self._same_cells:
             return self._read_alike(places)
-        alone = [Places(*(axis[i : i + 1] for axis in places)) for i in range(len(places.units))]
+        alone = [Places(*(axis[i : i + 1] for axis in places)) for i in range(len(places.segments))]
         samples = [self._read_alike(place)[0, ...] for place in alone]
         if None in self.shape:
             return samples
@@ -95,10 +97,10 @@ class FrameReader:
         """Only with `images_in_front`. The conversion sees no value outside the crops."""
         return self._read_alike(places, crops)
 
-    def cell_shape(self, unit: int) -> tuple[int, ...]:
-        return self._table.units[unit].parts[self._index].geometry.cell_shape
+    def cell_shape(self, segment: int) -> tuple[int, ...]:
+        return self._table.segments[segment].parts[self._index].geometry.cell_shape
 
-    def _arranged(self, cell: tuple[int, ...], unit: int) -> tuple[int, ...]:
+    def _arranged(self, cell: tuple[int, ...], segment: int) -> tuple[int, ...]:
         """The shape of a sample."""
         field = self.field
         if field.frames is None:
@@ -106,7 +108,7 @@ class FrameReader:
         rank = len(cell) + (not field.concatenate)
         if not -rank <= field.stack_axis < rank:
             raise DataError(
-                f"A frame of {self.describe(unit)} has shape {cell}, so frames cannot be "
+                f"A frame of {self.describe(segment)} has shape {cell}, so frames cannot be "
                 f"{'joined along' if field.concatenate else 'stacked on'} axis {field.stack_axis}."
             )
         axis = field.stack_axis % rank
@@ -115,8 +117,10 @@ class FrameReader:
         return (*cell[:axis], field.frames, *cell[axis:])
 
     def _check_sizes(self, limit: int) -> None:
-        for number, (unit, shape) in enumerate(zip(self._table.units, self._shapes, strict=True)):
-            stored = unit.found(self._lookup)
+        for number, (segment, shape) in enumerate(
+            zip(self._table.segments, self._shapes, strict=True)
+        ):
+            stored = segment.found(self._lookup)
             for what, sizes in (("sample", shape), ("chunk", stored.chunks or ())):
                 if (size := math.prod(sizes) * stored.dtype.itemsize) > limit:
                     raise DataError(
@@ -132,8 +136,8 @@ class FrameReader:
 
     def _read_alike(self, places: Places, crops: Crops | None = None) -> NDArray[Any]:
         """Samples whose cells all have one shape."""
-        count, frames, conversion = len(places.units), self.field.frame_count, self.conversion
-        first = int(places.units[0]) if count else 0
+        count, frames, conversion = len(places.segments), self.field.frame_count, self.conversion
+        first = int(places.segments[0]) if count else 0
         shape, cell = self._shapes[first], self.cell_shape(first)
         if crops:
             shape, cell = crops.size + shape[2:], crops.size + cell[2:]
@@ -155,7 +159,9 @@ class FrameReader:
                 self.gatherer.read_crops(*self.cells_of(some), corners, as_cells)
             elif not (
                 self._unbroken
-                and self.gatherer.read_runs(some.units, some.starts + self.field.offset, as_cells)
+                and self.gatherer.read_runs(
+                    some.segments, some.starts + self.field.offset, as_cells
+                )
             ):
                 self.gatherer.read(*self.cells_of(some), as_cells)
             if not in_place:
@@ -173,16 +179,18 @@ class FrameReader:
         return out
 
     def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:
-        unit = int(places.units[sample])
-        frame = f"Frame {places.starts[sample] + self.field.offset} of " * bool(self._framed[unit])
+        segment = int(places.segments[sample])
+        frame = f"Frame {places.starts[sample] + self.field.offset} of " * bool(
+            self._framed[segment]
+        )
         if self.field.frame_count > 1:
             frame = f"The sample at f{frame[1:]}"
-        return DataError(f"{frame}{self.describe(unit)} {problem}")
+        return DataError(f"{frame}{self.describe(segment)} {problem}")
 
     def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:
-        """The unit and the number of every cell of these samples."""
+        """The segment and the number of every cell of these samples."""
         cells = places.starts[:, None] + self._frame_offsets
         if self.field.iterate:
-            cells = cells * self._table.inner[places.units, None] + places.inner[:, None]
-        cells *= self._framed[places.units, None]
-        return places.units.repeat(self.field.frame_count), cells.ravel()
+            cells = cells * self._table.inner[places.segments, None] + places.inner[:, None]
+        cells *= self._framed[places.segments, None]
+        return places.segments.repeat(self.field.frame_count), cells.ravel()

@@ -18,7 +18,7 @@ from crossfeed.loaders.arrays.fields import Field, Selector
 Indices = range | NDArray[np.int64]
 """What to read along one axis. A range has a positive step."""
 
-Box = list[Indices]
+Hyperslab = list[Indices]
 """What to read along each axis of a stored dataset."""
 
 
@@ -50,7 +50,7 @@ class Geometry:
             found.append(index)
         return found[::-1]
 
-    def box(self, varying: Sequence[Indices]) -> Box:
+    def box(self, varying: Sequence[Indices]) -> Hyperslab:
         """The box of the cells at these indices of the varying axes."""
         by_axis = dict(zip(self.varying + self.fixed, [*varying, *self.selection], strict=True))
         return [by_axis[axis] for axis in range(len(by_axis))]

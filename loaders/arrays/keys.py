@@ -14,7 +14,7 @@ from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import SampleTable
 from crossfeed.loaders.limits import Limits
 
-_MOST_BAD_FIRST_IMAGES = 1000  # After that many, the key is more likely wrong than the data.
+_MAX_BAD_FIRST_IMAGES = 1000  # After that many, the key is more likely wrong than the data.
 
 
 class Keys:
@@ -81,7 +81,7 @@ class Keys:
                 remedy = None if vary or entry.decode else columns.VARYING_REMEDY
                 frames = FrameReader(table, next(numbers), resources, limits, remedy)
                 if entry.decode:
-                    tried = min(table.size, _MOST_BAD_FIRST_IMAGES) if may_skip else 1
+                    tried = min(table.size, _MAX_BAD_FIRST_IMAGES) if may_skip else 1
                     firsts = table.locate(np.arange(tried))
                     made.append(columns.ImageColumn(frames, firsts, vary, limits.item_bytes))
                 else:

@@ -8,7 +8,7 @@ import numpy as np
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.storage.cells import tile_extents
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.table import SampleTable
 from crossfeed.loaders.core.order import Blocks, Order
 
@@ -16,17 +16,17 @@ from crossfeed.loaders.core.order import Blocks, Order
 _WINDOW_SHARE_OF_CACHE = 0.5
 WASTE_TO_WARN_OF = 4
 NEGLIGIBLE_BYTES = 16 * 1024  # Reading this much costs no more than reading one value.
-_MOST_BYTES_PER_WAITER = 4 * 2**20
+_MAX_BYTES_PER_IO_THREAD = 4 * 2**20
 
 
 def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
     """Runs of samples that start in the same tiles. None if no samples share any."""
     windows, starts, heaviest = table.windows, [], 0
-    for number, unit in enumerate(table.units):
+    for number, segment in enumerate(table.segments):
         # The deepest tile would do, but small fields (labels) are often one chunk per file.
         tiles = [
-            _tile(unit.found(lookup), part.geometry, windows.span > windows.step)
-            for (_, lookup), part in zip(table.fields, unit.parts, strict=True)
+            _tile(segment.found(lookup), part.geometry, windows.span > windows.step)
+            for (_, lookup), part in zip(table.fields, segment.parts, strict=True)
         ]
         depth = max(tiles, key=lambda tile: tile[1])[0]
         depth = max(depth, windows.span) if any(size for _, size in tiles) else 1
@@ -42,7 +42,7 @@ def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
     )
 
 
-def _tile(stored: Stored, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
+def _tile(stored: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
     """A tile's depth in frames, and the bytes that a frame takes in the cache: 0 if uncached."""
     extents = tile_extents(stored, geometry)
     cached = math.prod(extents) > 1 or (overlapping and stored.chunks is not None)
@@ -54,13 +54,13 @@ def _tile(stored: Stored, geometry: Geometry, overlapping: bool) -> tuple[int, i
 def suits_many_threads(table: SampleTable, index: int) -> bool:
     """Whether a field is read outside h5py's lock, and needs little memory for each read."""
     lookup, layouts = table.fields[index][1], {}
-    for unit in table.units:
-        stored, geometry = unit.found(lookup), unit.parts[index].geometry
+    for segment in table.segments:
+        stored, geometry = segment.found(lookup), segment.parts[index].geometry
         layouts[stored.access, stored.chunks, stored.dtype, id(geometry)] = stored, geometry
     for stored, geometry in layouts.values():
         tile = math.prod(tile_extents(stored, geometry)) * geometry.cell_size
         size = max(tile, math.prod(stored.chunks or ())) * stored.dtype.itemsize
-        if stored.access not in ("contiguous", "chunked") or size > _MOST_BYTES_PER_WAITER:
+        if stored.access not in ("contiguous", "chunked") or size > _MAX_BYTES_PER_IO_THREAD:
             return False
     return True
 
@@ -70,10 +70,10 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
     worst, where, kept = 0.0, (0, 0), 0
     seen = set()
     datasets = [
-        (number, index, unit.found(lookup), unit.parts[index].geometry)
-        for number, unit in enumerate(table.units)
+        (number, index, segment.found(lookup), segment.parts[index].geometry)
+        for number, segment in enumerate(table.segments)
         for index, (_, lookup) in enumerate(table.fields)
-        if unit.found(lookup).chunks or unit.parts[index].geometry.varying[:1] != (0,)
+        if segment.found(lookup).chunks or segment.parts[index].geometry.varying[:1] != (0,)
     ]
     for _, _, stored, geometry in datasets:
         kept += math.prod(geometry.counts) * geometry.cell_size * stored.dtype.itemsize
@@ -87,8 +87,8 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
             worst, where = max((worst, where), (waste, (number, index)))
     if worst < WASTE_TO_WARN_OF:
         return
-    unit, lookup = table.units[where[0]], table.fields[where[1]][1]
-    chunks = unit.found(lookup).chunks
+    segment, lookup = table.segments[where[0]], table.fields[where[1]][1]
+    chunks = segment.found(lookup).chunks
     remedy = "Rewrite the file with chunks shaped like a sample"
     if miss_rate:
         remedy = f"Pass shuffle='blocks' or Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
@@ -96,7 +96,7 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
         remedy = f"Pass Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
     cause = f"has chunks of {chunks}" if chunks else "interleaves its samples"
     warnings.warn(
-        f"{unit.describe(lookup)} {cause}, so reading will decode about {worst:.0f} times the "
+        f"{segment.describe(lookup)} {cause}, so reading will decode about {worst:.0f} times the "
         f"bytes that it delivers. {remedy}.",
         DataWarning,
         stacklevel=2,
@@ -104,7 +104,7 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
 
 
 def over_read(
-    stored: Stored,
+    stored: DatasetLayout,
     geometry: Geometry,
     frames: int,
     miss_rate: float,

@@ -13,14 +13,14 @@ from crossfeed.loaders.arrays.locality import chunk_blocks
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds
 from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.files.io_pool import Overlap, Waiters
+from crossfeed.loaders.files.io_pool import IOPool, Overlap
 from crossfeed.loaders.hdf5.index import IndexedFile
 from crossfeed.loaders.tfdata import annotations
 
 _READS_OF_A_CHANGING_FILE = 5
 
 
-class Hdf5Reader:
+class ArrayReader:
     """`columns` is a tree of `Column`, shaped like a sample."""
 
     def __init__(
@@ -28,16 +28,16 @@ class Hdf5Reader:
         table: SampleTable,
         columns: Any,
         cache_bytes: int,
-        waiters: Waiters,
+        io_pool: IOPool,
         *,
         most_samples: int | None = None,
         may_skip: bool = False,
     ) -> None:
         self._table, self._cache_bytes, self.may_skip = table, cache_bytes, may_skip
         self.columns: Sequence[Column] = optree.tree_leaves(columns)
-        self._refreshing = Overlap(waiters)
+        self._refreshing = Overlap(io_pool)
         self.structure = optree.tree_map(lambda column: column.structure, columns)
-        self._files = [unit.file for unit in table.units]
+        self._files = [segment.file for segment in table.segments]
         self.size = min(table.size, most_samples or table.size)
         self.sample_bytes = sum(column.sample_bytes for column in self.columns)
 
@@ -81,7 +81,7 @@ class Hdf5Reader:
     ) -> list[LeafValues]:
         """Read, then make sure that no file changed: only that order leaves no gap to change in."""
         places = self._table.locate(ids)
-        files = list({self._files[unit] for unit in set(places.units.tolist())})
+        files = list({self._files[segment] for segment in set(places.segments.tolist())})
         for _ in range(_READS_OF_A_CHANGING_FILE):
             changes = IndexedFile.changes
             try:

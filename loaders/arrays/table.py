@@ -1,6 +1,6 @@
 """Pair the datasets of each file and group, and number the samples that they hold.
 
-The table has a row per unit, which is a file or one group of a file. It holds nothing per sample.
+The table has a row per segment, which is a file or one group of it. It holds nothing per sample.
 """
 
 import math
@@ -20,12 +20,12 @@ from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.hdf5 import conventions
 from crossfeed.loaders.hdf5.conventions import Meaning
 from crossfeed.loaders.hdf5.index import IndexedFile
-from crossfeed.loaders.limits import MOST_SAMPLES
+from crossfeed.loaders.limits import MAX_SAMPLES
 
 
 @dataclass(frozen=True, kw_only=True)
 class Windows:
-    """Where samples start along the frame axis of each unit."""
+    """Where samples start along the frame axis of each segment."""
 
     span: int
     """Frames that must fit from a sample's start."""
@@ -40,16 +40,16 @@ class Windows:
 
 
 class Part(NamedTuple):
-    """One field's dataset in one unit."""
+    """One field's dataset in one segment."""
 
     meaning: Meaning
     geometry: Geometry
 
 
-class Unit(NamedTuple):
+class Segment(NamedTuple):
     file: IndexedFile
     matches: dict[int, int]
-    """For each lookup, which of its matches in the file belongs to this unit."""
+    """For each lookup, which of its matches in the file belongs to this segment."""
     parts: list[Part]
 
     def found(self, lookup: int) -> Any:
@@ -64,7 +64,7 @@ class Unit(NamedTuple):
 class Places(NamedTuple):
     """Where some samples lie."""
 
-    units: SampleIds
+    segments: SampleIds
     starts: SampleIds
     """The first frame of each window."""
     inner: SampleIds
@@ -86,19 +86,19 @@ class SampleTable:
         self.fields, self.windows = fields, windows
         self._lookups, self._apply_conventions = lookups, apply_conventions
         self._geometries: dict[Any, Geometry] = {}
-        self.units: list[Unit] = []
+        self.segments: list[Segment] = []
         counts: list[tuple[int, int]] = []
         short: list[str] = []
         for file in files:
             try:
-                for unit in self._each_frame_once(self._units_of(file)):
-                    frames, inner = self._extent(unit)
+                for segment in self._each_frame_once(self._segments_of(file)):
+                    frames, inner = self._extent(segment)
                     blocks = 1 if frames is None else windows.count(frames)
                     if blocks * inner:
-                        self.units.append(unit)
+                        self.segments.append(segment)
                         counts.append((blocks, inner))
                     elif frames or windows.skip_short:
-                        short.append(f"{unit.describe(fields[0][1])} ({frames} frames)")
+                        short.append(f"{segment.describe(fields[0][1])} ({frames} frames)")
             except DataError as error:
                 problems.append(str(error))
         if problems:
@@ -106,21 +106,22 @@ class SampleTable:
         self._report_short(short, files)
 
         self.size = sum(blocks * inner for blocks, inner in counts)
-        if self.size > MOST_SAMPLES:
+        if self.size > MAX_SAMPLES:
             raise DataError(
-                f"{self.units[0].describe(fields[0][1])} and the rest declare {self.size} samples, "
-                f"past the limit of {MOST_SAMPLES}. Use max_frames, or more frames per sample."
+                f"{self.segments[0].describe(fields[0][1])} and the rest declare {self.size} "
+                f"samples, past the limit of {MAX_SAMPLES}. Use max_frames, or more frames per "
+                "sample."
             )
         self.blocks, self.inner = np.array(counts, np.int64).T
         self.firsts = np.cumsum(self.blocks * self.inner) - self.blocks * self.inner
 
     def locate(self, ids: SampleIds) -> Places:
-        units = self.firsts.searchsorted(ids, side="right") - 1
-        block, inner = np.divmod(ids - self.firsts[units], self.inner[units])
-        return Places(units, self.windows.skip + block * self.windows.step, inner)
+        segments = self.firsts.searchsorted(ids, side="right") - 1
+        block, inner = np.divmod(ids - self.firsts[segments], self.inner[segments])
+        return Places(segments, self.windows.skip + block * self.windows.step, inner)
 
-    def _units_of(self, file: IndexedFile) -> Iterator[Unit]:
-        """A unit for each text that the wildcards matched. Keys without any are in all of them."""
+    def _segments_of(self, file: IndexedFile) -> Iterator[Segment]:
+        """Yields a segment for each match of the wildcards. A key without any is in them all."""
         shared, by_group = {}, {}
         for number, matches in enumerate(file.record):
             if matches and matches[0].group:
@@ -143,29 +144,29 @@ class SampleTable:
                         "needs every key; narrow the patterns or complete the file."
                     )
                 chosen[number] = found[own]
-            unit = Unit(file, chosen, [])
-            unit.parts.extend(self._part(unit, index) for index in range(len(self.fields)))
-            yield unit
+            segment = Segment(file, chosen, [])
+            segment.parts.extend(self._part(segment, index) for index in range(len(self.fields)))
+            yield segment
 
-    def _each_frame_once(self, units: Iterator[Unit]) -> Iterator[Unit]:
+    def _each_frame_once(self, segments: Iterator[Segment]) -> Iterator[Segment]:
         """Refuse groups that add no frames of their own, as each would repeat the shared ones."""
-        seen: dict[tuple[int, ...], Unit] = {}
-        for unit in units:
-            pairs = zip(self.fields, unit.parts, strict=True)
+        seen: dict[tuple[int, ...], Segment] = {}
+        for segment in segments:
+            pairs = zip(self.fields, segment.parts, strict=True)
             framed = [lookup for (_, lookup), part in pairs if part.geometry.varying]
-            first = seen.setdefault(tuple(unit.matches[lookup] for lookup in framed), unit)
-            if framed and first is not unit:
-                other = next(n for n, match in unit.matches.items() if match != first.matches[n])
+            first = seen.setdefault(tuple(segment.matches[lookup] for lookup in framed), segment)
+            if framed and first is not segment:
+                other = next(n for n, match in segment.matches.items() if match != first.matches[n])
                 raise DataError(
-                    f"Every frame of {unit.describe(framed[0])} would come once for each match of "
-                    f"{self._lookups[other].paths[0]!r}: keys are paired by group, never by "
+                    f"Every frame of {segment.describe(framed[0])} would come once for each match "
+                    f"of {self._lookups[other].paths[0]!r}: keys are paired by group, never by "
                     "position. Load them apart, or use Field(key, axis=None) for a shared value."
                 )
-            yield unit
+            yield segment
 
-    def _part(self, unit: Unit, index: int) -> Part:
+    def _part(self, segment: Segment, index: int) -> Part:
         field, lookup = self.fields[index]
-        stored, file_name = unit.found(lookup), unit.file.source.name
+        stored, file_name = segment.found(lookup), segment.file.source.name
         meaning = conventions.meaning(stored, self._apply_conventions, file_name)
         key = index, meaning.shape, meaning.reversed_axes
         if key not in self._geometries:
@@ -173,25 +174,26 @@ class SampleTable:
                 self._geometries[key] = geometry.cut(field, meaning.shape, meaning.reversed_axes)
             except geometry.UnfitShapeError as error:
                 raise DataError(
-                    f"{unit.describe(lookup)} has shape {meaning.shape}: {error}. "
+                    f"{segment.describe(lookup)} has shape {meaning.shape}: {error}. "
                     "Check the axes and the selection."
                 ) from None
         return Part(meaning, self._geometries[key])
 
-    def _extent(self, unit: Unit) -> tuple[int | None, int]:
-        """The unit's frames (None if every field is whole), and its samples per window."""
-        counts = [part.geometry.counts for part in unit.parts]
+    def _extent(self, segment: Segment) -> tuple[int | None, int]:
+        """The segment's frames (None if every field is whole), and its samples per window."""
+        counts = [part.geometry.counts for part in segment.parts]
         frames = {count[0] for count in counts if count}
         iterated = {count[1:] for count in counts if count[1:]}
         if len(frames) > 1 or len(iterated) > 1:
             lengths = ", ".join(
-                f"{unit.found(lookup).name!r} has {' x '.join(map(str, count))}"
+                f"{segment.found(lookup).name!r} has {' x '.join(map(str, count))}"
                 for (_, lookup), count in zip(self.fields, counts, strict=True)
                 if count
             )
             raise DataError(
-                f"The keys have unequal lengths in {unit.file.source.name!r}: {lengths}. Load them "
-                "apart, or use Field(key, axis=None) for a value that belongs to the whole file."
+                f"The keys have unequal lengths in {segment.file.source.name!r}: {lengths}. "
+                "Load them apart, or use Field(key, axis=None) for a value that belongs to the "
+                "whole file."
             )
         return next(iter(frames), None), math.prod(next(iter(iterated), ()))
 
@@ -199,7 +201,7 @@ class SampleTable:
         need = f"a sample needs {self.windows.skip + self.windows.span} frames"
         if self.windows.limit is not None and self.windows.limit < self.windows.span:
             need += f", but only {self.windows.limit} of each file may be used"
-        if not self.units:
+        if not self.segments:
             empty = f"{self._lookups[0].paths[0]!r} is empty in {files[0].source.name!r}"
             raise DataError(
                 f"There are no samples: {need}, and no file has that many: "

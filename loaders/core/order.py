@@ -31,7 +31,7 @@ class PassKey(NamedTuple):
     """How many times `Dataset.repeat` has restarted the dataset within this pass."""
 
 
-class Handover(NamedTuple):
+class Resharding(NamedTuple):
     """A stage of an epoch, after which the remaining samples were divided anew."""
 
     num_shards: int
@@ -48,9 +48,9 @@ class Start(NamedTuple):
     """The `PassKey.repeat` to count on from."""
     repeats_left: int | None = None
     """Later repeats are empty, because a finite `Dataset.repeat` does not know of the start."""
-    handovers: tuple[Handover, ...] = ()
+    reshardings: tuple[Resharding, ...] = ()
     samples_left: int = -1
-    """Over all shards, after the `handovers`, if there are any."""
+    """Over all shards, after the `reshardings`, if there are any."""
 
 
 class EngineShards(int):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crossfeed.loaders.core.order import Blocks, Handover, Order, PassKey, SampleIds, Start
+from crossfeed.loaders.core.order import Blocks, Order, PassKey, Resharding, SampleIds, Start
 
 
 def resumed_ids(
@@ -16,24 +16,24 @@ def resumed_ids(
     is_over = start.repeats_left is not None and restarts >= start.repeats_left
     if is_over or skipped >= order.shard_size(total):
         return np.empty(0, np.int64)
-    if start.handovers and not restarts:
-        return _after_handovers(order, total, key, blocks, start.handovers)[skipped:]
+    if start.reshardings and not restarts:
+        return _after_reshardings(order, total, key, blocks, start.reshardings)[skipped:]
     return order.sample_ids(total, key, blocks)[skipped:]
 
 
-def samples_left(total: int, handovers: Sequence[Handover]) -> int:
+def samples_left(total: int, reshardings: Sequence[Resharding]) -> int:
     """Over all shards. Since they differ by one sample at most, none ends before the others."""
-    return max(total - sum(stage.num_shards * stage.done for stage in handovers), 0)
+    return max(total - sum(stage.num_shards * stage.done for stage in reshardings), 0)
 
 
-def _after_handovers(
-    order: Order, total: int, key: PassKey, blocks: Blocks | None, handovers: Sequence[Handover]
+def _after_reshardings(
+    order: Order, total: int, key: PassKey, blocks: Blocks | None, reshardings: Sequence[Resharding]
 ) -> SampleIds:
     in_runs = order.shuffle == "blocks" and blocks is not None
-    first = dataclasses.replace(order, num_shards=handovers[0].num_shards, shard_index=0)
+    first = dataclasses.replace(order, num_shards=reshardings[0].num_shards, shard_index=0)
     shards = first.every_shard(total, key, blocks)
-    later_counts = [*(stage.num_shards for stage in handovers[1:]), order.num_shards]
-    for stage, count in zip(handovers, later_counts, strict=True):
+    later_counts = [*(stage.num_shards for stage in reshardings[1:]), order.num_shards]
+    for stage, count in zip(reshardings, later_counts, strict=True):
         rests = [ids[stage.done :] for ids in shards]
         if in_runs:  # Neighbours stay together, so that blocks are still read once.
             shards = np.array_split(np.concatenate(rests), count)

@@ -12,7 +12,7 @@ _LONG_AGO = (10**9, 10**9)
 
 
 @contextlib.contextmanager
-def drafted(final: Path) -> Iterator[Path]:
+def atomic_write(final: Path) -> Iterator[Path]:
     """An empty folder beside `final`, for one process at a time. It is removed afterwards.
 
     Ranks that start together thus work once. Without file locks each does, which is as correct.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from crossfeed.errors import DataError, DataWarning
-from crossfeed.loaders.files.atomic_write import backdate, drafted
+from crossfeed.loaders.files.atomic_write import atomic_write, backdate
 from crossfeed.loaders.files.base import Identity, SourceFile
 from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
@@ -50,7 +50,7 @@ def _copy_of(file: RemoteFile, identity: Identity, by_range: bool, bar: Any) -> 
     folder = cache_folder() / _FOLDER / digest(file.name)
     copy = folder / digest(repr(tuple(identity))) if identity.pins_content() else None
     if not (copy and copy.exists()):
-        with drafted(folder / "copy") as draft:
+        with atomic_write(folder / "copy") as draft:
             if not (copy and copy.exists()):  # Another process may have fetched it meanwhile.
                 return _fetch(file, identity, by_range, bar, draft, copy)
     bar.update(max(identity.size, 0))

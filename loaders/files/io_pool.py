@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from crossfeed.loaders.files.local import share_of_descriptors
 
-_MOST_WAITERS = 64
-_LEAST_WAIT_SECONDS = 200e-6  # For each row. Handing a row to a thread costs a quarter of this.
-_LEAST_WAIT_TO_WORK = 2
+_MAX_IO_THREADS = 64
+_MIN_WAIT_SECONDS = 200e-6  # For each row. Handing a row to a thread costs a quarter of this.
+_MIN_WAIT_TO_WORK = 2
 # A busy CPU or the GIL holds up a long read too, but seldom several short ones in a row.
 _CONFIRMATIONS = 6
 # Finding out is slow, so the verdict stands for this many times the shortest of those waits.
@@ -23,11 +23,13 @@ _LONGEST_VERDICT_SECONDS = 60
 Read = Callable[[slice], None]
 
 
-class Waiters:
+class IOPool:
     """The threads of one loader that wait for storage. They start when first needed."""
 
     def __init__(self, count: int | None = None) -> None:
-        self.count = count or share_of_descriptors(16, _MOST_WAITERS)  # Each may hold a file open.
+        self.count = count or share_of_descriptors(
+            16, _MAX_IO_THREADS
+        )  # Each may hold a file open.
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "crossfeed-read")
 
     def spread(self, read: Read, first: int, stop: int, step: int) -> None:
@@ -41,8 +43,8 @@ class Waiters:
 class Overlap:
     """Watches one kind of read. Thread-safe: a race can only change which thread does a read."""
 
-    def __init__(self, waiters: Waiters | None) -> None:
-        self._waiters = waiters if waiters and waiters.count > 1 else None
+    def __init__(self, io_pool: IOPool | None) -> None:
+        self._io_pool = io_pool if io_pool and io_pool.count > 1 else None
         self._suspect = False  # It outlasts a verdict, which is then renewed row by row.
         self._waits: list[float] = []
         self._slow_until = 0.0
@@ -51,13 +53,13 @@ class Overlap:
         """Call `read` on slices of at most `step` rows that cover `rows` once."""
         done = 0
         while done < rows:
-            if self._waiters and rows - done > 1 and time.monotonic() < self._slow_until:
-                return self._waiters.spread(read, done, rows, step)
+            if self._io_pool and rows - done > 1 and time.monotonic() < self._slow_until:
+                return self._io_pool.spread(read, done, rows, step)
             confirming = self._suspect
             some = slice(done, min(done + (1 if confirming else step), rows))
             waited = _waiting_time(read, some)
             done = some.stop
-            self._suspect = bool(waited and self._waiters)
+            self._suspect = bool(waited and self._io_pool)
             self._waits = waits = [*self._waits, waited] if confirming and waited else []
             if len(waits) >= _CONFIRMATIONS:
                 lasting = min(_VERDICT_FACTOR * min(waits), _LONGEST_VERDICT_SECONDS)
@@ -71,5 +73,5 @@ def _waiting_time(read: Read, rows: slice) -> float:
     read(rows)
     busy = time.thread_time() - busy
     waited = time.monotonic() - start - busy
-    least = max(_LEAST_WAIT_TO_WORK * busy, _LEAST_WAIT_SECONDS * (rows.stop - rows.start))
+    least = max(_MIN_WAIT_TO_WORK * busy, _MIN_WAIT_SECONDS * (rows.stop - rows.start))
     return waited if waited > least else 0.0

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, T, with_retries
 
-_MOST_OPEN_FILES = 128
+_MAX_OPEN_FILES = 128
 _TRANSIENT = {
     errno.EAGAIN,
     errno.EBUSY,
@@ -50,7 +50,7 @@ class OpenFiles:
     """The most recently opened descriptors of one loader."""
 
     def __init__(self, capacity: int | None = None) -> None:
-        self._capacity = capacity or share_of_descriptors(8, _MOST_OPEN_FILES)
+        self._capacity = capacity or share_of_descriptors(8, _MAX_OPEN_FILES)
         self._open: collections.OrderedDict[str, _Descriptor] = collections.OrderedDict()
         self._lock = threading.Lock()
 

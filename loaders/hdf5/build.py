@@ -9,13 +9,13 @@ import h5py
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import warn_of_waste
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.tile_cache import TileCache
 from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.find import Paths, find_files
-from crossfeed.loaders.files.io_pool import Waiters
+from crossfeed.loaders.files.io_pool import IOPool
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.conventions import EFFECTS, name_of
@@ -36,7 +36,7 @@ def open_reader(
     file_filter: Callable[[h5py.File], Any] | None = None,
     skip_damaged: bool | str = False,
     remote: Remote | None = None,
-) -> Hdf5Reader:
+) -> ArrayReader:
     """Find, index and check the files. The options are those of `load_hdf5`."""
     open_files = OpenFiles(limits.open_files)
     sources = find_files(paths, SUFFIXES, open_files, remote)
@@ -46,11 +46,11 @@ def open_reader(
     if conventions is None:
         _point_to_conventions(files, keys)
     table = SampleTable(files, keys.lookups, keys.fields, windows, bool(conventions), problems)
-    resources = Resources(TileCache(limits.cache_bytes), Handles(), Waiters(limits.reads_in_flight))
+    resources = Resources(TileCache(limits.cache_bytes), Handles(), IOPool(limits.reads_in_flight))
     may_skip = skip_damaged == "samples"
     columns = keys.columns(table, resources, limits, shapes_vary, may_skip)
     warn_of_waste(table, order, limits.cache_bytes)
-    return Hdf5Reader(table, columns, limits.cache_bytes, resources.waiters, may_skip=may_skip)
+    return ArrayReader(table, columns, limits.cache_bytes, resources.io_pool, may_skip=may_skip)
 
 
 def _point_to_conventions(files: Sequence[IndexedFile], keys: Keys) -> None:

@@ -19,7 +19,7 @@ from crossfeed.loaders.arrays.storage.codecs import ChunkError
 
 SZIP, NBIT, SCALEOFFSET, BZIP2, BITSHUFFLE, BLOSC2 = 4, 5, 6, 307, 32008, 32026
 
-_MOST_REMEMBERED_CHUNKS = 2**28
+_MAX_REMEMBERED_CHUNKS = 2**28
 _SCALEOFFSET_HEADER_BYTES = 21
 _STATED_SIZES = {SZIP: struct.Struct("<I"), BITSHUFFLE: struct.Struct(">Q")}
 _BLOSC2_SIZE = struct.Struct(">30xq")
@@ -61,7 +61,7 @@ class ChunkGuard:
         # A pointer to variable-length data takes up to twice as much in the file as in memory.
         self._size = _Size(0, 2 * size) if dataset.dtype.hasobject else _Size(size, size)
         grid = [-(-a // b) for a, b in zip(self._shape, self._chunks, strict=True)]
-        remembers = math.prod(grid) <= _MOST_REMEMBERED_CHUNKS
+        remembers = math.prod(grid) <= _MAX_REMEMBERED_CHUNKS
         self._sound = np.zeros(grid, bool) if remembers else None
 
     def check(self, dataset: h5py.Dataset, runs: Sequence[range]) -> None:

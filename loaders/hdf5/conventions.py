@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
 
 _MATLAB = ("MATLAB_class", "MATLAB_empty")
@@ -53,7 +53,7 @@ def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:
     return found
 
 
-def name_of(stored: Stored) -> str | None:
+def name_of(stored: DatasetLayout) -> str | None:
     """The convention that would change this dataset, if there is one."""
     if "MATLAB_class" in stored.convention:
         return "MATLAB"
@@ -62,7 +62,7 @@ def name_of(stored: Stored) -> str | None:
     return "netCDF" if stored.convention.keys() & _FACTORS or _netcdf(stored).decode else None
 
 
-def meaning(stored: Stored, apply: bool, file_name: str) -> Meaning:
+def meaning(stored: DatasetLayout, apply: bool, file_name: str) -> Meaning:
     name = name_of(stored) if apply and stored.convention else None
     if name is None:
         return Meaning(stored.shape, stored.dtype)
@@ -78,7 +78,7 @@ def meaning(stored: Stored, apply: bool, file_name: str) -> Meaning:
     return _netcdf(stored, file_name)
 
 
-def _matlab(stored: Stored) -> Meaning:
+def _matlab(stored: DatasetLayout) -> Meaning:
     shape, dtype = stored.shape[::-1], stored.dtype
     if "MATLAB_empty" in stored.convention:  # The dataset then holds a shape, and no values.
         return Meaning((0,) * len(shape), np.dtype(np.float64), True)
@@ -96,7 +96,7 @@ def _matlab(stored: Stored) -> Meaning:
     return Meaning(shape, dtype, True)
 
 
-def _netcdf(stored: Stored, file_name: str = "") -> Meaning:
+def _netcdf(stored: DatasetLayout, file_name: str = "") -> Meaning:
     numbers = {
         name: np.array(value[1], value[0])
         for name, value in stored.convention.items()

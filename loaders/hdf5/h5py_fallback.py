@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, printable
 from crossfeed.loaders.arrays import dtypes
-from crossfeed.loaders.arrays.geometry import Box, pick, span
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.geometry import Hyperslab, pick, span
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import linked
 from crossfeed.loaders.hdf5.chunk_guard import BadChunkError, ChunkGuard
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, open_by_bytes, open_by_name
 
-_MOST_HANDLES = 32  # Each costs about a megabyte of HDF5's caches, but no descriptor.
-_MOST_VIRTUAL_SOURCES = 16  # HDF5 keeps sources open until their virtual dataset closes.
+_MAX_HANDLES = 32  # Each costs about a megabyte of HDF5's caches, but no descriptor.
+_MAX_VIRTUAL_SOURCES = 16  # HDF5 keeps sources open until their virtual dataset closes.
 
 # h5py lets one thread in at a time anyway. This lock also keeps a handle from being closed, and
 # the spare descriptor of `linked.holding` from being taken, in the middle of a read.
@@ -49,7 +49,7 @@ class Handles:
                 file = stack.enter_context(open_by_bytes(source))
                 self._open[key] = file, file[_encoded(name)]
                 stack.pop_all()
-            if len(self._open) > _MOST_HANDLES:
+            if len(self._open) > _MAX_HANDLES:
                 self._open.popitem(last=False)[1][0].close()
         self._open.move_to_end(key)
         return self._open[key][1]
@@ -60,15 +60,15 @@ def _close_all(handles: dict[object, tuple[Any, Any]], pid: int) -> None:
         handles.popitem()[1][0].close()
 
 
-class LibraryBoxes:
+class H5pyHyperslabs:
     """A dataset that lies wholly in its own file."""
 
-    def __init__(self, stored: Stored, source: SourceFile, handles: Handles) -> None:
+    def __init__(self, stored: DatasetLayout, source: SourceFile, handles: Handles) -> None:
         self._stored, self._source, self._handles = stored, source, handles
         self._key = object()
         self._guard: ChunkGuard | None = None
 
-    def read_box(self, box: Box, out: NDArray[Any]) -> None:
+    def read_box(self, box: Hyperslab, out: NDArray[Any]) -> None:
         source = self._source
         with source.read_under_lock(), _lock, _naming_failures(self._stored, source, box):
             dataset = self._handles.dataset(self._key, source, self._stored.name)
@@ -77,16 +77,16 @@ class LibraryBoxes:
             _read(dataset, box, out)
 
 
-class LinkedBoxes:
+class LinkedHyperslabs:
     """A dataset that HDF5 must open by name. Nothing stays open or cached between batches."""
 
-    def __init__(self, stored: Stored, source: SourceFile) -> None:
+    def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
         self._stored, self._source = stored, source
         self._where = f"{stored.name!r} in {source.name!r}"
         self._mappings: list[linked.Mapping] | None = None
         self._guards: dict[tuple[Any, ...], ChunkGuard] = {}
 
-    def read_boxes(self, requests: list[tuple[Box, NDArray[Any]]]) -> None:
+    def read_boxes(self, requests: list[tuple[Hyperslab, NDArray[Any]]]) -> None:
         pending = requests[::-1]
         while pending:
             with _lock, open_by_name(self._source) as file, contextlib.ExitStack() as sources:
@@ -96,11 +96,11 @@ class LinkedBoxes:
                 while pending:
                     box, out = pending[-1]
                     touched = _touching(self._mappings or [], box)
-                    if len(touched) > _MOST_VIRTUAL_SOURCES and (two := _halves(box, out, touched)):
+                    if len(touched) > _MAX_VIRTUAL_SOURCES and (two := _halves(box, out, touched)):
                         pending[-1:] = two[::-1]
                         continue
                     new = [mapping for mapping in touched if mapping not in held]
-                    if held and new and len(held) + len(new) > _MOST_VIRTUAL_SOURCES:
+                    if held and new and len(held) + len(new) > _MAX_VIRTUAL_SOURCES:
                         break
                     pending.pop()
                     inner = sources.enter_context(linked.holding(dataset, new, self._where))
@@ -110,7 +110,7 @@ class LinkedBoxes:
                             self._check_chunks(mapping, held[mapping], box)
                         _read(dataset, box, out)
 
-    def _check_chunks(self, mapping: linked.Mapping, inner: h5py.Dataset, box: Box) -> None:
+    def _check_chunks(self, mapping: linked.Mapping, inner: h5py.Dataset, box: Hyperslab) -> None:
         runs = inner.chunks and mapping.source_runs(_bounds(box), inner.shape)
         if not runs:
             return
@@ -137,17 +137,17 @@ class LinkedBoxes:
         return h5py.Dataset(h5py.h5d.open(file.id, name, access))
 
 
-def _touching(mappings: list[linked.Mapping], box: Box) -> list[linked.Mapping]:
+def _touching(mappings: list[linked.Mapping], box: Hyperslab) -> list[linked.Mapping]:
     return linked.touching(mappings, _bounds(box))
 
 
-def _bounds(box: Box) -> linked.Bounds:
+def _bounds(box: Hyperslab) -> linked.Bounds:
     return [(run.start, run.stop - 1) for run in map(span, box)]
 
 
 def _halves(
-    box: Box, out: NDArray[Any], touched: list[linked.Mapping]
-) -> list[tuple[Box, NDArray[Any]]]:
+    box: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]
+) -> list[tuple[Hyperslab, NDArray[Any]]]:
     """The request cut in two where that best separates its sources. Empty if no cut does."""
     best, fewest = [], 2 * len(touched)
     for axis, indices in enumerate(box):
@@ -164,12 +164,12 @@ def _halves(
     return best
 
 
-def _runs(box: Box, rank: int) -> list[range]:
+def _runs(box: Hyperslab, rank: int) -> list[range]:
     """What h5py is asked for."""
     return [indices if isinstance(indices, range) else span(indices) for indices in box[:rank]]
 
 
-def _read(dataset: h5py.Dataset, box: Box, out: NDArray[Any]) -> None:
+def _read(dataset: h5py.Dataset, box: Hyperslab, out: NDArray[Any]) -> None:
     # h5py takes slices quickly, and only on the dataspace's axes, not on an array type's.
     sliced = [
         isinstance(indices, range) and axis < dataset.ndim for axis, indices in enumerate(box)
@@ -218,7 +218,7 @@ def _damaged(where: str, corner: tuple[int, ...], reason: str) -> DamageError:
 
 
 @contextlib.contextmanager
-def _naming_failures(stored: Stored, source: SourceFile, box: Box) -> Iterator[None]:
+def _naming_failures(stored: DatasetLayout, source: SourceFile, box: Hyperslab) -> Iterator[None]:
     try:
         yield
     except BadChunkError as error:

@@ -11,7 +11,7 @@ import numpy as np
 
 from crossfeed.errors import DamageError, DataError, DataWarning, listing, report_all
 from crossfeed.loaders.arrays import dtypes
-from crossfeed.loaders.arrays.storage.layouts import FileRecord, Lookup, Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup
 from crossfeed.loaders.files.base import Identity, SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5.index_cache import IndexCache
@@ -44,13 +44,15 @@ class IndexedFile:
         self.holders: dict[str, tuple[SourceFile, Identity]] = {}
         """The files that external links lead to."""
 
-    def source_of(self, stored: Stored) -> SourceFile:
+    def source_of(self, stored: DatasetLayout) -> SourceFile:
         return self.holders[stored.holder][0] if stored.holder else self.source
 
     def covers_its_values(self) -> bool:
         """Whether its own identity and those of `holders` change whenever a value does."""
         return not any(
-            match.found.access == "linked" if isinstance(match.found, Stored) else match.elsewhere
+            match.found.access == "linked"
+            if isinstance(match.found, DatasetLayout)
+            else match.elsewhere
             for matches in self.record
             for match in matches
         )
@@ -140,7 +142,7 @@ def _indexed(
     cache.put(source.name, identity, record)
     file = IndexedFile(source, identity, lookups, record)
     for match in (match for matches in record for match in matches):
-        if isinstance(match.found, Stored) and match.found.holder:
+        if isinstance(match.found, DatasetLayout) and match.found.holder:
             holder = LocalFile(match.found.holder, open_files)
             file.holders[holder.name] = holder, holder.identity()
     return file

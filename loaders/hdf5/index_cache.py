@@ -15,7 +15,13 @@ from typing import Any
 import numpy as np
 
 from crossfeed.loaders.arrays import dtypes
-from crossfeed.loaders.arrays.storage.layouts import CHUNK_TABLE, FileRecord, Lookup, Match, Stored
+from crossfeed.loaders.arrays.storage.layouts import (
+    CHUNK_TABLE,
+    DatasetLayout,
+    FileRecord,
+    Lookup,
+    Match,
+)
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.files.cache_folder import cache_folder
 
@@ -97,7 +103,8 @@ class IndexCache:
 def _stands_alone(record: FileRecord) -> bool:
     """Whether the file's own identity covers everything that the record says."""
     return not any(
-        match.elsewhere or (isinstance(match.found, Stored) and match.found.access == "linked")
+        match.elsewhere
+        or (isinstance(match.found, DatasetLayout) and match.found.access == "linked")
         for matches in record
         for match in matches
     )
@@ -107,7 +114,7 @@ def _encoded(record: FileRecord) -> tuple[bytes, bytes]:
     tables = []
 
     def encode(found: Any) -> list[Any]:
-        if isinstance(found, Stored):
+        if isinstance(found, DatasetLayout):
             rows = None
             if found.table is not None:
                 tables.append(found.table.data)
@@ -134,7 +141,9 @@ def _decoded(text: bytes, tables: bytes) -> FileRecord:
                 return np.array([bytes.fromhex(each) for each in content], object).reshape(shape)
             return np.frombuffer(bytes.fromhex(content), dtype).reshape(shape)
         name, shape, dtype, access, convention, offset, chunks, filters, fill, rows = code
-        stored = Stored(name, tuple(shape), dtypes.from_text(dtype), access, convention, offset)
+        stored = DatasetLayout(
+            name, tuple(shape), dtypes.from_text(dtype), access, convention, offset
+        )
         if chunks:
             stored.chunks, stored.filters = tuple(chunks), tuple(filters)
         if rows is not None:

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.storage import codecs
-from crossfeed.loaders.arrays.storage.layouts import CHUNK_TABLE, Stored
+from crossfeed.loaders.arrays.storage.layouts import CHUNK_TABLE, DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import conventions, linked
 
 # The table has a row for every chunk of the grid, which a huge sparse dataset cannot afford.
-_MOST_UNWRITTEN_CHUNKS = 2**20
+_MAX_UNWRITTEN_CHUNKS = 2**20
 
 
 def describe(
@@ -27,7 +27,7 @@ def describe(
     being_written: bool,
     *,
     list_chunks: bool = True,
-) -> Stored:
+) -> DatasetLayout:
     """Without `list_chunks` the result is quick to get, but only fit to be looked at."""
     where = f"{name!r} in {source.name!r}"
     if dataset.shape is None:
@@ -39,7 +39,7 @@ def describe(
             f"{where} has a type that h5py cannot read ({printable(error)}). Store it as a "
             "standard integer, float or compound type."
         ) from error
-    stored = Stored(
+    stored = DatasetLayout(
         name,
         dataset.shape + dtype.shape,
         dtypes.from_text(dtypes.to_text(dtype.base)),
@@ -100,11 +100,11 @@ def _check_filters_exist(dataset: h5py.Dataset, where: str) -> None:
 
 
 def _with_chunk_table(
-    stored: Stored, dataset: h5py.Dataset, codes: tuple[int, ...], source: SourceFile
-) -> Stored:
+    stored: DatasetLayout, dataset: h5py.Dataset, codes: tuple[int, ...], source: SourceFile
+) -> DatasetLayout:
     shape, chunks = np.array(dataset.shape), np.array(dataset.chunks)
     grid = tuple(-(-shape // chunks))
-    if math.prod(map(int, grid)) - dataset.id.get_num_chunks() > _MOST_UNWRITTEN_CHUNKS:
+    if math.prod(map(int, grid)) - dataset.id.get_num_chunks() > _MAX_UNWRITTEN_CHUNKS:
         return stored
     table = _chunk_table(dataset, grid)
     if table is None:
@@ -123,7 +123,7 @@ def _with_chunk_table(
     if len(written) < len(table):  # Ask h5py, since the fill time can override the fill value.
         corner = np.array(np.unravel_index(np.argmin(table["size"]), grid)) * chunks
         fill = dataset[tuple(slice(start, start + 1) for start in corner)].tobytes()
-    return dataclasses.replace(stored, access="chunked", codecs=codes, fill=fill, table=table)
+    return dataclasses.replace(stored, access="chunked", filters=codes, fill=fill, table=table)
 
 
 def _chunk_table(dataset: h5py.Dataset, grid: tuple[int, ...]) -> NDArray[Any] | None:

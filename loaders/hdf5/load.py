@@ -135,4 +135,4 @@ def load_hdf5(
     )
     dataset = dataset_from_reader(reader, order, threads=limits.thread_count, pad=shapes == "pad")
     settings = "hdf5", keys.tree, windows, shapes, bool(conventions), skip_damaged
-    return lineage.leave_note(dataset, reader.identify(order, settings))
+    return lineage.annotate(dataset, reader.identify(order, settings))

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError, listing, printable
 from crossfeed.loaders.arrays.fields import is_number
-from crossfeed.loaders.arrays.storage.layouts import FileRecord, Lookup, Match, Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Match
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 
-_MOST_KEYS_SEARCHED = 200
+_MAX_KEYS_SEARCHED = 200
 
 
 def index_file(source: SourceFile, lookups: Sequence[Lookup], writing: set[str]) -> FileRecord:
@@ -124,7 +124,7 @@ class _Finder:
                 f"another file. ({printable(error)})"
             ) from error
 
-    def _read(self, lookup: Lookup, name: str, item: Any) -> Stored | NDArray[Any] | None:
+    def _read(self, lookup: Lookup, name: str, item: Any) -> DatasetLayout | NDArray[Any] | None:
         if lookup.kind == "attribute":
             return self._attribute(item, name, lookup.attribute)
         if not isinstance(item, h5py.Dataset):
@@ -140,7 +140,7 @@ class _Finder:
         stored.holder = holder.name
         return stored
 
-    def _describe(self, dataset: h5py.Dataset, name: str, source: SourceFile) -> Stored:
+    def _describe(self, dataset: h5py.Dataset, name: str, source: SourceFile) -> DatasetLayout:
         being_written = bool(self._writing) and source.identity().origin in self._writing
         return layout.describe(dataset, name, source, being_written)
 
@@ -164,7 +164,7 @@ class _Finder:
         def add(name: bytes, info: Any) -> bool | None:
             if info.type == h5py.h5o.TYPE_DATASET and _is_listed(_as_text(name)):
                 names.append(_as_text(name))
-            return len(names) >= _MOST_KEYS_SEARCHED or None
+            return len(names) >= _MAX_KEYS_SEARCHED or None
 
         h5py.h5o.visit(self._file.id, add, info=True)  # Opens nothing, so odd types do no harm.
         return listing([repr(name) for name in sorted(names, key=natural_key)], most=30) or "none"

@@ -15,13 +15,13 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from crossfeed.errors import DataError, printable
-from crossfeed.loaders.files.atomic_write import drafted, publish
+from crossfeed.loaders.files.atomic_write import atomic_write, publish
 from crossfeed.loaders.files.base import with_retries
 from crossfeed.loaders.images.presets import Archive
 from crossfeed.loaders.progress import progress_bar
 
 # Several times what the known archives hold.
-MOST_BYTES, MOST_MEMBERS = 4 * 2**30, 500_000
+MAX_BYTES, MAX_MEMBERS = 4 * 2**30, 500_000
 _PIECE_BYTES, _TIMEOUT_SECONDS = 2**20, 60
 _DAMAGED = (
     *(EOFError, RuntimeError, gzip.BadGzipFile, tarfile.TarError, zipfile.BadZipFile, zlib.error),
@@ -46,7 +46,7 @@ def unpacked(archive: Archive, data_dir: Path, download: bool) -> Path:
         raise FileNotFoundError(
             f"Neither {str(final)!r} nor {str(given)!r} exists. Pass download=True."
         )
-    with drafted(final) as draft:
+    with atomic_write(final) as draft:
         if final.is_dir():
             return final
         by_hand = f"Put a sound copy at {str(given)!r}."
@@ -72,8 +72,8 @@ def _download(url: str, path: Path) -> None:
         with progress_bar("Downloading", length, "B") as bar:
             while piece := reply.read(_PIECE_BYTES):
                 bar.update(sink.write(piece))
-                if max(length, sink.tell()) > MOST_BYTES:
-                    raise DataError(f"it is larger than {MOST_BYTES} bytes.")
+                if max(length, sink.tell()) > MAX_BYTES:
+                    raise DataError(f"it is larger than {MAX_BYTES} bytes.")
         if sink.tell() < length:
             raise ConnectionError("the transfer was cut short")
 
@@ -95,8 +95,8 @@ def _unpack(path: Path, target: Path) -> None:
                 raise DataError(f"its member {member.name!r} would land outside the folder")
             if not (member.is_file or member.is_folder):
                 raise DataError(f"its member {member.name!r} is a link or a device")
-            if total > MOST_BYTES or count > MOST_MEMBERS:
-                raise DataError(f"it holds over {MOST_BYTES} bytes or {MOST_MEMBERS} members")
+            if total > MAX_BYTES or count > MAX_MEMBERS:
+                raise DataError(f"it holds over {MAX_BYTES} bytes or {MAX_MEMBERS} members")
             place = target / name
             (place if member.is_folder else place.parent).mkdir(parents=True, exist_ok=True)
             if member.is_file and (source := member.open()):

@@ -77,9 +77,9 @@ def load_tfds(
         dataset = decoded(dataset_from_reader(records, singly, threads=threads))
         dataset = with_known_facts(dataset, order, records.size, 1, exact=True)
     parts = records.parts(order)
-    lineage.leave_note(dataset, parts.note(decoded) if parts else _NEEDS_PYTHON)
+    lineage.annotate(dataset, parts.note(decoded) if parts else _NEEDS_PYTHON)
     settings = "tfds", records.spans, repr(features)
-    return lineage.leave_note(dataset, annotations.SourceIdentity(records.files, order, settings))
+    return lineage.annotate(dataset, annotations.SourceIdentity(records.files, order, settings))
 
 
 def checked_limits(limits: Any) -> Limits:

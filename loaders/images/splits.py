@@ -76,7 +76,7 @@ class InMemory(_Reader):
         return self._images.take(ids, axis=0, out=images, mode="clip"), self._labels[ids]
 
     def dataset(self, order: Order) -> tf.data.Dataset:
-        return lineage.leave_note(dataset_from_reader(self, order, threads=1), _NOT_IN_RECORDS)
+        return lineage.annotate(dataset_from_reader(self, order, threads=1), _NOT_IN_RECORDS)
 
     def arrays(self) -> Batch:
         return self._images.copy(), self._labels.copy()
@@ -103,7 +103,7 @@ class OnDemand(_Reader):
 
     def dataset(self, order: Order) -> tf.data.Dataset:
         dataset = dataset_from_reader(self, order, threads=self._pixels.limits.thread_count)
-        return lineage.leave_note(dataset, _NOT_IN_RECORDS)
+        return lineage.annotate(dataset, _NOT_IN_RECORDS)
 
     def arrays(self) -> Batch:
         return joined(self._batches(), self.size, self._pixels.shape)

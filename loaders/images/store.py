@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from crossfeed.errors import DataError, DataWarning
-from crossfeed.loaders.files.atomic_write import drafted, publish
+from crossfeed.loaders.files.atomic_write import atomic_write, publish
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Store:
         value = None
         with contextlib.ExitStack() as stack:
             try:
-                draft = stack.enter_context(drafted(entry))
+                draft = stack.enter_context(atomic_write(entry))
                 with contextlib.suppress(*_DAMAGED):  # Another process may have made it meanwhile.
                     return read(entry)
                 shutil.rmtree(entry, ignore_errors=True)

@@ -71,17 +71,17 @@ def map_with_draws(
     """`function(element, number)`, with a number for `draw_key` that threads cannot change."""
     pairs = with_draw_numbers(ds, arguments.seed(seed), stream_after(ds, stream))
     mapped = map_elements(pairs, lambda pair: function(*pair), own_code=own_code)
-    return lineage.leave_note(mapped, annotations.RandomStep())
+    return lineage.annotate(mapped, annotations.RandomStep())
 
 
 def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
     """Numbers that differ between any two steps of one pipeline, and between its shards."""
     earlier, shards = 0, []
     for node in upstream(ds):
-        earlier += lineage.note_on(node, annotations.RandomStep) is not None
-        if shard := lineage.note_on(node, annotations.Shard):
+        earlier += lineage.annotation(node, annotations.RandomStep) is not None
+        if shard := lineage.annotation(node, annotations.Shard):
             shards.append(shard.index)
-        if source := lineage.note_on(node, annotations.SourceIdentity):
+        if source := lineage.annotation(node, annotations.SourceIdentity):
             shards.append(source.order.shard_index)
     # Shard 0 draws like unsharded data, and so like the same values from any other source.
     return int(stream), earlier, *filter(None, shards)

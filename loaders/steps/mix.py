@@ -10,7 +10,7 @@ from crossfeed.loaders.tfdata.stateless_random import draw_key, fractions
 
 _PARTNERS, _METHOD, _GAMMAS, _POWERS, _BOXES = range(5)
 # Beyond these, float32 overflows, and the shares are 0, 1 or a half anyway.
-_LEAST_ALPHA, _MOST_ALPHA = 1e-20, 1e20
+_MIN_ALPHA, _MAX_ALPHA = 1e-20, 1e20
 
 
 @base.step
@@ -35,8 +35,8 @@ def mix(
         seed: Makes the draws reproducible.
         num_classes: Needed for integer labels, which are one-hot encoded.
     """
-    mixup = base.number_between("mixup_alpha", mixup_alpha, 0, _MOST_ALPHA)
-    cutmix = base.number_between("cutmix_alpha", cutmix_alpha, 0, _MOST_ALPHA)
+    mixup = base.number_between("mixup_alpha", mixup_alpha, 0, _MAX_ALPHA)
+    cutmix = base.number_between("cutmix_alpha", cutmix_alpha, 0, _MAX_ALPHA)
     classes = arguments.optional_integer("num_classes", num_classes, 1)
     arguments.seed(seed)
     _check(ds.element_spec, classes, bool(cutmix))
@@ -134,7 +134,7 @@ def _beta(alpha: float, count: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
     """
     gammas = tf.random.stateless_gamma([2, count], draw_key(number, _GAMMAS), alpha + 1)
     uniforms = 1 - fractions([2, count], draw_key(number, _POWERS))
-    logs = tf.math.log(gammas) + tf.math.log(uniforms) / max(alpha, _LEAST_ALPHA)
+    logs = tf.math.log(gammas) + tf.math.log(uniforms) / max(alpha, _MIN_ALPHA)
     return tf.sigmoid(logs[0] - logs[1])
 
 

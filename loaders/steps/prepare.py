@@ -135,7 +135,7 @@ def prepare(
         ds = augmented(ds, augmentations, seed=seed, fields=_augmented_field(ds, report))
     ds = (ds.prefetch(prefetch) if prefetch else ds).with_options(options)
     if size is not None and set(sizes) <= {0, size}:
-        lineage.leave_note(ds, annotations.Batching(size, delivered))
+        lineage.annotate(ds, annotations.Batching(size, delivered))
     return ds
 
 
@@ -143,7 +143,7 @@ def _check_batching(ds: tf.data.Dataset, batch_size: Any, pads: bool) -> None:
     if batch_size is None:
         if pads:
             raise ValueError("Padding needs a batch_size, got None")
-    elif (batching := lineage.note_on(ds, annotations.Batching)) and batching.batch_size:
+    elif (batching := lineage.annotation(ds, annotations.Batching)) and batching.batch_size:
         raise ValueError(
             f"The elements are already batches of {batching.batch_size}. Load them without "
             "batch_size, or pass batch_size=None here."
@@ -166,7 +166,7 @@ def _sharded(ds: tf.data.Dataset, count: int, index: int) -> tf.data.Dataset:
             "The pipeline's order varies, so its shards would overlap. Give num_shards and "
             "shard_index to the loader, or leave the shuffling to prepare."
         )
-    return lineage.leave_note(sharded_once(ds.shard(count, index)), annotations.Shard(index, count))
+    return lineage.annotate(sharded_once(ds.shard(count, index)), annotations.Shard(index, count))
 
 
 def _preprocessed(ds: tf.data.Dataset, function: Any) -> tf.data.Dataset:

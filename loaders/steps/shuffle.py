@@ -4,20 +4,20 @@ import tensorflow as tf
 
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, key_of_pass
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, key_of_pass
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, raw_types
 
 EVERYTHING = int(tf.data.UNKNOWN_CARDINALITY)
 
 _BUFFER_BYTES = 2**28
-_MOST_ELEMENTS = 2**20  # Each costs some hundred bytes beside its values.
+_MAX_ELEMENTS = 2**20  # Each costs some hundred bytes beside its values.
 _SEQUENCES, _IMAGES = 10_000, 1_000
 
 
 def default_buffer(spec: object) -> int:
     weight = base.element_bytes(spec)
     if weight is not None:
-        return min(max(_BUFFER_BYTES // max(weight, 1), 2), _MOST_ELEMENTS)
+        return min(max(_BUFFER_BYTES // max(weight, 1), 2), _MAX_ELEMENTS)
     leaves = tf.nest.flatten(spec)
     if any(leaf.shape.rank is None or leaf.shape.rank > 2 for leaf in leaves):
         return _IMAGES
@@ -45,11 +45,11 @@ def shuffled(ds: tf.data.Dataset, buffer_size: int, seed: int | None) -> tf.data
         )
         return tf.data.experimental.from_variant(variant, ds.element_spec)
 
-    result = flat_map_directly(PassRoot(seed).dataset(), of_pass)
+    result = flat_map_directly(EpochVariable(seed).dataset(), of_pass)
     for note in (
         annotations.Captured(ds),
         annotations.Shuffling(buffer_size, wanted_size),
         annotations.RandomStep(),
     ):
-        lineage.leave_note(result, note)
+        lineage.annotate(result, note)
     return result

@@ -1,4 +1,4 @@
-"""What a loader or a step can tell about its dataset, through `lineage.leave_note`."""
+"""What a loader or a step can tell about its dataset, through `lineage.annotate`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -118,7 +118,7 @@ class ByPosition:
 
 
 @dataclass(frozen=True)
-class Evened:
+class EqualBatches:
     """`source`, cut or filled up so that all shards have the same number of batches."""
 
     source: Any

@@ -11,7 +11,12 @@ from crossfeed.loaders.core.order import Order, PassKey, SampleIds
 from crossfeed.loaders.core.reader import Leaf, SampleReader
 from crossfeed.loaders.core.remainder import resumed_ids
 from crossfeed.loaders.tfdata import annotations, lineage, transport
-from crossfeed.loaders.tfdata.epoch_variable import KEY_SIZE, Entry, PassRoot, plain_function
+from crossfeed.loaders.tfdata.epoch_variable import (
+    KEY_SIZE,
+    EpochVariable,
+    PassStart,
+    plain_function,
+)
 from crossfeed.loaders.tfdata.length import with_length, with_length_unchecked
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import map_directly
@@ -62,7 +67,7 @@ def dataset_from_reader(
         ]
         return tree.unflatten(rows) if regular else tuple(rows)
 
-    root = PassRoot(order.seed, random=bool(order.shuffle or renumber))
+    root = EpochVariable(order.seed, random=bool(order.shuffle or renumber))
     with tf.device("CPU:0"):
         dataset = _ids(reader, order, root, repeats, renumber).rebatch(group, whole_groups)
         # Reads block, and must not occupy the threads that run a model's operations.
@@ -81,7 +86,7 @@ def dataset_from_reader(
         tiny = order.drop_remainder and order.shard_size(reader.size) < (order.batch_size or 1)
         if not (reader.may_skip or (tiny and repeats > 1)):
             extent = annotations.Extent(order, reader.size, repeats)
-            lineage.leave_note(dataset, annotations.RandomAccess(root, extent))
+            lineage.annotate(dataset, annotations.RandomAccess(root, extent))
         return with_known_facts(dataset, order, reader.size, repeats, exact=not reader.may_skip)
 
 
@@ -94,7 +99,7 @@ def _group_size(order: Order, sample_bytes: int) -> int:
 
 
 def _ids(
-    reader: SampleReader, order: Order, root: PassRoot, repeats: int, renumber: Renumber | None
+    reader: SampleReader, order: Order, root: EpochVariable, repeats: int, renumber: Renumber | None
 ) -> tf.data.Dataset:
     """One vector of sample numbers for each repeat."""
     blocks = functools.cache(reader.blocks) if order.shuffle == "blocks" else lambda: None
@@ -103,8 +108,10 @@ def _ids(
 
     def shard_ids(element: SampleIds) -> SampleIds:
         numbers = element.tolist()
-        key, entry = PassKey(*numbers[:KEY_SIZE]), Entry(*numbers[KEY_SIZE:])
-        ids = resumed_ids(order, reader.size, key, blocks(), starts[entry.ticket], entry.restarts)
+        key, entry = PassKey(*numbers[:KEY_SIZE]), PassStart(*numbers[KEY_SIZE:])
+        ids = resumed_ids(
+            order, reader.size, key, blocks(), starts[entry.start_index], entry.restarts
+        )
         return renumber(ids, key) if renumber else ids
 
     def ids_of_pass(key: tf.Tensor) -> tf.Tensor:
@@ -112,7 +119,7 @@ def _ids(
         ids.set_shape([None])
         return ids
 
-    keys = root.dataset(with_entry=True)
+    keys = root.dataset(with_start=True)
     if repeats != 1 and order.shard_size(reader.size):
         keys = keys.repeat(repeats)
     return map_directly(keys, ids_of_pass)
@@ -147,7 +154,7 @@ def with_known_facts(
     elif exact:
         samples = count * max(repeats, 0)
         seeks = any(
-            lineage.note_on(n, annotations.RandomAccess) for n in lineage.ancestors(dataset)
+            lineage.annotation(n, annotations.RandomAccess) for n in lineage.ancestors(dataset)
         )
         stated = with_length_unchecked if seeks else with_length
         dataset = stated(dataset, order.count_batches(samples))
@@ -162,9 +169,9 @@ def with_known_facts(
     dataset = dataset.with_options(options)
     if order.num_shards > 1:
         dataset = sharded_once(dataset)
-    lineage.leave_note(dataset, annotations.FreshBuffers())
-    lineage.leave_note(dataset, annotations.Extent(order, total if exact else None, repeats))
-    return lineage.leave_note(dataset, annotations.Batching(order.batch_size, samples))
+    lineage.annotate(dataset, annotations.FreshBuffers())
+    lineage.annotate(dataset, annotations.Extent(order, total if exact else None, repeats))
+    return lineage.annotate(dataset, annotations.Batching(order.batch_size, samples))
 
 
 def sharded_once(dataset: tf.data.Dataset) -> tf.data.Dataset:

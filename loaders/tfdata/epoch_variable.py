@@ -23,23 +23,23 @@ from crossfeed.loaders.tfdata.stateless_random import fold_in
 plain_function = tf.autograph.experimental.do_not_convert
 
 
-class Entry(NamedTuple):
-    """What follows the `PassKey` in an element of `PassRoot.dataset(with_entry=True)`."""
+class PassStart(NamedTuple):
+    """What follows the `PassKey` in an element of `EpochVariable.dataset(with_entry=True)`."""
 
     restarts: Any
     """How many times this iterator has repeated the root. A `Start` applies while it is 0."""
     position: Any
     samples_left: Any
-    ticket: Any
-    """The place of the whole `Start` in `PassRoot.starts`."""
+    start_index: Any
+    """The place of the whole `Start` in `EpochVariable.starts`."""
 
 
 KEY_SIZE = 4
-FRESH_ENTRY = Entry(0, 0, -1, 0)
+FRESH_START = PassStart(0, 0, -1, 0)
 
 
 @dataclass(eq=False)
-class Pin:
+class EpochBinding:
     """The deal and epoch that one pass wants from a root, and who has taken them."""
 
     deal: int
@@ -51,7 +51,7 @@ class Pin:
     """In place of the one that the root drew."""
     start: Start = field(default_factory=Start)
     claims: int = 0
-    rivals: set["Pin"] = field(default_factory=set, repr=False)
+    conflicts: set["EpochBinding"] = field(default_factory=set, repr=False)
     """Other epochs that were pinned while this pass or theirs had yet to reach the root."""
 
     @property
@@ -66,11 +66,11 @@ class Pin:
     def was_mixed_up(self) -> bool:
         """Whether a rival has taken this pin, or this pass a rival's."""
         if self.unclaimed:
-            return any(rival.claims > rival.branches for rival in self.rivals)
-        return bool(self.rivals) and self.claims > self.branches
+            return any(conflict.claims > conflict.branches for conflict in self.conflicts)
+        return bool(self.conflicts) and self.claims > self.branches
 
 
-class PassRoot:
+class EpochVariable:
     """The epoch counter behind one shuffled dataset or random step."""
 
     def __init__(self, seed: int | None, *, random: bool = True) -> None:
@@ -81,50 +81,50 @@ class PassRoot:
         self.starts = [Start()]
         self.lock = threading.RLock()
         """Held from pinning until the pass has its element."""
-        self.pinned_for: Pin | None = None
-        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+        self.bound_for: EpochBinding | None = None
+        self._bindings: weakref.WeakSet[EpochBinding] = weakref.WeakSet()
         self._counted = 0
         with tf.init_scope(), tf.device("CPU:0"):
-            self._pin = unshared_variable([1, self.seed, 0, 0, 0, *FRESH_ENTRY])
+            self._bound = unshared_variable([1, self.seed, 0, 0, 0, *FRESH_START])
             self._claims = unshared_variable(0)
 
-    def dataset(self, with_entry: bool = False) -> tf.data.Dataset:
-        """One int64 vector per pass, laid out as `PassKey`, and then as `Entry` if asked."""
+    def dataset(self, with_start: bool = False) -> tf.data.Dataset:
+        """One int64 vector per pass, laid out as `PassKey`, and then as `PassStart` if asked."""
         options = tf.data.Options()
         # Any graph rewrite gives each branch of a `zip` a table of its own (see `_key`).
         options.experimental_optimization.noop_elimination = True
         keys = map_directly(
             tf.data.Dataset.range(1),
-            lambda _: self._key() if with_entry else self._key()[:KEY_SIZE],
+            lambda _: self._key() if with_start else self._key()[:KEY_SIZE],
         )
-        return lineage.leave_note(keys.with_options(options), self)
+        return lineage.annotate(keys.with_options(options), self)
 
-    def pin(self, pin: Pin) -> None:
+    def bind(self, binding: EpochBinding) -> None:
         """Give this epoch to the next `branches` readers; later ones count on from it."""
         self.count_claims()
-        readers = pin.branches
-        for other in self._pins:
-            if other is pin or not other.unclaimed:
+        readers = binding.branches
+        for other in self._bindings:
+            if other is binding or not other.unclaimed:
                 continue
-            if other.wish == pin.wish:
+            if other.wish == binding.wish:
                 readers += other.unclaimed
             else:
-                other.rivals.add(pin)
-                pin.rivals.add(other)
-        self._pins.add(pin)
-        seed, start = self.seed if pin.seed is None else pin.seed, pin.start
+                other.conflicts.add(binding)
+                binding.conflicts.add(other)
+        self._bindings.add(binding)
+        seed, start = self.seed if binding.seed is None else binding.seed, binding.start
         if start not in self.starts:
             self.starts.append(start)
-        entry = Entry(0, start.position, start.samples_left, self.starts.index(start))
-        self._pin.assign([readers, seed, pin.deal, pin.epoch, start.repeat, *entry])
+        entry = PassStart(0, start.position, start.samples_left, self.starts.index(start))
+        self._bound.assign([readers, seed, binding.deal, binding.epoch, start.repeat, *entry])
         self._claims.assign(0)
-        self.pinned_for, self._counted = pin, 0
+        self.bound_for, self._counted = binding, 0
 
     def count_claims(self) -> None:
         """Bring the current pin's `claims` up to date."""
-        if self.pinned_for is not None:
+        if self.bound_for is not None:
             claims = int(self._claims.numpy())
-            self.pinned_for.claims += claims - self._counted
+            self.bound_for.claims += claims - self._counted
             self._counted = claims
 
     def _key(self) -> tf.Tensor:
@@ -135,7 +135,7 @@ class PassRoot:
         `repeat`. Live iterators therefore never disturb each other.
         """
         table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64)
-        one_more = tf.constant([0, 0, 0, 1, *Entry(1, 0, 0, 0)], tf.int64)
+        one_more = tf.constant([0, 0, 0, 1, *PassStart(1, 0, 0, 0)], tf.int64)
         slots = tf.constant([*range(one_more.shape[0])], tf.int64)
         last = tf.raw_ops.LookupTableFindV2(
             table_handle=table, keys=slots, default_value=tf.constant(-1, tf.int64)
@@ -146,28 +146,28 @@ class PassRoot:
             return tf.ensure_shape(key, one_more.shape)
 
     def _claim(self) -> tf.Tensor:
-        branches, *pinned = tf.unstack(self._pin.read_value())
+        branches, *pinned = tf.unstack(self._bound.read_value())
         seed, deal, epoch = pinned[:3]
         earlier = tf.raw_ops.ResourceCountUpTo(
             resource=self._claims.handle, limit=2**62, T=tf.int64
         )
         later = [seed, deal, epoch + earlier - branches + 1]
-        fresh = tf.concat([later, tf.constant([0, *FRESH_ENTRY], tf.int64)], 0)
+        fresh = tf.concat([later, tf.constant([0, *FRESH_START], tf.int64)], 0)
         return tf.where(earlier < branches, tf.stack(pinned), fresh)
 
 
-def entry_of(element: tf.Tensor) -> Entry:
-    """The `Entry` in a root's element, or a fresh one once the root has been repeated."""
+def start_of(element: tf.Tensor) -> PassStart:
+    """The `PassStart` in a root's element, or a fresh one once the root has been repeated."""
     entry = element[KEY_SIZE:]
-    fresh = tf.constant(FRESH_ENTRY, tf.int64)
-    return Entry(*tf.unstack(tf.where(entry[0] == 0, entry, fresh)))
+    fresh = tf.constant(FRESH_START, tf.int64)
+    return PassStart(*tf.unstack(tf.where(entry[0] == 0, entry, fresh)))
 
 
-def endless_by_position(root: PassRoot, of_pass: Any) -> tf.data.Dataset:
+def endless_by_position(root: EpochVariable, of_pass: Any) -> tf.data.Dataset:
     """The dataset that `of_pass(element)` makes, which must begin at the entry's position."""
-    values = flat_map_directly(root.dataset(with_entry=True), of_pass)
+    values = flat_map_directly(root.dataset(with_start=True), of_pass)
     values = values.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    return lineage.leave_note(values, annotations.ByPosition(root))
+    return lineage.annotate(values, annotations.ByPosition(root))
 
 
 def unshared_variable(value: Any) -> tf.Variable:
@@ -189,7 +189,7 @@ def unshared_variable(value: Any) -> tf.Variable:
 
 def all_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """`lineage.inputs`, and the one that a step has captured in a function."""
-    captured = lineage.note_on(dataset, annotations.Captured)
+    captured = lineage.annotation(dataset, annotations.Captured)
     return lineage.inputs(dataset) + ([captured.source] if captured else [])
 
 
@@ -202,9 +202,9 @@ def upstream(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
         pending.extend(all_inputs(node))
 
 
-def find_roots(dataset: tf.data.Dataset) -> dict[PassRoot, int]:
+def find_epoch_variables(dataset: tf.data.Dataset) -> dict[EpochVariable, int]:
     """Each root of a pipeline, with the number of branches that read it."""
-    roots = (lineage.note_on(node, PassRoot) for node in upstream(dataset))
+    roots = (lineage.annotation(node, EpochVariable) for node in upstream(dataset))
     return collections.Counter(root for root in roots if root is not None)
 
 
@@ -219,10 +219,10 @@ def with_random_keys(
 
     def keys_of_pass(pass_key: tf.Tensor) -> tf.data.Dataset:
         key = key_of_pass(pass_key, stream)
-        positions = tf.data.Dataset.range(entry_of(pass_key).position, 2**62)
+        positions = tf.data.Dataset.range(start_of(pass_key).position, 2**62)
         return map_directly(positions, lambda position: fold_in(key, position))
 
-    return tf.data.Dataset.zip(dataset, endless_by_position(PassRoot(seed), keys_of_pass))
+    return tf.data.Dataset.zip(dataset, endless_by_position(EpochVariable(seed), keys_of_pass))
 
 
 def with_draw_numbers(
@@ -237,9 +237,9 @@ def with_draw_numbers(
     def numbers_of_pass(pass_key: tf.Tensor) -> tf.data.Dataset:
         # The first half of a folded key depends on all numbers but the last.
         start = key_of_pass(pass_key, (*stream, 0))[0] % 2**62
-        return tf.data.Dataset.range(start + entry_of(pass_key).position, 2**63 - 1)
+        return tf.data.Dataset.range(start + start_of(pass_key).position, 2**63 - 1)
 
-    return tf.data.Dataset.zip(dataset, endless_by_position(PassRoot(seed), numbers_of_pass))
+    return tf.data.Dataset.zip(dataset, endless_by_position(EpochVariable(seed), numbers_of_pass))
 
 
 def key_of_pass(pass_key: tf.Tensor, stream: tuple[int, ...]) -> tf.Tensor:

@@ -10,13 +10,13 @@ import threading
 import traceback
 
 _KEPT = 1024  # Errors of prefetched batches that nobody asks for must not pile up.
-# Neither text from a file nor an error from another process can pass for a ticket.
+# Neither text from a file nor an error from another process can pass for an error id.
 _MARK = f"crossfeed error {secrets.token_hex(4)}"
-_TICKET = re.compile(rf"\[{_MARK}-(\d+)\]")
+_ERROR_ID = re.compile(rf"\[{_MARK}-(\d+)\]")
 _TRACEBACK = re.compile(r"\n+Traceback \(most recent call last\)")
 _NAME = re.compile(r"\b(_?[A-Z]\w*): ")
 
-_tickets = itertools.count()
+_error_ids = itertools.count()
 _held: collections.OrderedDict[int, BaseException] = collections.OrderedDict()
 _lock = threading.Lock()
 
@@ -31,12 +31,12 @@ def hold(error: Exception) -> RelayedError:
         if held is not None:  # The frames' variables would keep whole batches alive.
             traceback.clear_frames(held.__traceback__)
     with _lock:
-        ticket = next(_tickets)
-        _held[ticket] = error
+        error_id = next(_error_ids)
+        _held[error_id] = error
         if len(_held) > _KEPT:
             _held.popitem(last=False)
-    # The ticket comes first, as TensorFlow cuts long messages. It takes only valid UTF-8.
-    text = f"[{_MARK}-{ticket}] {type(error).__name__}: {error}"
+    # The error id comes first, as TensorFlow cuts long messages. It takes only valid UTF-8.
+    text = f"[{_MARK}-{error_id}] {type(error).__name__}: {error}"
     return RelayedError(text.encode(errors="backslashreplace").decode())
 
 
@@ -44,9 +44,9 @@ def original(error: Exception) -> BaseException:
     """The Python exception behind a TensorFlow error, or that error itself if there is none."""
     found: BaseException = error
     text = str(error)
-    if ticket := _TICKET.search(text):
+    if error_id := _ERROR_ID.search(text):
         with _lock:
-            found = _held.pop(int(ticket[1]), error)
+            found = _held.pop(int(error_id[1]), error)
     elif quoted := _TRACEBACK.search(text):
         found = _rebuilt(text[: quoted.start()], text[quoted.end() :], error)
     if isinstance(found, StopIteration):  # Raised again, it would pass for the end of the data.

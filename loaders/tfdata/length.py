@@ -24,7 +24,7 @@ def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
         ending = map_directly(pairs, lambda pair: pair[0])
     else:  # Synchronous, or the optimiser would hand each element to another thread.
         ending = pairs.map(plain_function(lambda element, _: element), synchronous=True)
-    return lineage.leave_note(ending, annotations.StatedLength(dataset))
+    return lineage.annotate(ending, annotations.StatedLength(dataset))
 
 
 def with_length_unchecked(ds: tf.data.Dataset, length: int) -> tf.data.Dataset:
@@ -37,8 +37,8 @@ def with_length_unchecked(ds: tf.data.Dataset, length: int) -> tf.data.Dataset:
         return ds
     nothing = tf.data.Dataset.range(0).unique()  # Which hides the length, and needs no tracing.
     filler = posing_as(ds.element_spec, nothing).repeat()
-    taken = ds.concatenate(lineage.leave_note(filler, annotations.FreshBuffers())).take(length)
-    return lineage.leave_note(taken, annotations.StatedLength(ds, checked=False))
+    taken = ds.concatenate(lineage.annotate(filler, annotations.FreshBuffers())).take(length)
+    return lineage.annotate(taken, annotations.StatedLength(ds, checked=False))
 
 
 def posing_as(spec: Any, numbers: tf.data.Dataset) -> tf.data.Dataset:

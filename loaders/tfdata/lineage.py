@@ -12,7 +12,9 @@ import tensorflow as tf
 
 Note = TypeVar("Note")
 
-_notes: "weakref.WeakKeyDictionary[tf.data.Dataset, list[object]]" = weakref.WeakKeyDictionary()
+_annotations: "weakref.WeakKeyDictionary[tf.data.Dataset, list[object]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Wrapper(tf.data.Dataset):
@@ -117,11 +119,11 @@ def tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     return [tensor for tensor in dense if tensor.dtype not in (tf.variant, tf.resource)]
 
 
-def leave_note(dataset: tf.data.Dataset, note: object) -> tf.data.Dataset:
+def annotate(dataset: tf.data.Dataset, note: object) -> tf.data.Dataset:
     """Attach a fact to a dataset for as long as it lives. The note must not refer to it."""
-    _notes.setdefault(dataset, []).append(note)
+    _annotations.setdefault(dataset, []).append(note)
     return dataset
 
 
-def note_on(dataset: tf.data.Dataset, kind: type[Note]) -> Note | None:
-    return next((note for note in _notes.get(dataset, ()) if isinstance(note, kind)), None)
+def annotation(dataset: tf.data.Dataset, kind: type[Note]) -> Note | None:
+    return next((note for note in _annotations.get(dataset, ()) if isinstance(note, kind)), None)

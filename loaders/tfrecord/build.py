@@ -96,7 +96,7 @@ def build_dataset(
         dataset = with_known_facts(dataset, order, total, repeats, exact=exact)
     if reading.skip_damaged:
         reason = "skips damaged records, which needs Python. Pass skip_damaged=False"
-        lineage.leave_note(dataset, annotations.Indivisible(reason))
+        lineage.annotate(dataset, annotations.Indivisible(reason))
     elif repeats == 1:
         parts = RecordParts(
             files=index.files if index else files,
@@ -104,9 +104,9 @@ def build_dataset(
             order=order,
             shuffle_buffer=reading.shuffle_buffer,
         )
-        lineage.leave_note(dataset, parts.note(lambda records: parsed(batched(records, order))))
+        lineage.annotate(dataset, parts.note(lambda records: parsed(batched(records, order))))
     settings = "tfrecord", described(requests), reading.effects_on(order), repeats
-    return lineage.leave_note(dataset, annotations.SourceIdentity(sources, order, settings))
+    return lineage.annotate(dataset, annotations.SourceIdentity(sources, order, settings))
 
 
 def _records(

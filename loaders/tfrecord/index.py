@@ -16,7 +16,7 @@ from crossfeed.loaders.tfrecord.framing import Damage, Record, refuse, split_rec
 from crossfeed.loaders.tfrecord.parsing.survey import Survey
 from crossfeed.loaders.tfrecord.scan import Losses, Scan, scan_file
 
-_MOST_DAMAGE_SHOWN = 100
+_MAX_DAMAGE_SHOWN = 100
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def warn_of(losses: Sequence[Losses]) -> None:
         lost = [_counted(records, "damaged record")] if records else []
         if file_ends:
             lost.append(f"the unreadable rest of {_counted(file_ends, 'file')}")
-        details = listing(examples, "\n  ", _MOST_DAMAGE_SHOWN)
+        details = listing(examples, "\n  ", _MAX_DAMAGE_SHOWN)
         warnings.warn(f"Skipped {' and '.join(lost)}:\n  {details}", DataWarning, stacklevel=2)
 
 

@@ -15,7 +15,7 @@ from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.tfrecord.compression import compression_of, content
 from crossfeed.loaders.tfrecord.framing import BrokenStreamError, starts_with_frame
 
-MOST_SHARDS = 99_999
+MAX_SHARDS = 99_999
 
 _SHARD = re.compile(r"(.*-)([0-9]{1,9})(-of-([0-9]{1,9})(?:\.[^/]*)?)", re.DOTALL)
 _SHARD_SET = re.compile(r"(.*)@([0-9]{1,5})(\.[^/@]*)?", re.DOTALL)
@@ -154,7 +154,7 @@ def _check_sets(files: Sequence[SourceFile], searched: set[str]) -> None:
         first = int(count in numbers or os.path.exists(f"{stem}{count:0{width}d}{ending}"))
         others = (n for n in range(first, first + count) if n not in numbers)
         names = (f"{stem}{number:0{width}d}{ending}" for number in others)
-        missing = list(itertools.islice((n for n in names if not os.path.exists(n)), MOST_SHARDS))
+        missing = list(itertools.islice((n for n in names if not os.path.exists(n)), MAX_SHARDS))
         if not missing:
             continue
         is_local = os.path.isabs(stem)  # Behind a URL, a shard may exist though it was not chosen.

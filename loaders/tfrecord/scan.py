@@ -12,7 +12,7 @@ from crossfeed.loaders.tfrecord.compression import Compression, compression_of, 
 from crossfeed.loaders.tfrecord.framing import FRAME_BYTES, Damage, split_records
 from crossfeed.loaders.tfrecord.parsing.survey import Survey
 
-_MOST_DAMAGE_KEPT = 10
+_MAX_DAMAGE_KEPT = 10
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Losses:
     def add(self, damage: Damage) -> None:
         self.file_ends += damage.ends_file
         self.records += not damage.ends_file
-        if damage.ends_file or len(self.examples) < _MOST_DAMAGE_KEPT:
+        if damage.ends_file or len(self.examples) < _MAX_DAMAGE_KEPT:
             self.examples.append(damage)
 
 

@@ -26,7 +26,7 @@ NUMBERS: dict[str, np.dtype[Any]] = {
 }
 NATIVE_KINDS = {"string": BYTES, "float32": FLOATS, "int64": INTEGERS}
 NATIVE_DTYPES = {kind: dtype for dtype, kind in NATIVE_KINDS.items()}
-MOST_AXES = 64
+MAX_AXES = 64
 
 
 class ArrayType(NamedTuple):
@@ -78,5 +78,5 @@ def read_description(text: str, place: Place) -> dict[str, ArrayType]:
 
 
 def _is_known(each: ArrayType) -> bool:
-    has_rank = isinstance(each.rank, int) and 0 <= each.rank <= MOST_AXES
+    has_rank = isinstance(each.rank, int) and 0 <= each.rank <= MAX_AXES
     return has_rank and (each.dtype == "string" or each.dtype in NUMBERS)

@@ -28,8 +28,8 @@ def names(folder):
 
 
 def test_there_and_back(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_tfrecord, "_MOST_SAMPLES_READ", 2)
-    monkeypatch.setattr("crossfeed.cli.to_hdf5._MOST_RECORDS_AT_ONCE", 2)
+    monkeypatch.setattr(to_tfrecord, "_MAX_SAMPLES_READ", 2)
+    monkeypatch.setattr("crossfeed.cli.to_hdf5._MAX_RECORDS_AT_ONCE", 2)
     datasets = {
         "a/images": counting(5, 3, 2, dtype="uint8"),
         "big": counting(5, dtype="uint64", start=2**60),

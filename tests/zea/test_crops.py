@@ -47,7 +47,7 @@ def test_they_equal_the_centres_of_whole_frames(tmp_path, monkeypatch, case, cut
     options |= {"image_range": (-(2**15), 2**15), "normalization_range": (-1, 1)}
 
     def loaded(least_frame_bytes, **more):
-        monkeypatch.setattr(image_stages, "_LEAST_FRAME_BYTES_TO_CROP", least_frame_bytes)
+        monkeypatch.setattr(image_stages, "_MIN_FRAME_BYTES_TO_CROP", least_frame_bytes)
         loader = cf.make_dataloader(tmp_path, **options | more)
         return (len(loader), loader.element_spec), batches(loader)
 
@@ -72,7 +72,7 @@ def test_random_ones_cut_one_place_from_all_frames_of_a_sample(
     write_h5(path, {"data/image": values}, **storage(len(shape)))
     clips = {"n_frames": 2, "overlapping_blocks": True, "resize_axes": (0, 1)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(image_stages, "_LEAST_FRAME_BYTES_TO_CROP", 0)
+        patch.setattr(image_stages, "_MIN_FRAME_BYTES_TO_CROP", 0)
         patch.setattr(crops, "CALL_BYTES", call_bytes)
         samples = joined(anywhere(path, image_size=size, **clips))
     assert len(samples) == 4

@@ -8,15 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.geometry import Box, Geometry
+from crossfeed.loaders.arrays.geometry import Geometry, Hyperslab
 from crossfeed.loaders.arrays.storage import contiguous
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.contiguous import Runs
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.storage.tile_cache import TileCache
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.io_pool import Waiters
-from crossfeed.loaders.hdf5.h5py_fallback import Handles, LibraryBoxes, LinkedBoxes
+from crossfeed.loaders.files.io_pool import IOPool
+from crossfeed.loaders.hdf5.h5py_fallback import H5pyHyperslabs, Handles, LinkedHyperslabs
 
 _TILES_IN_CACHE = 2  # A tile is cached only if at least this many fit.
 _UNCHUNKED_TILE_BYTES = 16 * 2**20
@@ -33,12 +33,12 @@ class Resources:
 
     tiles: TileCache
     handles: Handles
-    waiters: Waiters
+    io_pool: IOPool
     keep_samples: bool = False
     """Cache every cell, not only those that are decoded together with others."""
 
 
-def tile_extents(stored: Stored, geometry: Geometry) -> tuple[int, ...]:
+def tile_extents(stored: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
     """How many cells, along each varying axis, are best decoded together."""
     if stored.chunks is not None:
         return tuple(min(stored.chunks[axis], stored.shape[axis]) for axis in geometry.varying)
@@ -54,14 +54,18 @@ def tile_extents(stored: Stored, geometry: Geometry) -> tuple[int, ...]:
 
 
 def open_cells(
-    stored: Stored, geometry: Geometry, source: SourceFile, resources: Resources, reused: bool
+    stored: DatasetLayout,
+    geometry: Geometry,
+    source: SourceFile,
+    resources: Resources,
+    reused: bool,
 ) -> Cells:
     """`reused` says that several samples of one pass hold the same cell."""
     if stored.access == "linked":
-        return _BoxedCells(geometry, LinkedBoxes(stored, source).read_boxes)
+        return _HyperslabCells(geometry, LinkedHyperslabs(stored, source).read_boxes)
 
     extents = tile_extents(stored, geometry)
-    read_box = LibraryBoxes(stored, source, resources.handles).read_box
+    read_box = H5pyHyperslabs(stored, source, resources.handles).read_box
     cells: Cells | None = None
     if stored.access == "chunked":
         read_box = Chunks(stored, source).read_box
@@ -72,7 +76,7 @@ def open_cells(
         elif plan := contiguous.plan_reads(stored, geometry):
             cells = contiguous.ScatteredCells(stored, geometry, source, plan)
 
-    def read_boxes(requests: list[tuple[Box, NDArray[Any]]]) -> None:
+    def read_boxes(requests: list[tuple[Hyperslab, NDArray[Any]]]) -> None:
         for request in requests:
             read_box(*request)
 
@@ -82,7 +86,7 @@ def open_cells(
     # Variable-length values have no size that the budget could count.
     countable = not stored.dtype.hasobject or resources.keep_samples
     if not ((shared or reused or resources.keep_samples) and fits and countable):
-        return cells or _BoxedCells(geometry, read_boxes)
+        return cells or _HyperslabCells(geometry, read_boxes)
 
     def decode(tile: int) -> NDArray[Any]:
         grid = [-(-count // extent) for count, extent in zip(geometry.counts, extents, strict=True)]
@@ -108,11 +112,11 @@ def _each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
             yield cell + step, row + step
 
 
-class _BoxedCells:
+class _HyperslabCells:
     """Each run of cells is read as a box of its own."""
 
     def __init__(
-        self, geometry: Geometry, read_boxes: Callable[[list[tuple[Box, NDArray[Any]]]], None]
+        self, geometry: Geometry, read_boxes: Callable[[list[tuple[Hyperslab, NDArray[Any]]]], None]
     ) -> None:
         self._geometry, self._read_boxes = geometry, read_boxes
 

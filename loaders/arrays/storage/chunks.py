@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError
-from crossfeed.loaders.arrays.geometry import Box, Indices
+from crossfeed.loaders.arrays.geometry import Hyperslab, Indices
 from crossfeed.loaders.arrays.storage import codecs
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 
 _READ_BYTES = 2 * 2**20  # Stored chunks held at once by one thread.
@@ -22,7 +22,7 @@ Piece = tuple[int, Any, slice]
 
 
 class Chunks:
-    def __init__(self, stored: Stored, source: SourceFile) -> None:
+    def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
         if stored.chunks is None or stored.table is None:
             raise ValueError(f"{stored.name!r} has no chunk table")
         self._stored, self._source = stored, source
@@ -30,11 +30,11 @@ class Chunks:
         self._grid = [-(-a // b) for a, b in zip(stored.shape, stored.chunks, strict=True)]
         self._bytes = math.prod(stored.chunks) * stored.dtype.itemsize
 
-    def read_box(self, box: Box, out: NDArray[Any]) -> None:
+    def read_box(self, box: Hyperslab, out: NDArray[Any]) -> None:
         if not self._read_small_box(box, out):
             self._read_chunk_by_chunk(box, out)
 
-    def _read_small_box(self, box: Box, out: NDArray[Any]) -> bool:
+    def _read_small_box(self, box: Hyperslab, out: NDArray[Any]) -> bool:
         """Decode all its chunks, and then copy once: each copy would hand the GIL over."""
         places, counts, window = [0], [], []
         for run, size, across in zip(box, self._shape, self._grid, strict=True):
@@ -58,7 +58,7 @@ class Chunks:
             out[...] = in_order.reshape(covered)[tuple(window)]
         return True
 
-    def _read_chunk_by_chunk(self, box: Box, out: NDArray[Any]) -> None:
+    def _read_chunk_by_chunk(self, box: Hyperslab, out: NDArray[Any]) -> None:
         chunk = np.empty(self._shape, self._stored.dtype)
         view = byte_view(chunk)
         axes = [_pieces(indices, size) for indices, size in zip(box, self._shape, strict=True)]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.geometry import Geometry, pick, span
 from crossfeed.loaders.arrays.storage.chunks import byte_view
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 
 Runs = Sequence[tuple[int, int, int]]
@@ -19,7 +19,7 @@ Runs = Sequence[tuple[int, int, int]]
 
 CALL_BYTES = 8 * 1024  # One read call costs about as much as copying this.
 _SMALL_BYTES = 64 * 1024
-_MOST_WASTE = 4
+_MAX_WASTE = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ReadPlan:
     cost: int
 
 
-def plan_reads(stored: Stored, geometry: Geometry) -> ReadPlan | None:
+def plan_reads(stored: DatasetLayout, geometry: Geometry) -> ReadPlan | None:
     """The cheapest plan, or None if a cell is scattered too thinly to be read on its own."""
     box = geometry.box([range(1)] * len(geometry.varying))
     strides = _strides(stored)
@@ -42,10 +42,10 @@ def plan_reads(stored: Stored, geometry: Geometry) -> ReadPlan | None:
     wanted = geometry.cell_size * stored.dtype.itemsize
     # With the frames on the first axis, no cell's bytes are of use to another cell.
     alone = geometry.varying == tuple(range(len(geometry.varying)))
-    return best if alone or best.cost <= _MOST_WASTE * wanted + _SMALL_BYTES else None
+    return best if alone or best.cost <= _MAX_WASTE * wanted + _SMALL_BYTES else None
 
 
-def is_one_block(stored: Stored, geometry: Geometry) -> bool:
+def is_one_block(stored: DatasetLayout, geometry: Geometry) -> bool:
     """Whether the file holds the cells just as a batch does, one after another."""
     in_order = geometry.varying + geometry.fixed == tuple(range(len(stored.shape)))
     sizes = stored.shape[len(geometry.varying) :]
@@ -58,7 +58,7 @@ def is_one_block(stored: Stored, geometry: Geometry) -> bool:
 class BlockCells:
     """The fast case: each run of cells is one read, straight into the output."""
 
-    def __init__(self, stored: Stored, geometry: Geometry, source: SourceFile) -> None:
+    def __init__(self, stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> None:
         self._start, self._source = stored.offset, source
         self._size = geometry.cell_size * stored.dtype.itemsize
 
@@ -73,7 +73,7 @@ class ScatteredCells:
     """Each cell is a few ranges, which are read into a scratch array and picked from there."""
 
     def __init__(
-        self, stored: Stored, geometry: Geometry, source: SourceFile, plan: ReadPlan
+        self, stored: DatasetLayout, geometry: Geometry, source: SourceFile, plan: ReadPlan
     ) -> None:
         self._stored, self._geometry, self._source = stored, geometry, source
         self._split = plan.split
@@ -108,6 +108,6 @@ class ScatteredCells:
         target[...] = pick(scratch, rest, origin)
 
 
-def _strides(stored: Stored) -> list[int]:
+def _strides(stored: DatasetLayout) -> list[int]:
     shape = stored.shape
     return [math.prod(shape[axis + 1 :]) * stored.dtype.itemsize for axis in range(len(shape))]

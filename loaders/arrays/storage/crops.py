@@ -11,8 +11,8 @@ from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.storage.cells import Cells
 from crossfeed.loaders.arrays.storage.chunks import Chunks, byte_view
 from crossfeed.loaders.arrays.storage.contiguous import CALL_BYTES, is_one_block
-from crossfeed.loaders.arrays.storage.fast_path import ContiguousExpress
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
 
@@ -28,7 +28,7 @@ class Crops(NamedTuple):
     """The top and the left for each sample."""
 
 
-def open_crops(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCrop | None:
+def open_crops(stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop | None:
     """None where reading whole cells is no worse, or the only way."""
     if not is_one_block(stored, geometry):
         return None
@@ -52,9 +52,9 @@ def crops_of_whole(cells: Cells, geometry: Geometry) -> ReadCrop:
 
 
 def read_bands(
-    express: ContiguousExpress,
+    fast_path: ContiguousFastPath,
     cell_shape: tuple[int, ...],
-    units: SampleIds,
+    segments: SampleIds,
     cells: SampleIds,
     corners: SampleIds,
     out: NDArray[Any],
@@ -71,14 +71,14 @@ def read_bands(
         some = slice(first, first + step)
         target = out[some].reshape(-1, rows, used)
         bands = np.empty((len(target), rows, row), out.dtype)
-        if not express.read_at(units[some], skips[some], bands):
+        if not fast_path.read_at(segments[some], skips[some], bands):
             return False
         windows = np.lib.stride_tricks.sliding_window_view(bands, used, axis=2)
         target[...] = windows[np.arange(len(target)), :, corners[some, 1] * channels]
     return True
 
 
-def _from_rows(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCrop:
+def _from_rows(stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:
     height, width, *rest = geometry.cell_shape
     pixel = math.prod(rest) * stored.dtype.itemsize
     row = width * pixel
@@ -97,7 +97,7 @@ def _from_rows(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCr
     return read
 
 
-def _from_chunks(stored: Stored, geometry: Geometry, source: SourceFile) -> ReadCrop:
+def _from_chunks(stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:
     chunks, leading = Chunks(stored, source), (None,) * len(geometry.varying)
 
     def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:

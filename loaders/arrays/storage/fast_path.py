@@ -18,7 +18,7 @@ from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.arrays.storage.chunks import byte_view
 from crossfeed.loaders.arrays.storage.contiguous import is_one_block
-from crossfeed.loaders.arrays.storage.layouts import Stored
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.kernel_reads import read_many
@@ -27,45 +27,45 @@ from crossfeed.loaders.files.local import LocalFile
 _READS_WORTH_ONE_CALL = 12
 # Each thread keeps the files of one call open, so together they may take a quarter of `ulimit -n`.
 _DESCRIPTORS_PER_HELD_FILE = 64
-_MOST_HELD_FILES = 16
+_MAX_HELD_FILES = 16
 
 
-def open_express(
-    datasets: Sequence[tuple[SourceFile, Stored, Geometry]], reused: bool
-) -> "ContiguousExpress | ChunkExpress | None":
+def open_fast_path(
+    datasets: Sequence[tuple[SourceFile, DatasetLayout, Geometry]], reused: bool
+) -> "ContiguousFastPath | ChunkFastPath | None":
     """`reused` says that several samples hold the same cell, so that decoded ones need caching."""
     files = [source for source, _, _ in datasets if isinstance(source, LocalFile)]
     layouts = {(s.access, s.chunks, id(geometry)): (s, geometry) for _, s, geometry in datasets}
     if len(files) < len(datasets) or not all(is_one_block(*each) for each in layouts.values()):
         return None
     if all(stored.access == "contiguous" for stored, _ in layouts.values()):
-        return ContiguousExpress(files, [stored.offset for _, stored, _ in datasets])
+        return ContiguousFastPath(files, [stored.offset for _, stored, _ in datasets])
     if not reused and all(_chunk_is_cell(*each) for each in layouts.values()):
-        return ChunkExpress(files, [stored for _, stored, _ in datasets])
+        return ChunkFastPath(files, [stored for _, stored, _ in datasets])
     return None
 
 
-def _chunk_is_cell(stored: Stored, geometry: Geometry) -> bool:
+def _chunk_is_cell(stored: DatasetLayout, geometry: Geometry) -> bool:
     leading = len(geometry.varying)
     return stored.access == "chunked" and stored.chunks == (1,) * leading + stored.shape[leading:]
 
 
-class ContiguousExpress:
+class ContiguousFastPath:
     def __init__(self, files: list[LocalFile], offsets: list[int]) -> None:
         numbers = {file: number for number, file in enumerate(dict.fromkeys(files))}
         self._files, self._offsets = list(numbers), np.array(offsets)
-        self._file_of = np.array([numbers[file] for file in files])  # One may hold many units.
+        self._file_of = np.array([numbers[file] for file in files])  # One may hold many segments.
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._files_at_once = min(max(allowed // _DESCRIPTORS_PER_HELD_FILE, 1), _MOST_HELD_FILES)
+        self._files_at_once = min(max(allowed // _DESCRIPTORS_PER_HELD_FILE, 1), _MAX_HELD_FILES)
 
-    def read(self, units: SampleIds, cells: SampleIds, out: NDArray[Any]) -> bool:
-        """Fill row `i` of `out` with cell `cells[i]` of unit `units[i]`, or return False."""
-        return self.read_at(units, cells * (out.nbytes // len(out)), out)
+    def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> bool:
+        """Fill row `i` of `out` with cell `cells[i]` of segment `segments[i]`, or return False."""
+        return self.read_at(segments, cells * (out.nbytes // len(out)), out)
 
-    def read_at(self, units: SampleIds, skips: SampleIds, out: NDArray[Any]) -> bool:
-        """As `read`, with what starts `skips[i]` bytes into the unit's dataset."""
+    def read_at(self, segments: SampleIds, skips: SampleIds, out: NDArray[Any]) -> bool:
+        """As `read`, with what starts `skips[i]` bytes into the segment's dataset."""
         view, size = byte_view(out), out.nbytes // len(out)
-        files, offsets = self._file_of[units], self._offsets[units] + skips
+        files, offsets = self._file_of[segments], self._offsets[segments] + skips
         starts = np.arange(0, out.nbytes + 1, size)
         joins = (offsets[1:] - offsets[:-1] == size) & (files[1:] == files[:-1])
         if joins.any():
@@ -105,20 +105,20 @@ class ContiguousExpress:
         return True
 
 
-class ChunkExpress:
-    def __init__(self, files: list[LocalFile], datasets: list[Stored]) -> None:
-        self._units: list[Any] = [
+class ChunkFastPath:
+    def __init__(self, files: list[LocalFile], datasets: list[DatasetLayout]) -> None:
+        self._segments: list[Any] = [
             (file, stored.table, stored.filters)
             for file, stored in zip(files, datasets, strict=True)
         ]
 
-    def read(self, units: SampleIds, cells: SampleIds, out: NDArray[Any]) -> bool:
-        """As `ContiguousExpress.read`. Each chunk is decoded straight into its row."""
+    def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> bool:
+        """As `ContiguousFastPath.read`. Each chunk is decoded straight into its row."""
         view, size, itemsize = byte_view(out), out.nbytes // len(out), out.itemsize
         starts, most = range(0, out.nbytes, size), codecs.most_stored_bytes(size)
         try:
-            for unit, cell, start in zip(units.tolist(), cells.tolist(), starts, strict=True):
-                file, table, codes = self._units[unit]
+            for segment, cell, start in zip(segments.tolist(), cells.tolist(), starts, strict=True):
+                file, table, codes = self._segments[segment]
                 offset, length, mask = table.item(cell)
                 if not 0 < length <= most:
                     return False

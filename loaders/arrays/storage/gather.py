@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from crossfeed.loaders.arrays.storage.cells import Cells, Resources, open_cells
 from crossfeed.loaders.arrays.storage.contiguous import Runs
 from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops, read_bands
-from crossfeed.loaders.arrays.storage.fast_path import ContiguousExpress, open_express
+from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath, open_fast_path
 from crossfeed.loaders.arrays.table import SampleTable
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.hdf5.conventions import Decoder
@@ -30,7 +30,7 @@ class Gatherer:
         self._field, self._lookup = table.fields[index]
         self._cells: dict[int, tuple[int, Cells]] = {}
         self._crops: dict[int, tuple[int, ReadCrop]] = {}
-        self._express: tuple[int, Any] = -1, None
+        self._fast_path: tuple[int, Any] = -1, None
         self._single_use, self._key = False, object()
 
     def for_single_use(self) -> "Gatherer":
@@ -40,102 +40,102 @@ class Gatherer:
         return other
 
     def cached(
-        self, unit: int, cell: int, make: Callable[[tuple[int, int]], NDArray[Any]]
+        self, segment: int, cell: int, make: Callable[[tuple[int, int]], NDArray[Any]]
     ) -> NDArray[Any]:
-        """`make((unit, cell))`, kept in the tile cache until the cell's file changes."""
-        key = self._key, self._table.units[unit].file.version, unit, cell
-        return self._resources.tiles.get(key, make, (unit, cell))
+        """`make((segment, cell))`, kept in the tile cache until the cell's file changes."""
+        key = self._key, self._table.segments[segment].file.version, segment, cell
+        return self._resources.tiles.get(key, make, (segment, cell))
 
-    def read(self, units: SampleIds, cells: SampleIds, out: NDArray[Any]) -> None:
-        """Fill row `i` of `out` with cell `cells[i]` of unit `units[i]`."""
-        express = self._current_express()
-        if express is None or not express.read(units, cells, out):
-            for unit, runs in _runs_by_unit(units, cells):
-                self._cells_of(unit).read(runs, out)
+    def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> None:
+        """Fill row `i` of `out` with cell `cells[i]` of segment `segments[i]`."""
+        fast_path = self._current_fast_path()
+        if fast_path is None or not fast_path.read(segments, cells, out):
+            for segment, runs in _runs_by_segment(segments, cells):
+                self._cells_of(segment).read(runs, out)
 
-    def read_runs(self, units: SampleIds, firsts: SampleIds, out: NDArray[Any]) -> bool:
+    def read_runs(self, segments: SampleIds, firsts: SampleIds, out: NDArray[Any]) -> bool:
         """Fill `out` with an equal run of cells from each of `firsts`. False: use `read`."""
-        express = self._current_express()
-        return isinstance(express, ContiguousExpress) and express.read_at(
-            units, firsts * (out.nbytes // len(out)), out.reshape(len(units), -1)
+        fast_path = self._current_fast_path()
+        return isinstance(fast_path, ContiguousFastPath) and fast_path.read_at(
+            segments, firsts * (out.nbytes // len(out)), out.reshape(len(segments), -1)
         )
 
     def read_crops(
-        self, units: SampleIds, cells: SampleIds, corners: SampleIds, out: NDArray[Any]
+        self, segments: SampleIds, cells: SampleIds, corners: SampleIds, out: NDArray[Any]
     ) -> None:
         """As `read`, with only the part of each cell that starts at `corners[i]` and fits a row."""
-        express = self._current_express()
-        shape = self._table.units[0].parts[self._index].geometry.cell_shape
-        if isinstance(express, ContiguousExpress) and read_bands(
-            express, shape, units, cells, corners, out
+        fast_path = self._current_fast_path()
+        shape = self._table.segments[0].parts[self._index].geometry.cell_shape
+        if isinstance(fast_path, ContiguousFastPath) and read_bands(
+            fast_path, shape, segments, cells, corners, out
         ):
             return
-        for unit, cell, corner, row in zip(
-            units.tolist(), cells.tolist(), corners.tolist(), out, strict=True
+        for segment, cell, corner, row in zip(
+            segments.tolist(), cells.tolist(), corners.tolist(), out, strict=True
         ):
-            self._current(self._crops, unit, self._open_crops)(cell, corner[0], corner[1], row)
+            self._current(self._crops, segment, self._open_crops)(cell, corner[0], corner[1], row)
 
     def _current(
         self, opened: dict[int, tuple[int, T]], number: int, open_: Callable[[int], T]
     ) -> T:
-        """`open_(number)`, kept in `opened` until that unit's file changes."""
-        version = self._table.units[number].file.version
+        """`open_(number)`, kept in `opened` until that segment's file changes."""
+        version = self._table.segments[number].file.version
         if (found := opened.get(number)) is None or found[0] != version:
             found = opened[number] = version, open_(number)
         return found[1]
 
     def _open_crops(self, number: int) -> ReadCrop:
-        unit = self._table.units[number]
-        stored, (meaning, geometry) = unit.found(self._lookup), unit.parts[self._index]
+        segment = self._table.segments[number]
+        stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
         cached = self._resources.keep_samples or (stored.chunks and self._reuses_cells(number))
         read = None
         if stored.dtype == self._dtype and not (meaning.decode or cached):
-            read = open_crops(stored, geometry, unit.file.source_of(stored))
+            read = open_crops(stored, geometry, segment.file.source_of(stored))
         return read or crops_of_whole(self._cells_of(number), geometry)
 
-    def _current_express(self) -> Any:
-        changes, express = self._express
+    def _current_fast_path(self) -> Any:
+        changes, fast_path = self._fast_path
         if changes != IndexedFile.changes:
-            changes, express = self._express = IndexedFile.changes, self._open_express()
-        return express
+            changes, fast_path = self._fast_path = IndexedFile.changes, self._open_fast_path()
+        return fast_path
 
-    def _open_express(self) -> Any:
+    def _open_fast_path(self) -> Any:
         datasets = []
-        for unit in self._table.units:
-            stored, (meaning, geometry) = unit.found(self._lookup), unit.parts[self._index]
+        for segment in self._table.segments:
+            stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
             if stored.dtype != self._dtype or meaning.decode or self._resources.keep_samples:
                 return None
-            datasets.append((unit.file.source_of(stored), stored, geometry))
-        return open_express(datasets, any(map(self._reuses_cells, range(len(datasets)))))
+            datasets.append((segment.file.source_of(stored), stored, geometry))
+        return open_fast_path(datasets, any(map(self._reuses_cells, range(len(datasets)))))
 
     def _reuses_cells(self, number: int) -> bool:
         samples = self._table.blocks[number] * self._table.inner[number]
-        counts = self._table.units[number].parts[self._index].geometry.counts
+        counts = self._table.segments[number].parts[self._index].geometry.counts
         return not self._single_use and bool(samples * self._field.frame_count > math.prod(counts))
 
     def _cells_of(self, number: int) -> Cells:
         return self._current(self._cells, number, self._open_cells)
 
     def _open_cells(self, number: int) -> Cells:
-        unit = self._table.units[number]
-        stored, (meaning, geometry) = unit.found(self._lookup), unit.parts[self._index]
-        source = unit.file.source_of(stored)
+        segment = self._table.segments[number]
+        stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
+        source = segment.file.source_of(stored)
         cells = open_cells(stored, geometry, source, self._resources, self._reuses_cells(number))
         if stored.dtype != self._dtype or meaning.decode:
             cells = _RetypedCells(cells, stored.dtype, meaning.decode)
         return cells
 
 
-def _runs_by_unit(units: SampleIds, cells: SampleIds) -> Iterator[tuple[int, Runs]]:
-    """Consecutive cells as runs, in the order in which they lie in each unit."""
-    rows = _starts((np.diff(cells) != 1) | (np.diff(units) != 0))
+def _runs_by_segment(segments: SampleIds, cells: SampleIds) -> Iterator[tuple[int, Runs]]:
+    """Consecutive cells as runs, in the order in which they lie in each segment."""
+    rows = _starts((np.diff(cells) != 1) | (np.diff(segments) != 0))
     counts = np.diff(rows, append=len(cells))
-    order = np.lexsort((cells[rows], units[rows]))
+    order = np.lexsort((cells[rows], segments[rows]))
     rows, counts = rows[order], counts[order]
     runs = list(zip(cells[rows].tolist(), rows.tolist(), counts.tolist(), strict=True))
-    edges = _starts(np.diff(units[rows]) != 0)
+    edges = _starts(np.diff(segments[rows]) != 0)
     pieces = [runs[a:b] for a, b in itertools.pairwise([*edges.tolist(), len(runs)])]
-    return zip(units[rows[edges]].tolist(), pieces, strict=True)
+    return zip(segments[rows[edges]].tolist(), pieces, strict=True)
 
 
 def _starts(breaks: NDArray[np.bool_]) -> SampleIds:

@@ -24,7 +24,7 @@ class Lookup(NamedTuple):
 
 
 @dataclass(slots=True)
-class Stored:
+class DatasetLayout:
     """Where the values of one dataset lie."""
 
     name: str
@@ -49,7 +49,7 @@ class Match(NamedTuple):
     group: tuple[str, ...]
     """The text that each wildcard matched."""
     found: Any
-    """A `Stored` for a dataset, and otherwise the value as an array."""
+    """A `DatasetLayout` for a dataset, and otherwise the value as an array."""
     elsewhere: bool = False
     """An external link leads to it."""
 

@@ -25,8 +25,8 @@ from crossfeed.loaders.steps.caching.identity import PipelineIdentity
 from crossfeed.loaders.tfdata import annotations, exceptions, lineage
 from crossfeed.loaders.tfdata.analysis import graphs, history
 from crossfeed.loaders.tfdata.epoch_variable import (
-    Pin,
-    find_roots,
+    EpochBinding,
+    find_epoch_variables,
     plain_function,
     unshared_variable,
 )
@@ -37,7 +37,7 @@ from crossfeed.loaders.tfdata.raw_ops import flat_map_directly
 _READ, _WRITE, _BYPASS = range(3)
 _ELEMENTS_PER_UPDATE = 32
 _FINISH_SECONDS = 30.0
-_MOST_ELEMENTS = 10**7 - 1  # `Dataset.cache` fails before it asks for the end of 10 million.
+_MAX_ELEMENTS = 10**7 - 1  # `Dataset.cache` fails before it asks for the end of 10 million.
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _FROZEN = {
     "order": "reshuffles, and a cache would repeat one order. Shuffle after the cache",
@@ -85,9 +85,9 @@ def cache(
             _read_through(cached)
     else:
         cached = _DiskCache(ds, folder, key).dataset(fill)
-    if batching := lineage.note_on(ds, annotations.Batching):
-        lineage.leave_note(cached, batching)
-    return lineage.leave_note(cached, annotations.Frozen())
+    if batching := lineage.annotation(ds, annotations.Batching):
+        lineage.annotate(cached, batching)
+    return lineage.annotate(cached, annotations.Frozen())
 
 
 def stored_elements(prefix: bytes, spec: Any, length: int) -> tf.data.Dataset:
@@ -102,9 +102,9 @@ def stored_elements(prefix: bytes, spec: Any, length: int) -> tf.data.Dataset:
 class _DiskCache:
     def __init__(self, ds: tf.data.Dataset, folder: Path, key: str | None) -> None:
         self._ds, self._key, self._length = ds, key, int(ds.cardinality())
-        if self._length > _MOST_ELEMENTS:
+        if self._length > _MAX_ELEMENTS:
             raise ValueError(
-                f"A cache on disk holds at most {_MOST_ELEMENTS:,} elements, and the pipeline has "
+                f"A cache on disk holds at most {_MAX_ELEMENTS:,} elements, and the pipeline has "
                 f"{self._length:,}. Batch before the cache, and unbatch after it."
             )
         self._identity = identity = PipelineIdentity(ds)
@@ -115,7 +115,7 @@ class _DiskCache:
                 "such as 'v1', and change it whenever that part or its data changes."
             )
         digest = graphs.digest(str(cache_store.FORMAT_VERSION), identity.digest, key or "")
-        self._entry = cache_store.Entry(folder, f"crossfeed-{digest[:32]}")
+        self._entry = cache_store.CacheFolder(folder, f"crossfeed-{digest[:32]}")
 
     def dataset(self, fill: bool) -> tf.data.Dataset:
         if fill and not self._entry.info():
@@ -126,8 +126,8 @@ class _DiskCache:
             cached = with_length(self._filling_as_read(cached), self._length)
         cached = cached.with_options(self._ds.options())
         name, source = self._entry.name, self._ds
-        lineage.leave_note(cached, annotations.Captured(source))
-        return lineage.leave_note(cached, annotations.StepIdentity(None, lambda: name))
+        lineage.annotate(cached, annotations.Captured(source))
+        return lineage.annotate(cached, annotations.StepIdentity(None, lambda: name))
 
     def _fill_now(self) -> None:
         with self._entry.staging("now") as partial:
@@ -165,17 +165,17 @@ class _DiskCache:
         released = threading.Condition()
 
         def begin(_: Any) -> list[Any]:
-            ticket = BufferPool(spare=0).empty((1,), np.dtype(np.int64))
-            ticket[0] = number = next(numbers)
+            pass_id = BufferPool(spare=0).empty((1,), np.dtype(np.int64))
+            pass_id[0] = number = next(numbers)
             if self._entry.info():
-                return [np.int32(_READ), b"", ticket]
+                return [np.int32(_READ), b"", pass_id]
             if (claim := self._claim()) is None:
-                return [np.int32(_BYPASS), b"", ticket]
+                return [np.int32(_BYPASS), b"", pass_id]
             fills[number] = claim
             # TensorFlow adopts an aligned array, and drops it some time after the iterator.
-            weakref.finalize(ticket, release, number)
+            weakref.finalize(pass_id, release, number)
             failures.reset()
-            return [np.int32(_WRITE), cache_store.prefix_in(claim[0]), ticket]
+            return [np.int32(_WRITE), cache_store.prefix_in(claim[0]), pass_id]
 
         def release(number: int) -> None:
             if claim := fills.pop(number, None):
@@ -183,40 +183,40 @@ class _DiskCache:
             with released:
                 released.notify_all()
 
-        def finish(ticket: Any) -> Any:
-            claim = fills.get(number := int(ticket[0]))
+        def finish(pass_id: Any) -> Any:
+            claim = fills.get(number := int(pass_id[0]))
             if claim and not failures.any() and self._name_still_holds():
                 with self._costing_speed_only():
                     self._publish(claim[0])
             release(number)
             return np.False_
 
-        def await_finish(ticket: Any) -> Any:
+        def await_finish(pass_id: Any) -> Any:
             with released:
-                released.wait_for(lambda: int(ticket[0]) not in fills, _FINISH_SECONDS)
+                released.wait_for(lambda: int(pass_id[0]) not in fills, _FINISH_SECONDS)
             return np.int64(0)
 
         @plain_function
-        def after_finish(ticket: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(call_python(await_finish, [ticket], [tf.int64])[0], [])
+        def after_finish(pass_id: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(call_python(await_finish, [pass_id], [tf.int64])[0], [])
 
         @plain_function
-        def finished(ticket: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(call_python(finish, [ticket], [tf.bool])[0], [])
+        def finished(pass_id: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(call_python(finish, [pass_id], [tf.bool])[0], [])
 
         def elements(zero: tf.Tensor) -> tf.data.Dataset:
-            # After any call into Python, TensorFlow lets go of the tickets of dropped passes.
+            # After any call into Python, TensorFlow lets go of the pass ids of dropped passes.
             settled = call_python(np.copy, [zero], [tf.int64])
-            mode, prefix, ticket = call_python(begin, settled, [tf.int32, tf.string, tf.int64])
+            mode, prefix, pass_id = call_python(begin, settled, [tf.int32, tf.string, tf.int64])
 
             def filling() -> tf.data.Dataset:
-                end = tf.data.Dataset.from_tensors(ticket).filter(finished)
+                end = tf.data.Dataset.from_tensors(pass_id).filter(finished)
                 written = watched.cache(tf.ensure_shape(prefix, []))
                 ahead = written.concatenate(posing_as(ds.element_spec, end)).prefetch(1)
                 if self._length < 1:
                     return ahead
                 # A consumer may take `len` elements and leave, so the last waits for the end.
-                last = tf.data.Dataset.from_tensors(ticket).map(
+                last = tf.data.Dataset.from_tensors(pass_id).map(
                     after_finish, num_parallel_calls=1, use_unbounded_threadpool=True
                 )
                 gate = tf.data.Dataset.range(self._length - 1).concatenate(last)
@@ -282,8 +282,8 @@ class _Failures:
 
 def _read_through(ds: tf.data.Dataset) -> None:
     """One whole pass, as the first epoch. Python sees only a count now and then."""
-    for root, branches in find_roots(ds).items():
-        root.pin(Pin(0, 0, branches, live=False))
+    for root, branches in find_epoch_variables(ds).items():
+        root.bind(EpochBinding(0, 0, branches, live=False))
     marks = ds.map(plain_function(lambda *_: True), synchronous=True).batch(_ELEMENTS_PER_UPDATE)
     with progress_bar("Filling the cache", max(int(ds.cardinality()), 0), "element") as bar:
         try:

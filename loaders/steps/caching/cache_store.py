@@ -24,7 +24,7 @@ Directory = str | os.PathLike[str]
 _MANIFEST, _PREFIX, _INDEX = "manifest.json", "elements", "elements.index"
 _NAME = re.compile(r"crossfeed-[0-9a-f]{32}")
 _LEFTOVER = re.compile(rf"({_NAME.pattern}\.(?:now|pass|gone))\.(?:lock|partial)")
-_MOST_LISTED_FILES = 20
+_MAX_LISTED_FILES = 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class CacheInfo:
 def list_caches(directory: Directory) -> list[CacheInfo]:
     """The complete caches in a folder, oldest first."""
     folder = checked_folder(directory)
-    found = (Entry(folder, name).info() for name in _names_in(folder) if _NAME.fullmatch(name))
+    found = (
+        CacheFolder(folder, name).info() for name in _names_in(folder) if _NAME.fullmatch(name)
+    )
     return sorted(filter(None, found), key=lambda info: info.created)
 
 
@@ -61,7 +63,7 @@ def clear_caches(directory: Directory, name: str | None = None) -> int:
             raise ValueError(f"There is no cache named {name!r} in {str(folder)!r}.")
         names = [name]
     for each in names:
-        Entry(folder, each).remove()
+        CacheFolder(folder, each).remove()
     _sweep(folder)
     return len(names)
 
@@ -83,7 +85,7 @@ def prefix_in(folder: Path) -> bytes:
     return os.fsencode(folder / _PREFIX)
 
 
-class Entry:
+class CacheFolder:
     """The place of one cache, filled or not."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -128,7 +130,7 @@ class Entry:
             "created": datetime.datetime.now(datetime.UTC).isoformat(),
             "key": key,
             "elements": elements,
-            "files": list(files[:_MOST_LISTED_FILES]),
+            "files": list(files[:_MAX_LISTED_FILES]),
             "seal": _seal(partial),
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")

@@ -15,10 +15,10 @@ from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching.graph_files import Outside
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
 
 # A graph is a protocol buffer, which cannot reach 2 GiB.
-_MOST_CONSTANT_BYTES = 2**30
+_MAX_CONSTANT_BYTES = 2**30
 # How long after a change a second one can leave a file's times as they were.
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 
@@ -51,15 +51,15 @@ class PipelineIdentity:
 
     def _of_dataset(self, ds: tf.data.Dataset) -> str:
         spec = repr(ds.element_spec)
-        if source := lineage.note_on(ds, annotations.SourceIdentity):
+        if source := lineage.annotation(ds, annotations.SourceIdentity):
             files = [self._of_file(file.name, file.identity) for file in source.files]
             return graphs.digest(spec, self._of_value((source.order, source.settings)), *files)
-        if step := lineage.note_on(ds, annotations.StepIdentity):
+        if step := lineage.annotation(ds, annotations.StepIdentity):
             earlier = "" if step.source is None else self._of_dataset(step.source)
             return graphs.digest(spec, self._of_value(step.describe()), earlier)
-        if root := lineage.note_on(ds, PassRoot):
+        if root := lineage.annotation(ds, EpochVariable):
             return graphs.digest("root", repr(root.given_seed))
-        if _constant_bytes(ds) > _MOST_CONSTANT_BYTES:
+        if _constant_bytes(ds) > _MAX_CONSTANT_BYTES:
             return self._of_outline(ds, "holds more than 1 GiB of arrays")
         if (definition := graphs.dataset_graph(ds)) is None:
             return self._of_outline(ds, "comes from a generator, or from something else unsaved")
@@ -148,8 +148,8 @@ _PRINTED_IN_FULL = (
 
 def _described_parts(ds: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     for earlier in all_inputs(ds):
-        kinds = annotations.SourceIdentity, annotations.StepIdentity, PassRoot
-        if any(lineage.note_on(earlier, kind) for kind in kinds):
+        kinds = annotations.SourceIdentity, annotations.StepIdentity, EpochVariable
+        if any(lineage.annotation(earlier, kind) for kind in kinds):
             yield earlier
         else:
             yield from _described_parts(earlier)

@@ -109,8 +109,8 @@ def batch_by_budget(
     grouping = annotations.Grouping(
         "batch_by_budget", (bool(count_padding), oversized), [*named.values()]
     )
-    lineage.leave_note(batches, grouping)
-    return lineage.leave_note(batches, annotations.Regrouped(ds))
+    lineage.annotate(batches, grouping)
+    return lineage.annotate(batches, annotations.Regrouped(ds))
 
 
 def _cuts(costs: tf.Tensor, limits: tf.Tensor, count_padding: bool) -> tf.Tensor:

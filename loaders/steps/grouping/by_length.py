@@ -83,7 +83,7 @@ def batch_by_length(
             plain_function(batch),
             window_size_func=plain_function(size_of),
         )
-        lineage.leave_note(
+        lineage.annotate(
             batches, annotations.Grouping("batch_by_length", limits, (batch_sizes, drop))
         )
         if pad_to_boundary:

@@ -14,7 +14,7 @@ from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, scan_directly
 # Small elements are cut a block at a time. For large ones the extra copies would cost more.
 _SMALL_ELEMENT_BYTES = 2048
 _BLOCK_BYTES = 2**20
-_MOST_BLOCK_ELEMENTS = 1024
+_MAX_BLOCK_ELEMENTS = 1024
 
 
 @base.step
@@ -53,7 +53,7 @@ def windows(
 
     weight = base.element_bytes(ds.element_spec)
     if weight is not None and weight <= _SMALL_ELEMENT_BYTES:
-        block = min(_BLOCK_BYTES * shift // (max(weight, 1) * entries), _MOST_BLOCK_ELEMENTS)
+        block = min(_BLOCK_BYTES * shift // (max(weight, 1) * entries), _MAX_BLOCK_ELEMENTS)
         result = _by_blocks(ds, tf.range(0, span, stride), span, shift, max(block, 1), split)
     else:
         result = _one_by_one(ds, entries, shift, stride)
@@ -61,7 +61,7 @@ def windows(
             result = base.map_elements(
                 result, lambda all_: split(lambda at: tf.nest.map_structure(lambda x: x[at], all_))
             )
-    lineage.leave_note(result, annotations.Grouping("windows", (entries, shift, stride)))
+    lineage.annotate(result, annotations.Grouping("windows", (entries, shift, stride)))
     length = int(ds.cardinality())
     return with_length(result, length if length < 0 else max((length - span) // shift + 1, 0))
 

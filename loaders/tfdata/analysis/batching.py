@@ -24,7 +24,7 @@ _KEEP_BATCHING = {
 }
 
 
-class Plan(NamedTuple):
+class BatchSizes(NamedTuple):
     """What the operation that made the batches was asked for."""
 
     size: int
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
 def is_batched(dataset: tf.data.Dataset) -> bool | None:
     """Whether elements have a batch axis, or None if the pipeline does not tell."""
-    if note := lineage.note_on(dataset, annotations.Batching):
+    if note := lineage.annotation(dataset, annotations.Batching):
         return note.batch_size is not None
     operation = lineage.operation(dataset)
     if operation in _BATCH:
@@ -53,9 +53,9 @@ def is_batched(dataset: tf.data.Dataset) -> bool | None:
     return None if before is False and operation == "Map" else before
 
 
-def find_plan(dataset: tf.data.Dataset) -> Plan | None:
-    if note := lineage.note_on(dataset, annotations.Batching):
-        return Plan(note.batch_size, note.samples) if note.batch_size else None
+def find_batch_sizes(dataset: tf.data.Dataset) -> BatchSizes | None:
+    if note := lineage.annotation(dataset, annotations.Batching):
+        return BatchSizes(note.batch_size, note.samples) if note.batch_size else None
     operation = lineage.operation(dataset)
     if operation not in _BATCH | _KEEP_BATCHING:
         return None
@@ -66,9 +66,9 @@ def find_plan(dataset: tf.data.Dataset) -> Plan | None:
         if size is None:
             return None
         counted = operation != "Rebatch" and source_length >= 0
-        return Plan(size, min(source_length, length * size) if counted else None)
-    plan = find_plan(source)
-    if plan is None:
+        return BatchSizes(size, min(source_length, length * size) if counted else None)
+    sizes = find_batch_sizes(source)
+    if sizes is None:
         return None
-    rows = plan.rows if length == source_length else None
-    return Plan(plan.size, rows, plan.mapped or operation == "Map")
+    rows = sizes.rows if length == source_length else None
+    return BatchSizes(sizes.size, rows, sizes.mapped or operation == "Map")

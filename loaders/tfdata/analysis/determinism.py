@@ -8,7 +8,7 @@ import tensorflow as tf
 from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs, history
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
 
 _PYTHON_WITH_STATE = {"EagerPyFunc", "GeneratorDataset", "PyFunc"}
 _KEEPS_STATE = {*WRITES_STATE, "IteratorGetNext", "LookupTableInsertV2", "ResourceCountUpTo"}
@@ -35,7 +35,7 @@ def is_opaque(dataset: tf.data.Dataset) -> bool:
 def is_stateless(node: tf.data.Dataset) -> bool:
     """Whether the last operation treats an element the same, whatever came before it."""
     found = _function_nodes(node)
-    if lineage.note_on(node, annotations.RandomStep):
+    if lineage.annotation(node, annotations.RandomStep):
         return not any(n.op in _PYTHON_WITH_STATE for n in found)
     return not any(n.op in _PYTHON_WITH_STATE | _KEEPS_STATE or draws_from_state(n) for n in found)
 
@@ -45,38 +45,43 @@ def users_nodes(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     pending = [dataset]
     while pending:
         node = pending.pop()
-        if stated := lineage.note_on(node, annotations.StatedLength):
+        if stated := lineage.annotation(node, annotations.StatedLength):
             pending.append(stated.source)
             continue
-        if lineage.note_on(node, annotations.ByPosition):
+        if lineage.annotation(node, annotations.ByPosition):
             continue
         yield node
         if inner := (
-            lineage.note_on(node, annotations.Evened)
-            or lineage.note_on(node, annotations.FullBatches)
-            or lineage.note_on(node, annotations.Captured)
+            lineage.annotation(node, annotations.EqualBatches)
+            or lineage.annotation(node, annotations.FullBatches)
+            or lineage.annotation(node, annotations.Captured)
         ):
             pending.append(inner.source)
-        elif not lineage.note_on(node, annotations.SourceIdentity):
+        elif not lineage.annotation(node, annotations.SourceIdentity):
             pending += reversed(lineage.inputs(node))
 
 
 def _is_users(node: tf.data.Dataset) -> bool:
-    kinds = annotations.SourceIdentity, annotations.Captured, annotations.Evened, PassRoot
-    return not any(lineage.note_on(node, kind) for kind in kinds)
+    kinds = (
+        annotations.SourceIdentity,
+        annotations.Captured,
+        annotations.EqualBatches,
+        EpochVariable,
+    )
+    return not any(lineage.annotation(node, kind) for kind in kinds)
 
 
 def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
-    if unrepeatable := lineage.note_on(node, annotations.Unrepeatable):
+    if unrepeatable := lineage.annotation(node, annotations.Unrepeatable):
         yield unrepeatable.reason
         return
     operation = lineage.operation(node)
-    if lineage.note_on(node, annotations.Frozen):
+    if lineage.annotation(node, annotations.Frozen):
         if any(root.given_seed is None for root in _unfrozen_roots(all_inputs(node)[-1])):
             yield "caches an order or draws that have no seed. Give them one"
     elif operation == "Cache" and any(_unfrozen_roots(node)):
         yield "caches the order or the draws of whichever epoch came first. Use steps.cache"
-    if not _is_users(node) or lineage.note_on(node, annotations.RandomStep) is not None:
+    if not _is_users(node) or lineage.annotation(node, annotations.RandomStep) is not None:
         return
     if lineage.reshuffles(node):
         yield f"has a tf.data shuffle, which keeps its own count of epochs. {_OWN_SHUFFLE}"
@@ -96,10 +101,10 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
         yield "keeps state in a variable, as random Keras layers do. Put those in steps.augment"
 
 
-def _unfrozen_roots(node: tf.data.Dataset) -> Iterator[PassRoot]:
-    if (root := lineage.note_on(node, PassRoot)) and root.random:
+def _unfrozen_roots(node: tf.data.Dataset) -> Iterator[EpochVariable]:
+    if (root := lineage.annotation(node, EpochVariable)) and root.random:
         yield root
-    if not lineage.note_on(node, annotations.Frozen):
+    if not lineage.annotation(node, annotations.Frozen):
         for earlier in all_inputs(node):
             yield from _unfrozen_roots(earlier)
 

@@ -18,12 +18,12 @@ from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
 from crossfeed.loaders.tfdata.analysis.seeking import BATCHES, ONE_TO_ONE
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, find_roots
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, find_epoch_variables
 
 DIVISION = ("batch_size", "drop_remainder", "num_shards", "shard_index", "even", "last_batch")
 """The entries that say how the samples are handed out, and not which there are."""
 
-_MOST_CHARACTERS = {"arguments": 200, "steps": 80}
+_MAX_CHARACTERS = {"arguments": 200, "steps": 80}
 _OTHERS_CHARACTERS = 32
 _PROBED_FILES, _PROBES_PER_FILE, _PROBE_BYTES = 16, 8, 8192
 _PROBED_ELEMENTS = 16
@@ -35,17 +35,17 @@ def describe(dataset: tf.data.Dataset) -> dict[str, str]:
     for node in reversed(list(users_nodes(dataset))):
         for name, value in _facts(node):
             found[name].append(_text(value))
-    found["seed"] = [_text(root.given_seed) for root in random_roots(dataset)]
+    found["seed"] = [_text(root.given_seed) for root in random_variables(dataset)]
     return {
-        name: _shortened(", ".join(texts), _MOST_CHARACTERS.get(name, _OTHERS_CHARACTERS))
+        name: _shortened(", ".join(texts), _MAX_CHARACTERS.get(name, _OTHERS_CHARACTERS))
         for name, texts in found.items()
         if texts
     }
 
 
-def random_roots(dataset: tf.data.Dataset) -> list[PassRoot]:
+def random_variables(dataset: tf.data.Dataset) -> list[EpochVariable]:
     """In an order that is the same for equally built pipelines."""
-    return [root for root in find_roots(dataset) if root.random]
+    return [root for root in find_epoch_variables(dataset) if root.random]
 
 
 def checksum(tensors: Sequence[Any]) -> str:
@@ -56,9 +56,9 @@ def checksum(tensors: Sequence[Any]) -> str:
 
 def _facts(node: tf.data.Dataset) -> Iterator[tuple[str, object]]:
     operation = lineage.operation(node)
-    if source := lineage.note_on(node, annotations.SourceIdentity):
+    if source := lineage.annotation(node, annotations.SourceIdentity):
         extents = (
-            lineage.note_on(earlier, annotations.Extent) for earlier in lineage.ancestors(node)
+            lineage.annotation(earlier, annotations.Extent) for earlier in lineage.ancestors(node)
         )
         yield "samples", next(filter(None, extents)).total
         yield "data", _Plain(_of_files(source.files))
@@ -70,13 +70,13 @@ def _facts(node: tf.data.Dataset) -> Iterator[tuple[str, object]]:
             yield "drop_remainder", bool(source.order.drop_remainder)
         yield "num_shards", source.order.num_shards
         yield "shard_index", source.order.shard_index
-    elif lineage.note_on(node, annotations.Evened):
+    elif lineage.annotation(node, annotations.EqualBatches):
         yield "even", True
-    elif shuffling := lineage.note_on(node, annotations.Shuffling):
+    elif shuffling := lineage.annotation(node, annotations.Shuffling):
         yield "steps", _Plain(f"Shuffle({shuffling.wanted_size})")
-    elif lineage.note_on(node, annotations.FullBatches):
+    elif lineage.annotation(node, annotations.FullBatches):
         yield "last_batch", "drop"
-    elif grouping := lineage.note_on(node, annotations.Grouping):
+    elif grouping := lineage.annotation(node, annotations.Grouping):
         yield "steps", _Plain(grouping.step + _text(grouping.numbers))
         if grouping.batch_size is not None:
             yield "batch_size", grouping.batch_size
@@ -89,7 +89,7 @@ def _facts(node: tf.data.Dataset) -> Iterator[tuple[str, object]]:
     elif operation in ("Tensor", "TensorSlice"):
         yield "samples", int(node.cardinality())
         yield "data", _Plain(_of_elements(node))
-    elif operation not in _KEEP_POSITIONS and not lineage.note_on(node, annotations.Captured):
+    elif operation not in _KEEP_POSITIONS and not lineage.annotation(node, annotations.Captured):
         yield "steps", _Plain(f"{operation}({','.join(_numbers_of(node))})")
 
 

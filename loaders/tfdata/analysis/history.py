@@ -8,7 +8,7 @@ import tensorflow as tf
 from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
 
 Variation = Literal["order", "values"]
 
@@ -39,7 +39,7 @@ def positions_vary(ds: tf.data.Dataset) -> bool:
     pending = [ds]
     while pending:
         node = pending.pop()
-        if lineage.note_on(node, annotations.SourceIdentity):
+        if lineage.annotation(node, annotations.SourceIdentity):
             continue
         operation = lineage.operation(node)
         if lineage.races(node) or (operation == "Filter" and "values" in own_variations(node)):
@@ -51,7 +51,7 @@ def positions_vary(ds: tf.data.Dataset) -> bool:
 
 
 def is_shuffled_by_its_loader(ds: tf.data.Dataset) -> bool:
-    if source := lineage.note_on(ds, annotations.SourceIdentity):
+    if source := lineage.annotation(ds, annotations.SourceIdentity):
         return bool(source.order.shuffle)
     return lineage.operation(ds) in _ONE_TO_ONE and is_shuffled_by_its_loader(lineage.inputs(ds)[0])
 
@@ -69,17 +69,17 @@ def own_variations(ds: tf.data.Dataset) -> Iterator[Variation]:
 
 
 def _variations(ds: tf.data.Dataset) -> Iterator[Variation]:
-    if lineage.note_on(ds, annotations.Frozen):
+    if lineage.annotation(ds, annotations.Frozen):
         return
-    if source := lineage.note_on(ds, annotations.SourceIdentity):
+    if source := lineage.annotation(ds, annotations.SourceIdentity):
         if source.order.shuffle:
             yield "order"
         if source.random:
             yield "values"
-    elif root := lineage.note_on(ds, PassRoot):
+    elif root := lineage.annotation(ds, EpochVariable):
         if root.random:
             yield "values"
-    elif lineage.note_on(ds, annotations.Shuffling):
+    elif lineage.annotation(ds, annotations.Shuffling):
         yield "order"
         yield from _variations(all_inputs(ds)[-1])
     else:

@@ -49,7 +49,10 @@ def owners(dataset: tf.data.Dataset) -> list[Owner]:
     leaves = tf.nest.flatten(dataset.element_spec)
     operation = lineage.operation(dataset)
     if is_dense(leaves):
-        if operation in _ALLOCATE or lineage.note_on(dataset, annotations.FreshBuffers) is not None:
+        if (
+            operation in _ALLOCATE
+            or lineage.annotation(dataset, annotations.FreshBuffers) is not None
+        ):
             return [Owner.CONSUMER] * len(leaves)
         if operation in _SERVE_AGAIN:
             return [Owner.PIPELINE] * len(leaves)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Handover, Start
+from crossfeed.loaders.core.order import Resharding, Start
 from crossfeed.loaders.core.remainder import samples_left
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import determinism
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, all_inputs
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
 
 ONE_TO_ONE = {"DenseToRagged", "Map", "Options", "Prefetch", "Restructured", "Wrapper", "Zip"}
 BATCHES = {"Batch", "PaddedBatch"}
@@ -35,9 +35,9 @@ def links(dataset: tf.data.Dataset) -> dict[tf.data.Dataset, Link | None]:
                 continue
             link = None
         found[node] = link
-        if stated := lineage.note_on(node, annotations.StatedLength):
+        if stated := lineage.annotation(node, annotations.StatedLength):
             pending.append((stated.source, link))
-        elif not lineage.note_on(node, annotations.SourceIdentity):
+        elif not lineage.annotation(node, annotations.SourceIdentity):
             pending += [(earlier, link and _through(node, link)) for earlier in all_inputs(node)]
     return found
 
@@ -56,7 +56,7 @@ def _through(node: tf.data.Dataset, link: Link) -> Link | None:
 class Seek:
     """The starts that make a pass begin at a position without reading what lies before it."""
 
-    starts: dict[PassRoot, Start] = field(default_factory=dict)
+    starts: dict[EpochVariable, Start] = field(default_factory=dict)
     sources: set[tuple[annotations.Extent, int]] = field(default_factory=set)
     """Each with the number of its samples in one element."""
     repeats: bool = False
@@ -66,41 +66,41 @@ class Seek:
         """Whether the starts cut off repeats, which a further `repeat` would then lack."""
         return any(start.repeats_left is not None for start in self.starts.values())
 
-    def handover(self, position: int) -> Handover | None:
+    def resharding(self, position: int) -> Resharding | None:
         """What other shards need to go on from `position`, if this pipeline allows them to."""
         kinds = {(extent.total, extent.order.num_shards, per) for extent, per in self.sources}
         if self.repeats or len(kinds) != 1:
             return None
         ((_, num_shards, per),) = kinds
-        return Handover(int(num_shards), position * per)
+        return Resharding(int(num_shards), position * per)
 
 
 def seek(
-    dataset: tf.data.Dataset, position: int, handovers: tuple[Handover, ...] = ()
+    dataset: tf.data.Dataset, position: int, reshardings: tuple[Resharding, ...] = ()
 ) -> Seek | None:
     """None if the pass must be replayed up to that element."""
     found = Seek()
     if not _seek(found, dataset, Start(position), 1, trusted=False):
         return None
-    if handovers:
-        if found.handover(0) is None:
+    if reshardings:
+        if found.resharding(0) is None:
             return None
-        left = samples_left(next(iter(found.sources))[0].total or 0, handovers)
+        left = samples_left(next(iter(found.sources))[0].total or 0, reshardings)
         for root, start in found.starts.items():
-            found.starts[root] = start._replace(handovers=handovers, samples_left=left)
+            found.starts[root] = start._replace(reshardings=reshardings, samples_left=left)
     return found
 
 
 def _seek(found: Seek, node: tf.data.Dataset, start: Start, per: int, trusted: bool) -> bool:
     """`start` counts this node's elements, and each element of the whole has `per` of them."""
-    trusted = trusted or bool(lineage.note_on(node, annotations.SourceIdentity))
-    if source := lineage.note_on(node, annotations.RandomAccess):
+    trusted = trusted or bool(lineage.annotation(node, annotations.SourceIdentity))
+    if source := lineage.annotation(node, annotations.RandomAccess):
         return _seek_source(found, source, start, per)
-    if values := lineage.note_on(node, annotations.ByPosition):
+    if values := lineage.annotation(node, annotations.ByPosition):
         return found.starts.setdefault(values.root, start) == start
-    if (evened := lineage.note_on(node, annotations.Evened)) and evened.filled:
+    if (evened := lineage.annotation(node, annotations.EqualBatches)) and evened.filled:
         return False
-    if stated := lineage.note_on(node, annotations.StatedLength):
+    if stated := lineage.annotation(node, annotations.StatedLength):
         return not stated.checked and _seek(found, stated.source, start, per, trusted)
 
     operation, inputs = lineage.operation(node), lineage.inputs(node)

@@ -38,9 +38,9 @@ def shard_counts(dataset: tf.data.Dataset) -> list[int]:
     """Each `num_shards` in the pipeline, as the very object that was given."""
     counts = []
     for node in upstream(dataset):
-        if extent := lineage.note_on(node, annotations.Extent):
+        if extent := lineage.annotation(node, annotations.Extent):
             counts.append(extent.order.num_shards)
-        elif shard := lineage.note_on(node, annotations.Shard):
+        elif shard := lineage.annotation(node, annotations.Shard):
             counts.append(shard.num_shards)
     return counts + [
         lineage.argument(node, "num_shards")
@@ -51,16 +51,18 @@ def shard_counts(dataset: tf.data.Dataset) -> list[int]:
 
 def size_on(node: tf.data.Dataset, rank: int) -> Size:
     """Earlier ranks never have less than later ones."""
-    if extent := lineage.note_on(node, annotations.Extent):
+    if extent := lineage.annotation(node, annotations.Extent):
         return _of_source(extent, rank)
-    if lineage.note_on(node, annotations.Evened):
+    if lineage.annotation(node, annotations.EqualBatches):
         return Size(int(node.cardinality()))
-    if inner := lineage.note_on(node, annotations.StatedLength) or lineage.note_on(
+    if inner := lineage.annotation(node, annotations.StatedLength) or lineage.annotation(
         node, annotations.Captured
     ):
         size = size_on(inner.source, rank)
         return (
-            size._replace(shuffled=True) if lineage.note_on(node, annotations.Shuffling) else size
+            size._replace(shuffled=True)
+            if lineage.annotation(node, annotations.Shuffling)
+            else size
         )
     is_shared = max(shard_counts(node), default=1) == 1
     if is_shared and (length := int(node.cardinality())) >= 0:

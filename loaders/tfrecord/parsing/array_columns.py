@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.tfrecord import expectations as expect
+from crossfeed.loaders.tfrecord.parsing import expectations as expect
 from crossfeed.loaders.tfrecord.parsing.columns import Column, Parsed, Shaped, Values, map_strings
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
 from crossfeed.loaders.tfrecord.protos import BYTES, INTEGERS

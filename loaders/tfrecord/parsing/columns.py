@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from crossfeed.loaders.tfrecord import expectations as expect
+from crossfeed.loaders.tfrecord.parsing import expectations as expect
 from crossfeed.loaders.tfrecord.parsing.inference import LIST_PREFIX, FeatureType
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
 from crossfeed.loaders.tfrecord.protos import INTEGERS

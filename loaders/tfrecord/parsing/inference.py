@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from crossfeed.loaders.tfrecord import expectations as expect
+from crossfeed.loaders.tfrecord.parsing import expectations as expect
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
 from crossfeed.loaders.tfrecord.protos import FLOATS, INTEGERS
 from crossfeed.loaders.tfrecord.stored_format import (

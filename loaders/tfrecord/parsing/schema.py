@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.errors import DataError, listing
-from crossfeed.loaders.tfrecord import expectations as expect
+from crossfeed.loaders.tfrecord.parsing import expectations as expect
 from crossfeed.loaders.tfrecord.parsing.array_columns import Array, RawArrays, stored_array
 from crossfeed.loaders.tfrecord.parsing.columns import KINDS, TF_SPECS, Column, Specified, Values
 from crossfeed.loaders.tfrecord.parsing.features import EncodedImage, RawArray

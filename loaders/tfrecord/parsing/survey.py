@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from crossfeed.errors import DataError
 from crossfeed.loaders.tfrecord.framing import Place, Record
 from crossfeed.loaders.tfrecord.protos import BYTES, INTEGERS, parse_example
-from crossfeed.loaders.tfrecord.stored_format import DESCRIPTION_KEY, MOST_AXES, SHAPE_PREFIX
+from crossfeed.loaders.tfrecord.stored_format import DESCRIPTION_KEY, MAX_AXES, SHAPE_PREFIX
 
-MOST_FEATURES = 2**16
-_MOST_DESCRIPTIONS = 256
+MAX_FEATURES = 2**16
+_MAX_DESCRIPTIONS = 256
 _REMEMBERED_OUTLINES = 1024
 _OWN_PREFIX = DESCRIPTION_KEY.encode()
 
@@ -135,8 +135,8 @@ class Survey:
         elif key.name == DESCRIPTION_KEY and content:
             text = content[0].decode(errors="replace") if kind == BYTES else ""  # Refused later.
             self.descriptions.setdefault(text, place)
-            if len(self.descriptions) > _MOST_DESCRIPTIONS:
-                raise _too_many(place, f"{_MOST_DESCRIPTIONS} values of {DESCRIPTION_KEY!r}")
+            if len(self.descriptions) > _MAX_DESCRIPTIONS:
+                raise _too_many(place, f"{_MAX_DESCRIPTIONS} values of {DESCRIPTION_KEY!r}")
 
     def _note_absent(self, present: set[Key], place: Place) -> None:
         for key in self._never_absent - present:
@@ -145,8 +145,8 @@ class Survey:
 
     def _facts_to_fill(self, key: Key, place: Place) -> Facts:
         if key not in self.features:
-            if len(self.features) >= MOST_FEATURES:
-                raise _too_many(place, f"{MOST_FEATURES} feature names")
+            if len(self.features) >= MAX_FEATURES:
+                raise _too_many(place, f"{MAX_FEATURES} feature names")
             self.features[key] = Facts(missing=self.first)
         return self.features[key]
 
@@ -194,7 +194,7 @@ def _form(feature: Any, with_content: bool = False) -> tuple[Any, ...]:
     if kind is None:
         return None, 0, (), ()
     values = getattr(feature, kind).value
-    content = tuple(values[:MOST_AXES]) if with_content else ()
+    content = tuple(values[:MAX_AXES]) if with_content else ()
     if kind != BYTES or not values:
         return kind, len(values), (), content
     sizes = [*map(len, values[:])]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.tfdata.epoch_variable import PassRoot, plain_function
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function
 from crossfeed.loaders.tfdata.stateless_random import fold_in
 from crossfeed.loaders.tfrecord.compression import compression_of
 from crossfeed.loaders.tfrecord.index import RecordFile
@@ -60,7 +60,7 @@ def dataset_from_graph_ops(
         return shuffled(records_of(stretches), shuffle_buffer, order, key)
 
     if order.shuffle:
-        records = PassRoot(order.seed).dataset().flat_map(shuffled_pass)
+        records = EpochVariable(order.seed).dataset().flat_map(shuffled_pass)
     else:
         records = records_of(held_stretches(tf.range(len(files)), counts, order))
     return batched(records, order)

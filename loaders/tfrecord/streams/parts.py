@@ -15,9 +15,9 @@ from crossfeed.loaders.tfrecord.streams import graph_dataset
 from crossfeed.loaders.tfrecord.streams.streaming import INTERLEAVED_FILES
 
 # Each part costs a call to the dispatcher, which also keeps the list of parts of every pass.
-_PART_BYTES, _FEWEST_PARTS, _MOST_PARTS = 2**20, 64, 4096
+_PART_BYTES, _MIN_PARTS, _MAX_PARTS = 2**20, 64, 4096
 # To reach a part of a compressed file, a worker inflates all that comes before it.
-_FEWEST_COMPRESSED_PARTS = 8
+_MIN_COMPRESSED_PARTS = 8
 _PARTS_PER_OPEN_ONE = 8
 
 
@@ -52,9 +52,9 @@ class RecordParts:
         ]
         total = sum(stop - start for _, start, stop in stretches)
         held = self.order.shard_size(total)
-        wanted = min(_PART_BYTES // max(index.record_bytes, 1), held // _FEWEST_PARTS)
-        plain_step = max(wanted, total // _MOST_PARTS, 1)
-        cuts = -(-_FEWEST_COMPRESSED_PARTS // max(len(stretches), 1))
+        wanted = min(_PART_BYTES // max(index.record_bytes, 1), held // _MIN_PARTS)
+        plain_step = max(wanted, total // _MAX_PARTS, 1)
+        cuts = -(-_MIN_COMPRESSED_PARTS // max(len(stretches), 1))
         for file, start, stop in stretches:
             scan = index.scans[file]
             step = -(-scan.count // cuts) if scan.compression else plain_step

@@ -12,7 +12,7 @@ from crossfeed.loaders.tfrecord import stored_format
 from crossfeed.loaders.tfrecord.protos import BYTES, FLOATS, INTEGERS, PackedExample
 from crossfeed.loaders.tfrecord.stored_format import DESCRIPTION_KEY, SHAPE_PREFIX, ArrayType
 
-_MOST_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
+_MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
 
 
 def serialize(features: Mapping[str, tuple[str, Any]]) -> bytes:
@@ -42,7 +42,7 @@ class ExampleEncoder:
         if not isinstance(example, Mapping) or not example:
             raise TypeError(f"An example must be a dict of one or more arrays, got {example!r:.80}")
         arrays = {name: self._as_array(name, value) for name, value in example.items()}
-        if sum(map(_size, arrays.values())) > _MOST_RECORD_BYTES:
+        if sum(map(_size, arrays.values())) > _MAX_RECORD_BYTES:
             raise self._too_large()
         types = {
             name: ArrayType("string" if array.dtype == object else array.dtype.name, array.ndim)
@@ -65,7 +65,7 @@ class ExampleEncoder:
             if arrays[name].ndim > 1:
                 features[SHAPE_PREFIX + name] = INTEGERS, arrays[name].shape
         record = serialize(features)
-        if len(record) > _MOST_RECORD_BYTES:  # Integers and text can grow as they are encoded.
+        if len(record) > _MAX_RECORD_BYTES:  # Integers and text can grow as they are encoded.
             raise self._too_large()
         self._types, self._count = types, self._count + 1
         return record

@@ -14,7 +14,7 @@ from crossfeed.loaders.tfrecord.compression import WINDOW_BITS
 from crossfeed.loaders.tfrecord.framing import framed
 
 _BUFFER_BYTES = 2**24  # Over all shards.
-_MOST_BYTES_PER_SHARD = 2**20
+_MAX_BYTES_PER_SHARD = 2**20
 
 
 class _Draft:
@@ -49,7 +49,7 @@ class RecordOutput:
                 raise _exists(path)
         self._overwrite = overwrite
         self._drafts = [_Draft(path, compression) for path in paths]
-        self._flush_bytes = min(_MOST_BYTES_PER_SHARD, _BUFFER_BYTES // len(paths))
+        self._flush_bytes = min(_MAX_BYTES_PER_SHARD, _BUFFER_BYTES // len(paths))
         self._count = 0
         self._discard = weakref.finalize(self, _remove, [d.path for d in self._drafts], os.getpid())
         paths[0].parent.mkdir(parents=True, exist_ok=True)

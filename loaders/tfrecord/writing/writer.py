@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from crossfeed.loaders import arguments
-from crossfeed.loaders.tfrecord.names import MOST_SHARDS, shard_names
+from crossfeed.loaders.tfrecord.names import MAX_SHARDS, shard_names
 from crossfeed.loaders.tfrecord.writing.encoding import ExampleEncoder
 from crossfeed.loaders.tfrecord.writing.output import RecordOutput
 
@@ -35,8 +35,8 @@ class TFRecordWriter:
         if "://" in name or not os.path.basename(name):
             raise ValueError(f"path must name a local file, got {path!r}")
         arguments.choice("compression", compression, (None, "GZIP", "ZLIB", "gzip", "zlib"))
-        if arguments.integer("num_shards", num_shards, 1) > MOST_SHARDS:
-            raise ValueError(f"num_shards must be at most {MOST_SHARDS}, got {num_shards}")
+        if arguments.integer("num_shards", num_shards, 1) > MAX_SHARDS:
+            raise ValueError(f"num_shards must be at most {MAX_SHARDS}, got {num_shards}")
         self.paths = [name] if num_shards == 1 else shard_names(name, num_shards)
         self._compression = compression.upper() if compression else None
         self._overwrite = arguments.flag("overwrite", overwrite)

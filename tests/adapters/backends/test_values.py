@@ -231,8 +231,8 @@ def test_a_readers_buffer_is_handed_on_without_a_copy(backend, last_batch):
 
     dataset = Dataset.range(2).map(lambda n: call_python(read, [n], [tf.float32])[0])
     dataset = dataset.map(lambda x: tf.ensure_shape(x, [None, 16]))
-    lineage.leave_note(
-        lineage.leave_note(dataset, annotations.FreshBuffers()), annotations.Batching(4, 8)
+    lineage.annotate(
+        lineage.annotate(dataset, annotations.FreshBuffers()), annotations.Batching(4, 8)
     )
     dataset = dataset.map(lambda x: (x + 1, tf.expand_dims(x, -1)))
     if last_batch == "pad":

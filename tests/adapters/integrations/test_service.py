@@ -84,7 +84,7 @@ def test_workers_share_one_file_and_draw_apart(tmp_path, records, served):
     assert len({draw for each in passes for draw in each["draw"]}) == 4 * COUNT
     # Timing alone would reorder a little. A new shuffle leaves the halves with little in common.
     assert len(set(passes[0]["id"][:300]) & set(passes[1]["id"][:300])) < 230
-    assert lineage.note_on(loader.dataset, annotations.Unrepeatable)
+    assert lineage.annotation(loader.dataset, annotations.Unrepeatable)
 
 
 def test_the_epoch_reaches_the_workers(tmp_path, served):

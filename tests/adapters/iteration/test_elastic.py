@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.core.order import Blocks, EngineShards, Handover, Order, PassKey, Start
+from crossfeed.loaders.core.order import Blocks, EngineShards, Order, PassKey, Resharding, Start
 from crossfeed.loaders.core.remainder import resumed_ids
 from tests.adapters.common import flat
 from tests.adapters.iteration.common import hdf5, records, rest_of, state_after, stored, take
@@ -23,14 +23,14 @@ pytestmark = pytest.mark.one_backend("numpy")
 )
 def test_every_sample_comes_once_over_any_stages(total, shuffle, stages, last):
     key, blocks = PassKey(1, 2, 3, 0), Blocks(np.arange(0, total, 7), 2)
-    seen, handovers = [], ()
+    seen, reshardings = [], ()
     for count, done in [*stages, (last, total)]:
         for index in range(count):
             order = Order(shuffle=shuffle, seed=1, num_shards=count, shard_index=index)
-            seen += resumed_ids(order, total, key, blocks, Start(handovers=handovers), 0)[
+            seen += resumed_ids(order, total, key, blocks, Start(reshardings=reshardings), 0)[
                 :done
             ].tolist()
-        handovers += (Handover(count, done),)
+        reshardings += (Resharding(count, done),)
     assert sorted(seen) == list(range(total))
 
 

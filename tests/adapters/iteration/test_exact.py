@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.arrays.reader import Hdf5Reader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.tfrecord.random_access import RecordReader
 from tests.adapters.common import Dataset, flat
 from tests.adapters.iteration.common import (
@@ -82,7 +82,7 @@ REPLAYING = {
 @pytest.fixture
 def samples_read(monkeypatch):
     seen = []
-    for reader in (Hdf5Reader, RecordReader):
+    for reader in (ArrayReader, RecordReader):
 
         def read(self, ids, original=reader.read):
             seen.extend(ids.tolist())

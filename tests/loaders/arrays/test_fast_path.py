@@ -11,7 +11,11 @@ from hypothesis import strategies as st
 
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import cut
-from crossfeed.loaders.arrays.storage.fast_path import ChunkExpress, ContiguousExpress, open_express
+from crossfeed.loaders.arrays.storage.fast_path import (
+    ChunkFastPath,
+    ContiguousFastPath,
+    open_fast_path,
+)
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.files import kernel_reads
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
@@ -34,16 +38,16 @@ def express_of(paths, reused=False, **cutting):
     files, _ = index_files(sources, [Lookup("dataset", ("x",))], open_files)
     found = [(file.source, file.record[0][0].found) for file in files]
     field = Field("x", **cutting)
-    return open_express([(*each, cut(field, each[1].shape, False)) for each in found], reused)
+    return open_fast_path([(*each, cut(field, each[1].shape, False)) for each in found], reused)
 
 
-def read(express, units, cells):
+def read(fast_path, units, cells):
     out = np.zeros((len(units), 3, 5), VALUES.dtype)
-    return out if express.read(np.array(units), np.array(cells), out) else None
+    return out if fast_path.read(np.array(units), np.array(cells), out) else None
 
 
 @pytest.fixture(scope="module", params=[CONTIGUOUS, CHUNKED], ids=["plain", "chunked"])
-def express(request, tmp_path_factory):
+def fast_path(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CROSSFEED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         return express_of(write(tmp_path_factory.mktemp("files"), request.param, len(VALUES)))
@@ -55,26 +59,26 @@ def express(request, tmp_path_factory):
     st.integers(1, 4),
     st.integers(0, 2**16),
 )
-def test_any_cells_of_any_files(express, files, runs, run_length, seed):
+def test_any_cells_of_any_files(fast_path, files, runs, run_length, seed):
     generator = np.random.default_rng(seed)
     units = generator.integers(0, files, runs).repeat(run_length)
     cells = (generator.integers(0, 17, (runs, 1)) + np.arange(run_length)).ravel()
-    assert_same(read(express, units, cells), VALUES[units, cells])
+    assert_same(read(fast_path, units, cells), VALUES[units, cells])
 
 
-def test_following_cells_of_two_files_are_not_one_read(express):
-    assert_same(read(express, [0, 1, 1], [3, 4, 5]), VALUES[[0, 1, 1], [3, 4, 5]])
+def test_following_cells_of_two_files_are_not_one_read(fast_path):
+    assert_same(read(fast_path, [0, 1, 1], [3, 4, 5]), VALUES[[0, 1, 1], [3, 4, 5]])
 
 
-def test_a_system_without_batched_reads(express, monkeypatch):
+def test_a_system_without_batched_reads(fast_path, monkeypatch):
     monkeypatch.setattr(kernel_reads, "_available", False)
-    assert_same(read(express, [1] * 20, range(19, -1, -1)), VALUES[1, ::-1])
+    assert_same(read(fast_path, [1] * 20, range(19, -1, -1)), VALUES[1, ::-1])
 
 
 def test_few_files_are_held_under_a_low_limit(tmp_path, monkeypatch):
     paths = write(tmp_path, CONTIGUOUS, len(VALUES))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (128, 128))
-    express, counts, real_open = express_of(paths), [], os.open
+    fast_path, counts, real_open = express_of(paths), [], os.open
 
     def counting_open(*arguments):
         counts.append(len(os.listdir("/dev/fd")))
@@ -82,16 +86,16 @@ def test_few_files_are_held_under_a_low_limit(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "open", counting_open)
     units, cells = np.divmod(np.random.default_rng(0).permutation(800), 20)
-    assert_same(read(express, units, cells), VALUES[units, cells])
+    assert_same(read(fast_path, units, cells), VALUES[units, cells])
     assert max(counts) - counts[0] <= 4
 
 
 @pytest.mark.parametrize(
     ("storage", "options", "kind"),
     [
-        (CONTIGUOUS, {"reused": True}, ContiguousExpress),
-        (CONTIGUOUS, {"iterate": (1,)}, ContiguousExpress),
-        (CHUNKED, {}, ChunkExpress),
+        (CONTIGUOUS, {"reused": True}, ContiguousFastPath),
+        (CONTIGUOUS, {"iterate": (1,)}, ContiguousFastPath),
+        (CHUNKED, {}, ChunkFastPath),
         (CHUNKED, {"reused": True}, type(None)),
         (CONTIGUOUS, {"axis": 1}, type(None)),
         (CONTIGUOUS, {"select": {2: slice(1, 4)}}, type(None)),
@@ -114,9 +118,9 @@ def test_mixed_layouts_are_left_to_the_general_path(tmp_path):
 @pytest.mark.parametrize("harm", [os.remove, lambda path: os.truncate(path, 100)])
 def test_it_gives_up_on_a_lost_or_truncated_file(tmp_path, storage, cells, harm):
     (path,) = write(tmp_path, storage)
-    express = express_of([path])
+    fast_path = express_of([path])
     harm(path)
-    assert read(express, [0] * len(cells), cells) is None
+    assert read(fast_path, [0] * len(cells), cells) is None
 
 
 def test_it_gives_up_on_a_damaged_or_unwritten_chunk(tmp_path):
@@ -124,7 +128,7 @@ def test_it_gives_up_on_a_damaged_or_unwritten_chunk(tmp_path):
         dataset = file.create_dataset("x", (3, 3, 5), VALUES.dtype, **CHUNKED)
         dataset[0] = VALUES[0, 0]
         dataset.id.write_direct_chunk((1, 0, 0), b"not what gzip writes")
-    express = express_of([tmp_path / "a.h5"])
-    assert_same(read(express, [0], [0]), VALUES[0, :1])
-    assert read(express, [0], [1]) is None
-    assert read(express, [0], [2]) is None
+    fast_path = express_of([tmp_path / "a.h5"])
+    assert_same(read(fast_path, [0], [0]), VALUES[0, :1])
+    assert read(fast_path, [0], [1]) is None
+    assert read(fast_path, [0], [2]) is None

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.files.io_pool import Overlap, Waiters
+from crossfeed.loaders.files.io_pool import IOPool, Overlap
 from tests.loaders.hdf5.common import one_backend
 from tests.support import assert_same, counting, eventually, load_all, write_h5
 
@@ -62,7 +62,7 @@ def test_more_reads_are_in_flight_than_batches(tmp_path, storage, in_flight, mon
 @given(st.integers(0, 200), st.integers(0, 50), st.integers(1, 40), st.integers(1, 9))
 def test_spreading_covers_each_row_once_within_the_step(rows, first, step, threads):
     parts = []
-    Waiters(threads).spread(parts.append, first, first + rows + 1, step)
+    IOPool(threads).spread(parts.append, first, first + rows + 1, step)
     covered = [row for part in parts for row in range(part.start, part.stop)]
     assert sorted(covered) == list(range(first, first + rows + 1))
     assert max(part.stop - part.start for part in parts) <= step
@@ -70,7 +70,7 @@ def test_spreading_covers_each_row_once_within_the_step(rows, first, step, threa
 
 def test_reads_that_do_not_wait_stay_in_their_thread(monkeypatch):
     monkeypatch.setattr(time, "monotonic", time.thread_time)  # As if no other work got in between.
-    overlap, calls = Overlap(Waiters(8)), []
+    overlap, calls = Overlap(IOPool(8)), []
     for _ in range(3):
         overlap.run(lambda some: calls.append((some, threading.get_ident())), 10, 6)
     here = threading.get_ident()
@@ -83,7 +83,7 @@ def test_the_first_rows_error_is_raised_and_the_threads_end():
         if some.stop > 10:
             raise KeyError(some.start)
 
-    before, overlap = set(threading.enumerate()), Overlap(Waiters(16))
+    before, overlap = set(threading.enumerate()), Overlap(IOPool(16))
     with pytest.raises(KeyError, match="10"):
         overlap.run(read, 20, 1)
     started = set(threading.enumerate()) - before

@@ -110,7 +110,7 @@ def test_members_stay_in_the_folder(tmp_path, name, kind, message):
     [("../escaped", 1, "outside"), ("a", 10**5, "over 10000 bytes"), ("a", 1, "no folder")],
 )
 def test_unfit_zips(tmp_path, monkeypatch, name, size, message):
-    monkeypatch.setattr(archives, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(archives, "MAX_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "tiny-imagenet-200.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
         zipped.writestr(name, bytes(size))
     with pytest.raises(cf.DataError, match=message):

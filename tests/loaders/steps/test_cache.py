@@ -1,4 +1,4 @@
-"""Filling, reading, listing and clearing. tests/loaders/steps/test_cache_names.py tests the names."""
+"""Filling, reading, listing and clearing. test_cache_names.py tests the names."""
 
 import errno
 import os

@@ -181,7 +181,7 @@ def test_what_cannot_be_derived_needs_a_key(tmp_path, build, reason):
 
 
 def test_shards_of_arrays_too_large_for_a_graph_get_caches_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_MOST_CONSTANT_BYTES", 8)
+    monkeypatch.setattr(identity, "_MAX_CONSTANT_BYTES", 8)
     ds = Dataset.from_tensor_slices([0, 1, 2, 3])
     with pytest.raises(ValueError, match="GiB of arrays"):
         cache(ds, tmp_path)

@@ -163,9 +163,9 @@ def test_a_note_lives_as_long_as_its_dataset():
     class Note:
         pass
 
-    dataset = lineage.leave_note(source(), Note())
-    note = weakref.ref(lineage.note_on(dataset, Note))
-    assert lineage.note_on(dataset.take(1), Note) is None
+    dataset = lineage.annotate(source(), Note())
+    note = weakref.ref(lineage.annotation(dataset, Note))
+    assert lineage.annotation(dataset.take(1), Note) is None
     del dataset
     gc.collect()
     assert note() is None

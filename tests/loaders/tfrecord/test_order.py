@@ -192,7 +192,7 @@ def test_the_identity_covers_what_decides_the_elements(tmp_path):
     write_ids(tmp_path, [2, 0, 1])
 
     def identity(**options):
-        note = lineage.note_on(cf.load_tfrecord(tmp_path, **options), annotations.SourceIdentity)
+        note = lineage.annotation(cf.load_tfrecord(tmp_path, **options), annotations.SourceIdentity)
         return repr(([file.name for file in note.files], note.order, note.settings))
 
     def ragged(partition):
