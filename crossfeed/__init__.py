@@ -2,9 +2,11 @@
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from crossfeed.errors import DataError, DataWarning
+from crossfeed.moved_modules import MovedModules
 
 if TYPE_CHECKING:
     from crossfeed import steps, testing, wormpose
@@ -92,6 +94,8 @@ _HOMES = {
 # TensorFlow reserves nearly all GPU memory at its first operation, which starves JAX and torch.
 # Growing on demand leaves them room, and still lets a TensorFlow model train on the GPU.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+sys.meta_path.append(MovedModules())
 
 if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch misspelt names.
 
