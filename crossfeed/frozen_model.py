@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from crossfeed.loaders.steps import base, fields
+from crossfeed.loaders.core import fields
+from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.python_call import call_python
 

@@ -53,7 +53,7 @@ def assert_parity(
     else:
         # The loaders share the dataset's epoch counter, so none may run ahead of its turn.
         reference, *others = [Loader(pipeline, name, prefetch=0) for name in ["numpy", *names]]
-        if any(map(lineage.reshuffles, lineage.ancestors(pipeline))):
+        if any(map(lineage.reshuffles, lineage.ancestors(pipeline, lineage.inputs))):
             raise ValueError(
                 "tf.data's own shuffle gives each backend another order of one dataset. "
                 "Pass a function that builds the pipeline."

@@ -11,12 +11,7 @@ from crossfeed.adapters.batching.rows import Rows
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import ownership
 from crossfeed.loaders.tfdata.analysis.shard_sizes import Size, UnknownSize, size_on
-from crossfeed.loaders.tfdata.epoch_variable import (
-    EpochVariable,
-    plain_function,
-    start_of,
-    upstream,
-)
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function, start_of
 from crossfeed.loaders.tfdata.length import with_length_unchecked
 
 
@@ -60,7 +55,7 @@ def _uncut(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
     while (source := cut_from(dataset)) is not None:
         dataset = source
-    if any(cut_from(node) is not None for node in upstream(dataset)):
+    if any(cut_from(node) is not None for node in lineage.ancestors(dataset)):
         raise ValueError(
             "An earlier Loader has evened out the ranks by dropping samples, which padding cannot "
             "bring back. Build that one with even=False, or with wrap_in_keras=False."

@@ -138,7 +138,7 @@ def _who_cuts_integers() -> str | None:
 
 def _padding(dataset: tf.data.Dataset) -> Padded | None:
     """The padding since the last `map`, which may have made anything of it."""
-    for node in lineage.ancestors(dataset):
+    for node in lineage.ancestors(dataset, lineage.inputs):
         if (note := lineage.annotation(node, Padded)) or lineage.operation(node) == "Map":
             return note
     return None

@@ -15,10 +15,13 @@ from crossfeed.adapters.integrations import service_limits as limits
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
 from crossfeed.loaders.tfdata.epoch_variable import (
     FRESH_START,
     EpochVariable,
-    all_inputs,
     key_of_pass,
     plain_function,
 )
@@ -27,7 +30,6 @@ from crossfeed.loaders.tfdata.stateless_random import fold_in
 Watch = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 _SOURCE = "crossfeed_source"
-_DIVIDED_BY_TENSORFLOW = {"Range", "Tensor", "TensorSlice"}
 
 
 def one_for_each_worker() -> tf.data.Dataset:
@@ -90,10 +92,10 @@ class WorkerPipeline:
             # The root comes first, and then the input that the step's function has captured.
             (name,) = (n for n in node.input[1:] if "Dataset" in self._nodes[n].op)
             size = self._slot(tf.int64, lambda _: tf.constant(shuffling.buffer_size, tf.int64))
-            return self._as_shuffle(node, self._rewritten(all_inputs(ds)[-1], name), size)
+            return self._as_shuffle(node, self._rewritten(lineage.all_inputs(ds)[-1], name), size)
         if operation == "Shuffle":
             return self._as_shuffle(node, self._rewritten(inputs[0], node.input[0]), node.input[1])
-        if operation in _DIVIDED_BY_TENSORFLOW:
+        if has(node.op, Property.DIVISIBLE):
             return self._as_source(
                 annotations.Divisible(None, lambda _: ds, lambda parts, _: parts)
             )
@@ -103,7 +105,7 @@ class WorkerPipeline:
         has_keys = operation == "Zip" and len(inputs) > 1 and all(map(_is_keys, inputs[1:]))
         limits.check_for_python(self._called_by(node))
         limits.check_for_state(self._called_by(node))
-        if not (operation in limits.FIT_FOR_A_SHARE or has_keys or trusted is not None):
+        if not (has(node.op, Property.FITS_A_SHARE) or has_keys or trusted is not None):
             limits.refuse_operation(operation)
         node.input[0] = self._rewritten(inputs[0], node.input[0], trusted)
         for place, side in enumerate(inputs[1:], 1):
@@ -111,7 +113,7 @@ class WorkerPipeline:
                 node.input[place] = self._rewritten(side, node.input[place])
             else:
                 node.input[place] = self._slot(tf.variant, functools.partial(_undivided, side))
-        if operation in limits.FIT_FOR_A_SHARE:
+        if has(node.op, Property.FITS_A_SHARE):
             self._keep_live(node, ds)
         return name
 

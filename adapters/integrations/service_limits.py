@@ -6,25 +6,13 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.epoch_variable import upstream
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    draws_from_state,
+    has,
+)
 
-FIT_FOR_A_SHARE = {
-    "Batch",
-    "Filter",
-    "FlatMap",
-    "GroupByWindow",
-    "IgnoreErrors",
-    "Interleave",
-    "Map",
-    "Options",
-    "PaddedBatch",
-    "Prefetch",
-    "Rebatch",
-    "Unbatch",
-}
-_PYTHON = {"EagerPyFunc", "GeneratorDataset", "PyFunc", "PyFuncStateless"}
 _AFTERWARDS = "Chain it on the Loader instead, where it runs in this process"
 _IN_SEQUENCE = (
     "needs its elements in sequence, and each worker has only some. Write the results as records, "
@@ -54,7 +42,7 @@ def refuse_operation(operation: str) -> NoReturn:
 
 def check_annotations(dataset: tf.data.Dataset) -> None:
     """Refuse what shows without the graph. The source comes first, as no other change helps it."""
-    for node in reversed(list(upstream(dataset))):
+    for node in reversed(list(lineage.ancestors(dataset))):
         if unfit := lineage.annotation(node, annotations.Indivisible):
             refuse(unfit.reason)
         if lineage.annotation(node, annotations.SourceIdentity) and not any(
@@ -73,7 +61,7 @@ def check_annotations(dataset: tf.data.Dataset) -> None:
 
 
 def check_for_python(nodes: Iterable[Any]) -> None:
-    if any(node.op in _PYTHON for node in nodes):
+    if any(has(node.op, Property.CALLS_PYTHON) for node in nodes):
         refuse(
             "calls Python (numpy_function, py_function, a generator, or a model outside "
             "TensorFlow), which workers cannot run. If a map does so, chain it on the Loader "
@@ -85,7 +73,7 @@ def check_for_state(nodes: Iterable[Any]) -> None:
     """Unseeded draws are fine, since each worker then seeds them by itself."""
     for node in nodes:
         unseeded = "seed2" in node.attr and not (node.attr["seed"].i or node.attr["seed2"].i)
-        if node.op in WRITES_STATE or (draws_from_state(node) and not unseeded):
+        if has(node.op, Property.WRITES_VARIABLE) or (draws_from_state(node) and not unseeded):
             refuse(
                 "has a function that draws from a seed or writes to a variable, and each worker "
                 "would start every pass from the same state. Draw in steps.augment"

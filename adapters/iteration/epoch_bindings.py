@@ -15,6 +15,10 @@ from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.loaders.core.order import Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
 from crossfeed.loaders.tfdata.epoch_variable import EpochBinding, EpochVariable
 
 MIXED_UP = (
@@ -22,8 +26,6 @@ MIXED_UP = (
     "of it the other pass's epoch. Build the dataset anew for each loop, or use prefetch=0 and no "
     "prefetch or parallel map after the parts are joined."
 )
-_JOINS = {"Concatenate", "DirectedInterleave"}
-_MAY_SKIP_A_PART = {"Cache", "Captured", "DirectedInterleave", "Take", "TakeWhile"}
 
 
 def binding_for(
@@ -71,7 +73,7 @@ class EpochBindings:
                 if self._late is None or binding.conflicts:
                     root.count_claims()
                     if binding.was_mixed_up and (
-                        not binding.unclaimed or self._operations() & _JOINS
+                        not binding.unclaimed or self._any_stage(Property.JOINS)
                     ):
                         raise RuntimeError(MIXED_UP)
             if self._late is None:
@@ -87,16 +89,15 @@ class EpochBindings:
                 suspect = binding.unclaimed and any(
                     conflict.claims for conflict in binding.conflicts
                 )
-            if suspect and self._operations() & (_JOINS | _MAY_SKIP_A_PART) == {"Concatenate"}:
+            if suspect and self._any_stage(Property.JOINS) and self._reads_every_part():
                 raise RuntimeError(MIXED_UP) from None
 
-    def _operations(self) -> set[str]:
-        return {
-            "Captured"
-            if lineage.annotation(node, annotations.Captured)
-            else lineage.operation(node)
-            for node in users_nodes(self._dataset)
-        }
+    def _any_stage(self, wanted: Property) -> bool:
+        return any(has(node, wanted) for node in users_nodes(self._dataset))
+
+    def _reads_every_part(self) -> bool:
+        captures = (lineage.annotation(n, annotations.Captured) for n in users_nodes(self._dataset))
+        return not (self._any_stage(Property.MAY_SKIP_INPUT) or any(captures))
 
     def release(self) -> None:
         """The pass's threads have ended. Called from finalizers too, so it takes no lock."""

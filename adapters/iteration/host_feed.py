@@ -10,8 +10,8 @@ from crossfeed.adapters.backends.placement import Converter, Placement
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.adapters.iteration.epochs import PassRecord
-from crossfeed.adapters.iteration.prefetch import Prefetcher
 from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.parallel import prefetched
 from crossfeed.loaders.tfdata.analysis import ownership
 from crossfeed.loaders.tfdata.analysis.ownership import Owner
 from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables, plain_function
@@ -80,7 +80,7 @@ class _HostStream:
         converter: Converter,
         structure: Structure,
     ) -> None:
-        self._prefetcher = Prefetcher(staged, prefetch) if prefetch else None
+        self._prefetcher = prefetched(staged, prefetch) if prefetch else None
         self._staged: Iterator[Any] = self._prefetcher or staged
         self._converter = converter
         self._structure = structure

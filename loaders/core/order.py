@@ -3,6 +3,7 @@
 The order is a pure function of a `PassKey`, so any process can recompute it.
 """
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 SampleIds = NDArray[np.int64]
 Shuffle = bool | Literal["blocks"]
+ENDLESS = -1
+"""As a number of repeats or a length, as in tf.data."""
 
 # Separate random streams for the uses of one seed.
 _DEAL, _EPOCH, _BUFFER = 0, 1, 2
@@ -29,6 +32,16 @@ class PassKey(NamedTuple):
     epoch: int
     repeat: int
     """How many times `Dataset.repeat` has restarted the dataset within this pass."""
+
+
+class Seed:
+    """The seed of one plan or random step. If none is given, it draws one that states carry."""
+
+    def __init__(self, given: int | None, *, random: bool = True) -> None:
+        self.value = secrets.randbits(63) if given is None else int(given)
+        self.given = given
+        self.random = random
+        """Whether the seed and the epoch change anything."""
 
 
 class Resharding(NamedTuple):
@@ -97,22 +110,22 @@ class Order:
             )
 
     def shard_size(self, total: int) -> int:
-        """How many of `total` samples this shard holds. Shards differ by at most one."""
+        """Counts this shard's part of `total` samples. Shards differ by at most one."""
         return len(range(self.shard_index, total, self.num_shards))
 
     def count_batches(self, samples: int) -> int:
-        """How many elements `samples` samples make."""
+        """Counts the batches that this many samples make."""
         size = self.batch_size or 1
         return samples // size if self.drop_remainder else -(-samples // size)
 
     def sample_ids(self, total: int, key: PassKey, blocks: Blocks | None = None) -> SampleIds:
-        """This shard's samples, in the order of one pass."""
+        """Returns this shard's sample numbers, in the order of one pass."""
         if self.shuffle == "blocks" and blocks is not None:
             return self._ids_by_blocks(total, key, blocks)
         return self._ids_from(self._deal(total, key), total, key)
 
     def every_shard(self, total: int, key: PassKey, blocks: Blocks | None) -> list[SampleIds]:
-        """`sample_ids` for each shard, at about the cost of one call."""
+        """Returns `sample_ids` for each shard, at about the cost of one call."""
         orders = [replace(self, shard_index=index) for index in range(self.num_shards)]
         if self.shuffle == "blocks" and blocks is not None:
             return [order._ids_by_blocks(total, key, blocks) for order in orders]
@@ -120,13 +133,13 @@ class Order:
         return [order._ids_from(dealt, total, key) for order in orders]
 
     def shard_span(self, total: int) -> tuple[int, int]:
-        """Where this shard starts and stops, if shards take `total` samples one after another."""
+        """Returns this shard's start and stop, if shards take consecutive runs of samples."""
         share, extra = divmod(total, self.num_shards)
         first = self.shard_index * share + min(self.shard_index, extra)
         return first, first + self.shard_size(total)
 
     def stretches(self, files: Sequence[int] | int, key: PassKey) -> list[Stretch]:
-        """What this shard reads of streamed files, given their sample counts, in a pass's order.
+        """Lists the parts of streamed files that this shard reads, given their sample counts.
 
         Given only the number of files, all shards get all of them in one order that depends on
         the deal alone. Each must then keep every `num_shards`-th sample.
@@ -150,7 +163,7 @@ class Order:
         return held
 
     def buffer_draws(self, key: PassKey) -> Iterator[float]:
-        """Endless numbers in [0, 1), for `shuffled_in_buffer`."""
+        """Yields endless random numbers in [0, 1), for `shuffled_in_buffer`."""
         generator = _generator(key.seed, _BUFFER, key.epoch, key.repeat, self.shard_index)
         while True:
             yield from generator.random_sample(1024).tolist()

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from crossfeed.loaders.core.fields import Field, Fields, Path, chosen_paths, get, path_of, replaced
 from crossfeed.loaders.steps import base, keras_layers
-from crossfeed.loaders.steps.fields import Field, Fields, Path, chosen_paths, get, path_of, replaced
 from crossfeed.loaders.steps.stateless import call_stateless
 from crossfeed.loaders.tfdata.stateless_random import draw_key, fold_in, fractions
 

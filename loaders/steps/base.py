@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from crossfeed.loaders import arguments
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.epoch_variable import plain_function, upstream, with_draw_numbers
+from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_draw_numbers
 from crossfeed.loaders.tfdata.raw_ops import is_dense, map_directly
 
 Step = TypeVar("Step", bound=Callable[..., tf.data.Dataset])
@@ -77,7 +77,7 @@ def map_with_draws(
 def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
     """Numbers that differ between any two steps of one pipeline, and between its shards."""
     earlier, shards = 0, []
-    for node in upstream(ds):
+    for node in lineage.ancestors(ds):
         earlier += lineage.annotation(node, annotations.RandomStep) is not None
         if shard := lineage.annotation(node, annotations.Shard):
             shards.append(shard.index)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from crossfeed.loaders import arguments
+from crossfeed.loaders.core.fields import Fields, Path, chosen_paths, get, label, replaced
 from crossfeed.loaders.steps import base
-from crossfeed.loaders.steps.fields import Fields, Path, get, label, replaced, tensor_paths
 from crossfeed.loaders.steps.rescale import rescale as rescale_values
 from crossfeed.loaders.steps.resize import METHODS, Resizer
 from crossfeed.loaders.tfdata.stateless_random import draw_key
@@ -44,7 +44,7 @@ def resize(
     arguments.flag("batched", batched)
     arguments.seed(seed)
     resizer = Resizer(method, size, axes, options)
-    paths = tensor_paths(ds.element_spec, fields)
+    paths = _tensor_paths(ds.element_spec, fields)
     for path in paths:
         shape = get(ds.element_spec, path).shape
         try:
@@ -133,8 +133,19 @@ def _ascending(name: str, bounds: Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
+def _tensor_paths(spec: Any, fields: Fields | None) -> list[Path]:
+    paths = chosen_paths(spec, fields)
+    for path in paths:
+        leaf = get(spec, path)
+        if not isinstance(leaf, tf.TensorSpec) or leaf.shape.rank is None:
+            raise ValueError(
+                f"Choose dense tensors of known rank with fields=. {label(path)} is {leaf}."
+            )
+    return paths
+
+
 def _real_paths(spec: Any, fields: Fields | None) -> list[Path]:
-    paths = tensor_paths(spec, fields)
+    paths = _tensor_paths(spec, fields)
     for path in paths:
         dtype = get(spec, path).dtype
         if not (dtype.is_floating or dtype.is_integer):

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.steps import fields, keras_layers
+from crossfeed.loaders.core import fields
+from crossfeed.loaders.steps import keras_layers
 from crossfeed.loaders.steps.base import map_elements, step
 
 

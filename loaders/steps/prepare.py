@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from crossfeed.errors import DataWarning
 from crossfeed.loaders import arguments
+from crossfeed.loaders.core import fields
 from crossfeed.loaders.core.order import Order
-from crossfeed.loaders.steps import base, fields, keras_layers, shuffle
+from crossfeed.loaders.steps import base, keras_layers, shuffle
 from crossfeed.loaders.steps.augment import Functions, checked_functions
 from crossfeed.loaders.steps.augment import augment as augmented
 from crossfeed.loaders.steps.caching.cache import cache as cached

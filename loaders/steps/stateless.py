@@ -12,6 +12,11 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.loaders.tfdata.analysis import graphs
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    draws_from_state,
+    has,
+)
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.stateless_random import fold_in
 
@@ -24,17 +29,9 @@ _TWINS = {
     "SampleDistortedBoundingBoxV2": ("StatelessSampleDistortedBoundingBox", 3),
     "TruncatedNormal": ("StatelessTruncatedNormal", 1),
 }
-_WITHOUT_TWIN = {"RngReadAndSkip", "RngSkip"}
-# A Keras layer draws by counting up a variable.
-WRITES_STATE = {"AssignAddVariableOp", "AssignSubVariableOp", "AssignVariableOp"}
 # How many inputs of each come before the arguments of its functions.
 _CALLS = {"Case": 1, "If": 1, "StatefulPartitionedCall": 0}
 _INT64 = tf.int64.as_datatype_enum
-
-
-def draws_from_state(node: Any) -> bool:
-    """Whether a graph's node gives other values each time that it runs."""
-    return "seed2" in node.attr or node.op in _WITHOUT_TWIN
 
 
 def call_stateless(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name: str) -> Any:
@@ -47,7 +44,7 @@ def call_stateless(function: Callable[[Any], Any], value: Any, key: tf.Tensor, n
 
     traced = tf.function(of_leaves).get_concrete_function(*map(tf.TensorSpec.from_tensor, leaves))
     graph = traced.graph.as_graph_def(add_shapes=True)
-    if any(node.op in WRITES_STATE for node in graphs.all_nodes(graph)):
+    if any(has(node.op, Property.WRITES_VARIABLE) for node in graphs.all_nodes(graph)):
         raise ValueError(
             f"{name} writes to a variable, so its results would depend on threads. If it holds "
             "random layers in a tf.function that has already run, pass the layers themselves."

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from crossfeed.loaders.core.order import Order, PassKey, SampleIds
 from crossfeed.loaders.core.reader import Leaf, SampleReader
-from crossfeed.loaders.core.remainder import resumed_ids
+from crossfeed.loaders.core.resuming import resumed_ids
 from crossfeed.loaders.tfdata import annotations, lineage, transport
 from crossfeed.loaders.tfdata.epoch_variable import (
     KEY_SIZE,

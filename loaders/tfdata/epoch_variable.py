@@ -8,7 +8,6 @@ import collections
 import secrets
 import threading
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -187,24 +186,9 @@ def unshared_variable(value: Any) -> tf.Variable:
     return made[0]
 
 
-def all_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """`lineage.inputs`, and the one that a step has captured in a function."""
-    captured = lineage.annotation(dataset, annotations.Captured)
-    return lineage.inputs(dataset) + ([captured.source] if captured else [])
-
-
-def upstream(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """`lineage.ancestors`, along `all_inputs`."""
-    pending = [dataset]
-    while pending:
-        node = pending.pop()
-        yield node
-        pending.extend(all_inputs(node))
-
-
 def find_epoch_variables(dataset: tf.data.Dataset) -> dict[EpochVariable, int]:
     """Each root of a pipeline, with the number of branches that read it."""
-    roots = (lineage.annotation(node, EpochVariable) for node in upstream(dataset))
+    roots = (lineage.annotation(node, EpochVariable) for node in lineage.ancestors(dataset))
     return collections.Counter(root for root in roots if root is not None)
 
 

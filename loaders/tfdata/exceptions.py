@@ -9,6 +9,8 @@ import secrets
 import threading
 import traceback
 
+from crossfeed.loaders.core.parallel import not_the_end
+
 _KEPT = 1024  # Errors of prefetched batches that nobody asks for must not pile up.
 # Neither text from a file nor an error from another process can pass for an error id.
 _MARK = f"crossfeed error {secrets.token_hex(4)}"
@@ -49,10 +51,7 @@ def original(error: Exception) -> BaseException:
             found = _held.pop(int(error_id[1]), error)
     elif quoted := _TRACEBACK.search(text):
         found = _rebuilt(text[: quoted.start()], text[quoted.end() :], error)
-    if isinstance(found, StopIteration):  # Raised again, it would pass for the end of the data.
-        stop, found = found, RuntimeError("A reader raised StopIteration.")
-        found.__cause__ = stop
-    return found
+    return not_the_end(found) if isinstance(found, StopIteration) else found
 
 
 def _rebuilt(heading: str, quote: str, error: Exception) -> BaseException:

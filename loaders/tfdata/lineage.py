@@ -5,12 +5,14 @@ of its private attributes and class names; tests/loaders/tfdata/test_lineage.py 
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-Note = TypeVar("Note")
+from crossfeed.loaders.tfdata import annotations
+
+T = TypeVar("T")
 
 _annotations: "weakref.WeakKeyDictionary[tf.data.Dataset, list[object]]" = (
     weakref.WeakKeyDictionary()
@@ -55,13 +57,19 @@ def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
 
-def ancestors(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The dataset and everything before it, once for each path that leads there."""
-    pending = [dataset]
+def all_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Lists `inputs`, and the dataset that one of this package's steps has captured."""
+    captured = annotation(dataset, annotations.Captured)
+    return inputs(dataset) + ([captured.source] if captured else [])
+
+
+def ancestors(last: T, inputs_of: Callable[[T], Iterable[T]] = all_inputs) -> Iterator[T]:
+    """Yields a dataset and all before it: depth first, last input first, and once for each path."""
+    pending = [last]
     while pending:
         node = pending.pop()
         yield node
-        pending.extend(inputs(node))
+        pending.extend(inputs_of(node))
 
 
 def operation(dataset: tf.data.Dataset) -> str:
@@ -125,5 +133,5 @@ def annotate(dataset: tf.data.Dataset, note: object) -> tf.data.Dataset:
     return dataset
 
 
-def annotation(dataset: tf.data.Dataset, kind: type[Note]) -> Note | None:
+def annotation(dataset: tf.data.Dataset, kind: type[T]) -> T | None:
     return next((note for note in _annotations.get(dataset, ()) if isinstance(note, kind)), None)

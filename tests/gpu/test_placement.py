@@ -10,7 +10,7 @@ import pytest
 
 from crossfeed import DataError
 from crossfeed.adapters.backends.placement import Slot
-from crossfeed.adapters.iteration.prefetch import Prefetcher
+from crossfeed.loaders.core.parallel import prefetched
 
 DTYPES = ["bool", "uint8", "int16", "int32", "float16", "float32", "complex64"]
 
@@ -37,7 +37,7 @@ def delivered(placement, batches):
     """What a `Loader` does after TensorFlow: stage in a thread, and deliver in this one."""
     slots = [Slot(f"batch[{n}]", array.dtype, n) for n, array in enumerate(batches[0])]
     converter = placement.converter(slots, len(batches) == 1)
-    ahead = Prefetcher((converter.stage(arrays) for arrays in batches), 2)
+    ahead = prefetched((converter.stage(arrays) for arrays in batches), 2)
     try:
         for staged in ahead:
             yield converter.deliver(staged)

@@ -15,7 +15,11 @@ from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching.graph_files import Outside
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 # A graph is a protocol buffer, which cannot reach 2 GiB.
 _MAX_CONSTANT_BYTES = 2**30
@@ -91,7 +95,7 @@ class PipelineIdentity:
             parts.append(
                 graphs.Graph(definition).function_digest(function.function_def.signature.name)
             )
-        return graphs.digest(*parts, *map(self._of_dataset, all_inputs(ds)))
+        return graphs.digest(*parts, *map(self._of_dataset, lineage.all_inputs(ds)))
 
     def _of_path(self, path: str) -> str:
         name = path if "://" in path else os.path.abspath(path)
@@ -147,7 +151,7 @@ _PRINTED_IN_FULL = (
 
 
 def _described_parts(ds: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    for earlier in all_inputs(ds):
+    for earlier in lineage.all_inputs(ds):
         kinds = annotations.SourceIdentity, annotations.StepIdentity, EpochVariable
         if any(lineage.annotation(earlier, kind) for kind in kinds):
             yield earlier
@@ -156,8 +160,8 @@ def _described_parts(ds: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
 
 
 def _constant_bytes(ds: tf.data.Dataset) -> int:
-    if lineage.operation(ds) not in ("Tensor", "TensorSlice"):
-        return sum(map(_constant_bytes, all_inputs(ds)))
+    if not has(ds, Property.HOLDS_ARRAYS):
+        return sum(map(_constant_bytes, lineage.all_inputs(ds)))
     leaves = tf.nest.flatten(ds.element_spec)
     return int(ds.cardinality()) * sum(base.element_bytes(leaf) or 0 for leaf in leaves)
 

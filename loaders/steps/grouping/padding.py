@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from crossfeed.loaders import arguments
-from crossfeed.loaders.steps import base, fields, keras_layers
+from crossfeed.loaders.core import fields
+from crossfeed.loaders.steps import base, keras_layers
 from crossfeed.loaders.tfdata.raw_ops import is_dense
 
 Report = Literal["lengths", "mask"] | None
@@ -17,8 +18,9 @@ Measure = fields.Field | Callable[..., Any]
 def fillers(spec: Any, padding_values: Any) -> Any:
     """A scalar for each leaf: from one value for all, a tuple, or a mapping of some fields."""
     given = _by_path(spec, padding_values)
-    values = []
-    for path, leaf in zip(fields.leaf_paths(spec), tf.nest.flatten(spec), strict=True):
+    values = spec
+    for path in fields.leaf_paths(spec):
+        leaf = fields.get(spec, path)
         if not isinstance(leaf, tf.TensorSpec | tf.RaggedTensorSpec) or leaf.shape.rank is None:
             raise ValueError(
                 f"{fields.label(path)} cannot be padded: it is {leaf}. Make it a dense or ragged "
@@ -32,8 +34,8 @@ def fillers(spec: Any, padding_values: Any) -> Any:
         is_text = isinstance(value, str | bytes)
         if start != path and (base.has_static_shape(leaf) or is_text != (leaf.dtype == tf.string)):
             value = None
-        values.append(_scalar(value, leaf.dtype, path))
-    return tf.nest.pack_sequence_as(spec, values)
+        values = fields.replaced(values, path, _scalar(value, leaf.dtype, path))
+    return values
 
 
 def dense(ds: tf.data.Dataset, values: Any) -> tf.data.Dataset:

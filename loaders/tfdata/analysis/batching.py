@@ -5,23 +5,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from crossfeed.loaders.tfdata import annotations, lineage
-
-_BATCH = {"Batch", "PaddedBatch", "Rebatch"}
-_KEEP_BATCHING = {
-    "AssertCardinality",
-    "Cache",
-    "Filter",
-    "Map",
-    "Options",
-    "Prefetch",
-    "Repeat",
-    "Shard",
-    "Shuffle",
-    "Skip",
-    "Take",
-    "Wrapper",
-    "Zip",
-}
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
 
 
 class BatchSizes(NamedTuple):
@@ -41,27 +28,24 @@ def is_batched(dataset: tf.data.Dataset) -> bool | None:
     """Whether elements have a batch axis, or None if the pipeline does not tell."""
     if note := lineage.annotation(dataset, annotations.Batching):
         return note.batch_size is not None
-    operation = lineage.operation(dataset)
-    if operation in _BATCH:
-        return True
-    if operation in ("TensorSlice", "Unbatch"):
-        return False
-    if operation not in _KEEP_BATCHING:
+    if has(dataset, Property.SETS_BATCH_SIZE | Property.GIVES_SAMPLES):
+        return has(dataset, Property.SETS_BATCH_SIZE)
+    if not has(dataset, Property.KEEPS_BATCHING):
         return None
     before = is_batched(lineage.inputs(dataset)[0])
     # A `map` may make a batch of each element, from a slice of indices for instance.
-    return None if before is False and operation == "Map" else before
+    return None if before is False and lineage.operation(dataset) == "Map" else before
 
 
 def find_batch_sizes(dataset: tf.data.Dataset) -> BatchSizes | None:
     if note := lineage.annotation(dataset, annotations.Batching):
         return BatchSizes(note.batch_size, note.samples) if note.batch_size else None
     operation = lineage.operation(dataset)
-    if operation not in _BATCH | _KEEP_BATCHING:
+    if not has(dataset, Property.SETS_BATCH_SIZE | Property.KEEPS_BATCHING):
         return None
     source = lineage.inputs(dataset)[0]
     length, source_length = int(dataset.cardinality()), int(source.cardinality())
-    if operation in _BATCH:
+    if has(dataset, Property.SETS_BATCH_SIZE):
         size = lineage.batch_size(dataset)
         if size is None:
             return None

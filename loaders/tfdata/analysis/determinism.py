@@ -5,13 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs, history
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    draws_from_state,
+    has,
+)
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
-_PYTHON_WITH_STATE = {"EagerPyFunc", "GeneratorDataset", "PyFunc"}
-_KEEPS_STATE = {*WRITES_STATE, "IteratorGetNext", "LookupTableInsertV2", "ResourceCountUpTo"}
 _OWN_SHUFFLE = "Pass shuffle=True to the loader, or use steps.prepare"
 
 
@@ -26,8 +28,10 @@ def reasons(dataset: tf.data.Dataset) -> list[str]:
 def is_opaque(dataset: tf.data.Dataset) -> bool:
     """Whether elements depend on foreign data or on Python, which only reading them can check."""
     return any(
-        not all_inputs(node)
-        or (_is_users(node) and any(n.op in _PYTHON_WITH_STATE for n in _function_nodes(node)))
+        not lineage.all_inputs(node)
+        or (
+            _is_users(node) and any(has(n.op, Property.USERS_PYTHON) for n in _function_nodes(node))
+        )
         for node in users_nodes(dataset)
     )
 
@@ -36,29 +40,32 @@ def is_stateless(node: tf.data.Dataset) -> bool:
     """Whether the last operation treats an element the same, whatever came before it."""
     found = _function_nodes(node)
     if lineage.annotation(node, annotations.RandomStep):
-        return not any(n.op in _PYTHON_WITH_STATE for n in found)
-    return not any(n.op in _PYTHON_WITH_STATE | _KEEPS_STATE or draws_from_state(n) for n in found)
+        return not any(has(n.op, Property.USERS_PYTHON) for n in found)
+    return not any(
+        has(n.op, Property.USERS_PYTHON | Property.KEEPS_STATE) or draws_from_state(n)
+        for n in found
+    )
 
 
 def users_nodes(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The pipeline from its end back to the loaders' datasets, without their inner workings."""
-    pending = [dataset]
-    while pending:
-        node = pending.pop()
-        if stated := lineage.annotation(node, annotations.StatedLength):
-            pending.append(stated.source)
-            continue
-        if lineage.annotation(node, annotations.ByPosition):
-            continue
-        yield node
-        if inner := (
-            lineage.annotation(node, annotations.EqualBatches)
-            or lineage.annotation(node, annotations.FullBatches)
-            or lineage.annotation(node, annotations.Captured)
-        ):
-            pending.append(inner.source)
-        elif not lineage.annotation(node, annotations.SourceIdentity):
-            pending += reversed(lineage.inputs(node))
+    """Yields the stages that the user chained, last first, without this package's inner ones."""
+    hidden = annotations.StatedLength, annotations.ByPosition
+    for node in lineage.ancestors(dataset, _users_inputs):
+        if not any(lineage.annotation(node, kind) for kind in hidden):
+            yield node
+
+
+def _users_inputs(node: tf.data.Dataset) -> list[tf.data.Dataset]:
+    if inner := (
+        lineage.annotation(node, annotations.StatedLength)
+        or lineage.annotation(node, annotations.EqualBatches)
+        or lineage.annotation(node, annotations.FullBatches)
+        or lineage.annotation(node, annotations.Captured)
+    ):
+        return [inner.source]
+    if lineage.annotation(node, annotations.SourceIdentity):
+        return []
+    return [] if lineage.annotation(node, annotations.ByPosition) else lineage.inputs(node)[::-1]
 
 
 def _is_users(node: tf.data.Dataset) -> bool:
@@ -77,7 +84,7 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
         return
     operation = lineage.operation(node)
     if lineage.annotation(node, annotations.Frozen):
-        if any(root.given_seed is None for root in _unfrozen_roots(all_inputs(node)[-1])):
+        if any(root.given_seed is None for root in _unfrozen_roots(lineage.all_inputs(node)[-1])):
             yield "caches an order or draws that have no seed. Give them one"
     elif operation == "Cache" and any(_unfrozen_roots(node)):
         yield "caches the order or the draws of whichever epoch came first. Use steps.cache"
@@ -90,14 +97,14 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
     if lineage.races(node):
         yield "has a map or batch with deterministic=False"
     inner = _function_nodes(node)
-    if operation in ("FlatMap", "Interleave") and not _is_generator(inner):
+    if has(node, Property.FLATTENS) and not _is_generator(inner):
         if history.graph_reorders(node):
             yield f"shuffles or races in a flat_map or interleave, or before one. {_OWN_SHUFFLE}"
         if _captures_a_root(node):
             yield "reads a loader inside a flat_map or interleave, where no epoch reaches it"
     if any(draws_from_state(n) and "Dataset" not in n.op for n in inner):
         yield "draws from TensorFlow's own generator. Draw in steps.augment"
-    elif any(n.op in _KEEPS_STATE for n in inner):
+    elif any(has(n.op, Property.KEEPS_STATE) for n in inner):
         yield "keeps state in a variable, as random Keras layers do. Put those in steps.augment"
 
 
@@ -105,7 +112,7 @@ def _unfrozen_roots(node: tf.data.Dataset) -> Iterator[EpochVariable]:
     if (root := lineage.annotation(node, EpochVariable)) and root.random:
         yield root
     if not lineage.annotation(node, annotations.Frozen):
-        for earlier in all_inputs(node):
+        for earlier in lineage.all_inputs(node):
             yield from _unfrozen_roots(earlier)
 
 

@@ -17,7 +17,10 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
-from crossfeed.loaders.tfdata.analysis.seeking import BATCHES, ONE_TO_ONE
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, find_epoch_variables
 
 DIVISION = ("batch_size", "drop_remainder", "num_shards", "shard_index", "even", "last_batch")
@@ -27,7 +30,6 @@ _MAX_CHARACTERS = {"arguments": 200, "steps": 80}
 _OTHERS_CHARACTERS = 32
 _PROBED_FILES, _PROBES_PER_FILE, _PROBE_BYTES = 16, 8, 8192
 _PROBED_ELEMENTS = 16
-_KEEP_POSITIONS = {*ONE_TO_ONE, "AssertCardinality", "Cache"}
 
 
 def describe(dataset: tf.data.Dataset) -> dict[str, str]:
@@ -80,16 +82,18 @@ def _facts(node: tf.data.Dataset) -> Iterator[tuple[str, object]]:
         yield "steps", _Plain(grouping.step + _text(grouping.numbers))
         if grouping.batch_size is not None:
             yield "batch_size", grouping.batch_size
-    elif operation in BATCHES:
+    elif has(node, Property.BATCHES):
         yield "batch_size", lineage.batch_size(node)
         yield "drop_remainder", bool(lineage.argument(node, "drop_remainder"))
     elif operation == "Shard":
         yield "num_shards", lineage.argument(node, "num_shards")
         yield "shard_index", lineage.argument(node, "index")
-    elif operation in ("Tensor", "TensorSlice"):
+    elif has(node, Property.HOLDS_ARRAYS):
         yield "samples", int(node.cardinality())
         yield "data", _Plain(_of_elements(node))
-    elif operation not in _KEEP_POSITIONS and not lineage.annotation(node, annotations.Captured):
+    elif not has(node, Property.KEEPS_POSITIONS) and not lineage.annotation(
+        node, annotations.Captured
+    ):
         yield "steps", _Plain(f"{operation}({','.join(_numbers_of(node))})")
 
 
@@ -100,7 +104,7 @@ class _Plain(str):
 def _numbers_of(node: tf.data.Dataset) -> Iterator[str]:
     """An operation's whole-number arguments, and what a filter compares with."""
     operation = lineage.operation(node)
-    if operation in ("Random", "Range", "Rebatch", "Repeat", "Shuffle", "Skip", "Take", "Window"):
+    if has(node, Property.HAS_NUMBERS):
         yield from (str(tensor.numpy().tolist()) for tensor in lineage.tensors(node))
     elif operation == "Interleave":
         yield from (str(lineage.argument(node, name)) for name in ("cycle_length", "block_length"))

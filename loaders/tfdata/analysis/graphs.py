@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
+
 T = TypeVar("T")
 
 # These attributes differ between runs or processes, and change no value.
 _INCIDENTAL = {"config_proto", "container", "metadata", "shared_name", "token"}
-# The last input of these is their own memory or seed counter.
-_HOLD_A_RESOURCE = {"CacheDatasetV2", "RandomDatasetV2", "ShuffleDatasetV3"}
 _IGNORE_EXTERNAL_STATE = 1
 
 
@@ -31,7 +34,7 @@ def dataset_graph(ds: tf.data.Dataset) -> Any:
         return None
     graph = tf.compat.v1.GraphDef.FromString(serialized)
     for node in graph.node:
-        if node.op in _HOLD_A_RESOURCE:
+        if has(node.op, Property.HOLDS_RESOURCE):
             del node.input[-1]
     return graph
 

@@ -5,14 +5,16 @@ from typing import Literal
 
 import tensorflow as tf
 
-from crossfeed.loaders.steps.stateless import WRITES_STATE, draws_from_state
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    draws_from_state,
+    has,
+)
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 Variation = Literal["order", "values"]
-
-_ONE_TO_ONE = {"AssertCardinality", "Map", "Options", "Prefetch", "Wrapper"}
 
 
 def is_endless(ds: tf.data.Dataset) -> bool:
@@ -20,10 +22,10 @@ def is_endless(ds: tf.data.Dataset) -> bool:
     length = int(ds.cardinality())
     if length != tf.data.UNKNOWN_CARDINALITY:
         return bool(length == tf.data.INFINITE_CARDINALITY)
-    operation, inputs = lineage.operation(ds), all_inputs(ds)
-    if not inputs or operation in ("Take", "TakeWhile"):
+    inputs = lineage.all_inputs(ds)
+    if not inputs or has(ds, Property.ENDS_EARLY):
         return False
-    combine = all if operation in ("Zip", "DirectedInterleave") else any
+    combine = all if has(ds, Property.ENDS_WITH_SHORTEST) else any
     return combine(map(is_endless, inputs))
 
 
@@ -36,24 +38,22 @@ def positions_vary(ds: tf.data.Dataset) -> bool:
     """Whether two runs are known to put different elements at the same position."""
     if "order" in variations(ds) or ds.options().deterministic is False:
         return True
-    pending = [ds]
-    while pending:
-        node = pending.pop()
-        if lineage.annotation(node, annotations.SourceIdentity):
-            continue
-        operation = lineage.operation(node)
-        if lineage.races(node) or (operation == "Filter" and "values" in own_variations(node)):
-            return True
-        if operation in ("FlatMap", "Interleave") and graph_reorders(node):
-            return True
-        pending += all_inputs(node)
-    return False
+    return any(
+        lineage.races(node)
+        or (lineage.operation(node) == "Filter" and "values" in own_variations(node))
+        or (has(node, Property.FLATTENS) and graph_reorders(node))
+        for node in lineage.ancestors(ds, _chained_inputs)
+    )
+
+
+def _chained_inputs(ds: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return [] if lineage.annotation(ds, annotations.SourceIdentity) else lineage.all_inputs(ds)
 
 
 def is_shuffled_by_its_loader(ds: tf.data.Dataset) -> bool:
     if source := lineage.annotation(ds, annotations.SourceIdentity):
         return bool(source.order.shuffle)
-    return lineage.operation(ds) in _ONE_TO_ONE and is_shuffled_by_its_loader(lineage.inputs(ds)[0])
+    return has(ds, Property.KEEPS_SHUFFLE) and is_shuffled_by_its_loader(lineage.inputs(ds)[0])
 
 
 def own_variations(ds: tf.data.Dataset) -> Iterator[Variation]:
@@ -64,7 +64,7 @@ def own_variations(ds: tf.data.Dataset) -> Iterator[Variation]:
         for node in graphs.all_nodes(function.graph.as_graph_def()):
             if node.op.startswith("ShuffleDataset"):
                 yield "order"
-            elif draws_from_state(node) or node.op in WRITES_STATE:
+            elif draws_from_state(node) or has(node.op, Property.WRITES_VARIABLE):
                 yield "values"
 
 
@@ -81,10 +81,10 @@ def _variations(ds: tf.data.Dataset) -> Iterator[Variation]:
             yield "values"
     elif lineage.annotation(ds, annotations.Shuffling):
         yield "order"
-        yield from _variations(all_inputs(ds)[-1])
+        yield from _variations(lineage.all_inputs(ds)[-1])
     else:
         yield from own_variations(ds)
-        for earlier in all_inputs(ds):
+        for earlier in lineage.all_inputs(ds):
             yield from _variations(earlier)
 
 

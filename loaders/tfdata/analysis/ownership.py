@@ -13,6 +13,10 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.raw_ops import is_dense
 
@@ -26,22 +30,6 @@ class Owner(enum.Enum):
 
 
 _POOLED_BYTES = 2**17  # From about here on, malloc maps new pages for each array.
-_VIEWS = {"EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"}
-_USERS_PYTHON = {"EagerPyFunc", "GeneratorDataset", "PyFunc"}  # Readers use PyFuncStateless.
-_ALLOCATE = {"Batch", "PaddedBatch"}
-_SERVE_AGAIN = {"Cache", "Tensor", "TensorSlice"}
-_HAND_ON = {
-    "AssertCardinality",
-    "Filter",
-    "Options",
-    "Prefetch",
-    "Repeat",
-    "Shard",
-    "Shuffle",
-    "Skip",
-    "Take",
-    "Wrapper",
-}
 
 
 def owners(dataset: tf.data.Dataset) -> list[Owner]:
@@ -50,13 +38,13 @@ def owners(dataset: tf.data.Dataset) -> list[Owner]:
     operation = lineage.operation(dataset)
     if is_dense(leaves):
         if (
-            operation in _ALLOCATE
+            has(dataset, Property.BATCHES)
             or lineage.annotation(dataset, annotations.FreshBuffers) is not None
         ):
             return [Owner.CONSUMER] * len(leaves)
-        if operation in _SERVE_AGAIN:
+        if has(dataset, Property.SERVES_AGAIN):
             return [Owner.PIPELINE] * len(leaves)
-        if operation in _HAND_ON or operation == "Zip":
+        if has(dataset, Property.HANDS_ON):
             return [owner for source in lineage.inputs(dataset) for owner in owners(source)]
         if operation == "Concatenate":
             pairs = zip(*map(owners, lineage.inputs(dataset)), strict=True)
@@ -79,7 +67,7 @@ def _owners_after_map(dataset: tf.data.Dataset) -> list[Owner]:
         }
     found = []
     for tensor in graph.outputs:
-        while tensor.op.type in _VIEWS:
+        while has(tensor.op.type, Property.VIEW):
             tensor = tensor.op.inputs[0]
         found.append(given.pop(tensor.name, Owner.UNKNOWN))  # A second use needs a copy.
     return found
@@ -90,9 +78,11 @@ def detached(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
     TensorFlow copies an array that Python gives it only if the array is not aligned.
     """
-    maps = (n for n in lineage.ancestors(dataset) if lineage.operation(n) in ("Map", "FlatMap"))
+    maps = (n for n in lineage.ancestors(dataset) if has(n, Property.RETURNS_RESULTS))
     graphs = (function.graph for node in maps for function in lineage.functions(node))
-    if not any(op.type in _USERS_PYTHON for graph in graphs for op in graph.get_operations()):
+    if not any(
+        has(op.type, Property.USERS_PYTHON) for graph in graphs for op in graph.get_operations()
+    ):
         return dataset
     spec = dataset.element_spec
     lent = [

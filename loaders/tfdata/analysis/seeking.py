@@ -6,13 +6,14 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from crossfeed.loaders.core.order import Resharding, Start
-from crossfeed.loaders.core.remainder import samples_left
+from crossfeed.loaders.core.resuming import samples_left
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import determinism
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, all_inputs
-
-ONE_TO_ONE = {"DenseToRagged", "Map", "Options", "Prefetch", "Restructured", "Wrapper", "Zip"}
-BATCHES = {"Batch", "PaddedBatch"}
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 
 class Link(NamedTuple):
@@ -27,28 +28,31 @@ class Link(NamedTuple):
 def links(dataset: tf.data.Dataset) -> dict[tf.data.Dataset, Link | None]:
     """The dataset and those before it, back to the loaders'. None where positions are unrelated."""
     found: dict[tf.data.Dataset, Link | None] = {}
-    pending: list[tuple[tf.data.Dataset, Link | None]] = [(dataset, Link())]
-    while pending:
-        node, link = pending.pop()
-        if node in found:
-            if found[node] in (link, None):
-                continue
-            link = None
-        found[node] = link
-        if stated := lineage.annotation(node, annotations.StatedLength):
-            pending.append((stated.source, link))
-        elif not lineage.annotation(node, annotations.SourceIdentity):
-            pending += [(earlier, link and _through(node, link)) for earlier in all_inputs(node)]
+    last: _Linked = dataset, Link()
+    for node, link in lineage.ancestors(last, _linked_inputs):
+        found[node] = link if found.get(node, link) == link else None
     return found
+
+
+_Linked = tuple[tf.data.Dataset, Link | None]
+
+
+def _linked_inputs(linked: _Linked) -> list[_Linked]:
+    node, link = linked
+    if lineage.annotation(node, annotations.SourceIdentity):
+        return []
+    if stated := lineage.annotation(node, annotations.StatedLength):
+        return [(stated.source, link)]
+    return [(earlier, link and _through(node, link)) for earlier in lineage.all_inputs(node)]
 
 
 def _through(node: tf.data.Dataset, link: Link) -> Link | None:
     operation = lineage.operation(node)
-    if operation in ONE_TO_ONE or operation == "AssertCardinality":
+    if has(node, Property.ONE_TO_ONE) or operation == "AssertCardinality":
         return link
     if operation == "Take":
         return link._replace(whole=False)
-    size = lineage.batch_size(node) if operation in BATCHES else None
+    size = lineage.batch_size(node) if has(node, Property.BATCHES) else None
     return link._replace(factor=link.factor * size) if size else None
 
 
@@ -104,7 +108,7 @@ def _seek(found: Seek, node: tf.data.Dataset, start: Start, per: int, trusted: b
         return not stated.checked and _seek(found, stated.source, start, per, trusted)
 
     operation, inputs = lineage.operation(node), lineage.inputs(node)
-    if operation in BATCHES and (size := lineage.batch_size(node)):
+    if has(node, Property.BATCHES) and (size := lineage.batch_size(node)):
         start, per = start._replace(position=start.position * size), per * size
     elif operation == "Unbatch" and trusted:
         samples = _before_grouping(inputs[0])
@@ -119,7 +123,7 @@ def _seek(found: Seek, node: tf.data.Dataset, start: Start, per: int, trusted: b
     elif operation == "AssertCardinality":
         if node.cardinality() != tf.data.INFINITE_CARDINALITY:
             return False
-    elif operation not in ONE_TO_ONE or not (trusted or determinism.is_stateless(node)):
+    elif not has(node, Property.ONE_TO_ONE) or not (trusted or determinism.is_stateless(node)):
         return False
     return all(_seek(found, earlier, start, per, trusted) for earlier in inputs)
 
@@ -136,6 +140,6 @@ def _seek_source(found: Seek, source: annotations.RandomAccess, start: Start, pe
 
 def _before_grouping(node: tf.data.Dataset) -> tf.data.Dataset | None:
     """The samples that a parser has grouped. None if they were read in groups of any size."""
-    while lineage.operation(node) in ONE_TO_ONE - {"Zip"}:
+    while has(node, Property.ONE_TO_ONE) and lineage.operation(node) != "Zip":
         (node,) = lineage.inputs(node)
     return lineage.inputs(node)[0] if lineage.operation(node) == "Batch" else None

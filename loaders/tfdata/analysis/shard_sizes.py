@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import history
-from crossfeed.loaders.tfdata.analysis.seeking import BATCHES, ONE_TO_ONE
-from crossfeed.loaders.tfdata.epoch_variable import upstream
-
-_KEEP_THE_COUNT = {*ONE_TO_ONE, "AssertCardinality", "Cache", "Shuffle"}
+from crossfeed.loaders.tfdata.analysis.operations import (
+    Property,
+    has,
+)
 
 
 class Size(NamedTuple):
@@ -37,14 +37,14 @@ class UnknownSize(Exception):
 def shard_counts(dataset: tf.data.Dataset) -> list[int]:
     """Each `num_shards` in the pipeline, as the very object that was given."""
     counts = []
-    for node in upstream(dataset):
+    for node in lineage.ancestors(dataset):
         if extent := lineage.annotation(node, annotations.Extent):
             counts.append(extent.order.num_shards)
         elif shard := lineage.annotation(node, annotations.Shard):
             counts.append(shard.num_shards)
     return counts + [
         lineage.argument(node, "num_shards")
-        for node in upstream(dataset)
+        for node in lineage.ancestors(dataset)
         if lineage.operation(node) == "Shard"
     ]
 
@@ -88,10 +88,11 @@ def _of_source(extent: annotations.Extent, rank: int) -> Size:
 
 def _after_operation(node: tf.data.Dataset, rank: int) -> Size:
     operation = lineage.operation(node)
-    if operation not in {*_KEEP_THE_COUNT, *BATCHES, "Repeat", "Shard", "Take"}:
+    counted = has(node, Property.KEEPS_COUNT | Property.BATCHES)
+    if not (counted or operation in ("Repeat", "Shard", "Take")):
         raise UnknownSize(f"a {operation} operation")
     size = min((size_on(each, rank) for each in lineage.inputs(node)), key=lambda s: s.batches)
-    if operation in BATCHES:
+    if has(node, Property.BATCHES):
         dropping = bool(lineage.argument(node, "drop_remainder"))
         return _batched(size.batches, lineage.batch_size(node) or 1, dropping)
     if operation == "Shard" and not math.isinf(size.rows):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.loaders.core.order import Blocks, EngineShards, Order, PassKey, Resharding, Start
-from crossfeed.loaders.core.remainder import resumed_ids
+from crossfeed.loaders.core.resuming import resumed_ids
 from tests.adapters.common import flat
 from tests.adapters.iteration.common import hdf5, records, rest_of, state_after, stored, take
 from tests.support import batches

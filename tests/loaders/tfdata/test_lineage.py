@@ -172,7 +172,7 @@ def test_a_note_lives_as_long_as_its_dataset():
 
 
 def test_no_private_attribute_is_used_without_a_test_above():
-    tree = ast.parse((ROOT / "loaders" / "lineage.py").read_text())
+    tree = ast.parse((ROOT / "loaders" / "tfdata" / "lineage.py").read_text())
     used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     private = {name for name in used if name.startswith("_") and not name.startswith("__")}
     assert private - {"_spec", "_wrapped"} == {

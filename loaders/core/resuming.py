@@ -1,4 +1,4 @@
-"""The samples that are left of an epoch, also after the number of shards has changed."""
+"""Finds the samples that are left of an epoch, also after the number of shards has changed."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from crossfeed.loaders.core.order import Blocks, Order, PassKey, Resharding, Sam
 def resumed_ids(
     order: Order, total: int, key: PassKey, blocks: Blocks | None, start: Start, restarts: int
 ) -> SampleIds:
-    """`Order.sample_ids` without what lies before `start`, in its `restarts`-th repeat since."""
+    """Returns `Order.sample_ids` less the samples before `start`, `restarts` repeats later."""
     skipped = max(start.position - restarts * order.shard_size(total), 0)
     is_over = start.repeats_left is not None and restarts >= start.repeats_left
     if is_over or skipped >= order.shard_size(total):
@@ -22,7 +22,7 @@ def resumed_ids(
 
 
 def samples_left(total: int, reshardings: Sequence[Resharding]) -> int:
-    """Over all shards. Since they differ by one sample at most, none ends before the others."""
+    """Counts the samples that all shards together have yet to deliver in this epoch."""
     return max(total - sum(stage.num_shards * stage.done for stage in reshardings), 0)
 
 

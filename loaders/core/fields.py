@@ -1,9 +1,11 @@
-"""Name parts of a nested element, read them and replace them."""
+"""Finds, reads and replaces the parts of a nested sample that `field` and `fields` name."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-import tensorflow as tf
+import optree
 
 from crossfeed.errors import listing
 
@@ -14,7 +16,7 @@ Path = tuple[Any, ...]
 
 
 def path_of(spec: Any, field: Field) -> Path:
-    """The keys and indices that lead to a field. Raises `ValueError` if there is none."""
+    """Returns the keys and indices that lead to a field. Raises `ValueError` if there is none."""
     path = []
     for name in field if isinstance(field, tuple) else (field,):
         names = getattr(spec, "_fields", ())
@@ -25,7 +27,8 @@ def path_of(spec: Any, field: Field) -> Path:
         elif isinstance(spec, tuple) and type(name) is int and -len(spec) <= name < len(spec):
             path.append(name % len(spec))
         else:
-            known = listing([repr(key) for key in names or _keys(spec)])
+            keys = spec if isinstance(spec, Mapping) else optree.tree_structure(spec).entries()
+            known = listing([repr(key) for key in names or keys])
             there = f"The fields there are {known}." if known else "There is a single tensor there."
             raise ValueError(f"The elements have no field {field!r}. {there}")
         spec = spec[path[-1]]
@@ -33,7 +36,7 @@ def path_of(spec: Any, field: Field) -> Path:
 
 
 def chosen_paths(spec: Any, fields: Fields | None) -> list[Path]:
-    """The fields asked for; by default the whole element, or the first part of a tuple."""
+    """Returns the paths of `fields`: by default the whole element, or the first part of a tuple."""
     if fields is None:
         return [(0,) if isinstance(spec, tuple) else ()]
     listed: list[Any] = list(fields) if isinstance(fields, list | tuple) else [fields]
@@ -43,49 +46,29 @@ def chosen_paths(spec: Any, fields: Fields | None) -> list[Path]:
     return paths
 
 
-def tensor_paths(spec: Any, fields: Fields | None) -> list[Path]:
-    """Like `chosen_paths`, for steps that need each field to be one dense tensor."""
-    paths = chosen_paths(spec, fields)
-    for path in paths:
-        leaf = get(spec, path)
-        if not isinstance(leaf, tf.TensorSpec) or leaf.shape.rank is None:
-            raise ValueError(
-                f"Choose dense tensors of known rank with fields=. {label(path)} is {leaf}."
-            )
-    return paths
-
-
 def leaf_paths(spec: Any) -> list[Path]:
-    """The path of each leaf, in the order of `tf.nest.flatten`."""
-    if not isinstance(spec, Mapping | tuple):
-        return [()]
-    return [(key, *rest) for key in sorted(_keys(spec)) for rest in leaf_paths(spec[key])]
+    """Lists the path of each leaf, also inside the kinds of mapping that optree does not know."""
+    paths, leaves, _ = optree.tree_flatten_with_path(spec)
+    below = (leaf_paths(dict(leaf)) if isinstance(leaf, Mapping) else [()] for leaf in leaves)
+    return [path + rest for path, rests in zip(paths, below, strict=True) for rest in rests]
 
 
 def get(element: Any, path: Path) -> Any:
-    for key in path:
-        element = element[key]
-    return element
+    return functools.reduce(operator.getitem, path, element)
 
 
 def replaced(element: Any, path: Path, value: Any) -> Any:
-    """A copy of the element with `value` at `path`."""
+    """Returns a copy of the element with `value` at `path`."""
     if not path:
         return value
     part = replaced(element[path[0]], path[1:], value)
-    if isinstance(element, Mapping):
-        changed = {**element, path[0]: part}
-        return changed if type(element) is dict else type(element)(changed)  # type: ignore[call-arg]
-    parts = [*element[: path[0]], part, *element[path[0] + 1 :]]
-    return type(element)(*parts) if hasattr(element, "_fields") else tuple(parts)
+    if type(element) is not dict and isinstance(element, Mapping):
+        return type(element)({**element, path[0]: part})  # type: ignore[call-arg]
+    level = optree.tree_flatten_one_level(cast(Any, element))
+    parts = dict(zip(level.entries, level.children, strict=True)) | {path[0]: part}
+    return level.unflatten_func(level.metadata, parts.values())
 
 
 def label(path: Path) -> str:
-    """For the start of a sentence."""
+    """Names a field at the start of a sentence."""
     return f"Field {path[0] if len(path) == 1 else path!r}" if path else "The element"
-
-
-def _keys(spec: Any) -> list[Any]:
-    if isinstance(spec, Mapping):
-        return list(spec)
-    return list(range(len(spec))) if isinstance(spec, tuple) else []
