@@ -10,6 +10,7 @@ import numpy as np
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.columns import TEXT
 from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.reader import Leaf, LeafValues
@@ -17,7 +18,7 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.find import Paths, as_list, find_files
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.names import natural_key
-from crossfeed.loaders.hdf5.index import SUFFIXES, IndexedFile
+from crossfeed.loaders.hdf5.index import SUFFIXES
 
 # The axes of raw channel data. Every other kind of data shares only the first.
 _SCAN_SIZES = ("n_frames", "n_tx", "n_ax", "n_el")

@@ -14,14 +14,10 @@ from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.locality import warn_of_waste
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.storage.tile_cache import TileCache
 from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.core.conversion import Cast, Rescale
 from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
-from crossfeed.loaders.files.io_pool import IOPool
-from crossfeed.loaders.files.local import OpenFiles
-from crossfeed.loaders.hdf5.h5py_fallback import Handles
 from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps.resize import Resizer
@@ -116,20 +112,15 @@ def make_dataloader(
     resizer = _resizer(resize_type, image_size, resize_axes, resize_kwargs)
     limits = Limits(open_files=_unless_zero(_EXTRA_KEYWORDS[1], kwargs.get(_EXTRA_KEYWORDS[1])))
 
-    open_files = OpenFiles(limits.open_files)
-    sources = conventions.select_files(
-        file_paths, kwargs.get("directory_splits"), sort_files, open_files
-    )
-    lookups = conventions.lookups(key)
-    files, problems = index_files(sources, lookups, open_files)
+    resources = Resources(limits, keep_samples=bool(cache))
+    splits, lookups = kwargs.get("directory_splits"), conventions.lookups(key)
+    sources = conventions.select_files(file_paths, splits, sort_files, resources.open_files)
+    files, problems = index_files(sources, lookups, resources.open_files)
     problems += conventions.scan_problems(files) if validate else []
-    table = SampleTable(files, lookups, [(field, 0)], windows, False, problems)
-    budget = math.inf if cache else limits.cache_bytes
-    io_pool = IOPool()
-    resources = Resources(TileCache(budget), Handles(), io_pool, keep_samples=bool(cache))
+    table = SampleTable(files, lookups, [(field, 0)], windows, problems)
     remedy = None if resizer else "Pass image_size to even them out."
-    frames = FrameReader(table, 0, resources, limits, remedy)
-    warn_of_waste(table, order, budget)
+    frames = FrameReader(table, 0, resources, remedy)
+    warn_of_waste(table, order, resources.tiles.budget)
 
     # Without a resize in between, normalising is done while reading.
     fused_target = None if resizer else target_range
@@ -154,7 +145,7 @@ def make_dataloader(
             clips = stages.resized_clips(resizer, ranges)
     images = clips or stages.column()
     columns = (images, conventions.InfoColumn(table)) if return_filename else images
-    reader = ArrayReader(table, columns, limits.cache_bytes, io_pool, most_samples=most_samples)
+    reader = ArrayReader(table, columns, resources, most_samples=most_samples)
     dataset = stages.read(reader, limits.thread_count, repeats, None if clips else resizer, ranges)
     selection = field, windows, most_samples, repeats, bool(return_filename)
     values = source_range, target_range, bool(clip_image_range), bool(assert_image_range)

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-import h5py
 import numpy as np
 import optree
 from numpy.typing import NDArray
@@ -33,11 +33,12 @@ class Column(Protocol):
         """One entry per leaf, in `optree` order."""
 
 
+@dataclass(frozen=True)
 class _Member:
-    """One leaf of a field, and how to get it from values in the stored type."""
+    """One leaf of a field, and the function that extracts it from values in the stored type."""
 
-    def __init__(self, leaf: Leaf, extract: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
-        self.leaf, self.extract = leaf, extract
+    leaf: Leaf
+    extract: Callable[[NDArray[Any]], NDArray[Any]]
 
 
 class FieldColumn:
@@ -88,7 +89,7 @@ class FieldColumn:
                 for name in dtype.names
             }
         if dtypes.is_text(dtype):
-            return _Member(Leaf(TEXT, shape), lambda values: _as_bytes(get(values)))
+            return _Member(Leaf(TEXT, shape), lambda values: get(values).astype(object))
         row = dtypes.row_dtype(dtype)
         number = dtypes.native(dtype if row is None else row)
         delivered = self._cast.dtype if self._cast and number.kind in "biufc" else number
@@ -128,10 +129,6 @@ def _converted(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return out
 
 
-def _as_bytes(values: NDArray[Any]) -> NDArray[Any]:
-    return values.astype(object)
-
-
 def _checked_padding(frames: FrameReader, dtype: np.dtype[Any]) -> Any:
     value = frames.field.pad_value
     try:
@@ -149,9 +146,7 @@ class ImageColumn:
         self._frames, self._limit = frames, limit
         self._rows_of_bytes = frames.dtype == np.uint8 and bool(frames.shape)
         leading = frames.shape[:-1] if self._rows_of_bytes else frames.shape
-        holds_bytes = (
-            dtypes.is_text(frames.dtype) or h5py.check_vlen_dtype(frames.dtype) == np.uint8
-        )
+        holds_bytes = dtypes.is_text(frames.dtype) or dtypes.row_dtype(frames.dtype) == np.uint8
         if not (self._rows_of_bytes or holds_bytes):
             raise DataError(f"{frames.describe(0)} holds {frames.dtype}, not encoded images.")
         image = self._first_sound(firsts)
@@ -186,7 +181,7 @@ class ImageColumn:
     def _first_sound(self, candidates: Places) -> NDArray[Any]:
         failure = None
         for index in range(len(candidates.segments)):
-            place = Places(*(axis[index : index + 1] for axis in candidates))
+            place = candidates.take(slice(index, index + 1))
             try:
                 return self._decoded(self._frames.read(place), place, 0)
             except DamageError as error:
@@ -221,7 +216,7 @@ class AttributeColumn:
             return f"Attribute {attribute.name!r} in {table.segments[segment].file.source.name!r}"
 
         found = [segment.found(lookup) for segment in table.segments]
-        types = [h5py.string_dtype() if value.dtype == TEXT else value.dtype for value in found]
+        types = [dtypes.VARIABLE_TEXT if value.dtype == TEXT else value.dtype for value in found]
         distinct = {dtype: dtype for dtype in types}
         dtype = agreement.common_dtype([distinct[each] for each in types], describe)
         shapes = [value.shape for value in found]

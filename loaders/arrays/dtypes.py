@@ -1,23 +1,33 @@
-"""Write h5py's dtypes as JSON, and find the one type that several files fit."""
+"""Classify stored dtypes, write them as JSON, and find the one type that several files fit.
+
+A variable-length type is `object` with its element type under "vlen" in the dtype's metadata.
+h5py marks them in the same way, so its dtypes need no translation.
+"""
 
 import functools
 import json
 from typing import Any
 
-import h5py
 import numpy as np
+
+VARIABLE_TEXT = np.dtype(object, metadata={"vlen": str})
+
+
+def rows_of(element: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns the type whose values are variable-length rows of `element`."""
+    return np.dtype(object, metadata={"vlen": element})
 
 
 def row_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """The element type, if values of this type are variable-length rows of numbers."""
-    base = h5py.check_vlen_dtype(dtype)
+    """Returns the element type of variable-length rows of numbers, and None for other types."""
+    base = (dtype.metadata or {}).get("vlen")
     return None if base is None or base in (str, bytes) else np.dtype(base)
 
 
 def is_text(dtype: np.dtype[Any]) -> bool:
-    """Strings of any kind, and opaque bytes."""
+    """Says whether the type holds strings of any kind, or opaque bytes."""
     plain_void = dtype.kind == "V" and not (dtype.names or dtype.subdtype or dtype.isbuiltin == 2)
-    return plain_void or h5py.check_string_dtype(dtype) is not None
+    return plain_void or dtype.kind in "ST" or (dtype.metadata or {}).get("vlen") in (str, bytes)
 
 
 def to_text(dtype: np.dtype[Any]) -> str:
@@ -43,22 +53,21 @@ def _encoded(dtype: np.dtype[Any]) -> Any:
 
 
 def _decoded(code: Any) -> np.dtype[Any]:
-    decoded: np.dtype[Any]
     match code:
         case ["compound", members, itemsize]:
             names, formats, offsets = zip(*members, strict=True)
             layout: Any = {"names": names, "offsets": offsets, "itemsize": itemsize}
             layout["formats"] = [_decoded(each) for each in formats]
-            decoded = np.dtype(layout)
+            compound: np.dtype[Any] = np.dtype(layout)
+            return compound
         case ["array", base, shape]:
-            decoded = np.dtype((_decoded(base), tuple(shape)))
+            return np.dtype((_decoded(base), tuple(shape)))
         case ["rows", base]:
-            decoded = h5py.vlen_dtype(_decoded(base))
+            return rows_of(_decoded(base))
         case ["text"]:
-            decoded = h5py.string_dtype()
+            return VARIABLE_TEXT
         case _:
-            decoded = np.dtype(code[1])
-    return decoded
+            return np.dtype(str(code[1]))
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -83,12 +92,11 @@ def common(*found: np.dtype[Any]) -> np.dtype[Any] | None:
         base = common(*(dtype.base for dtype in found)) if alike else None
         return None if base is None else np.dtype((base, first.shape))
     if all(map(is_text, found)):
-        text: np.dtype[Any] = h5py.string_dtype()
-        return text
+        return VARIABLE_TEXT
     rows = [row for row in map(row_dtype, found) if row is not None]
     if len(rows) == len(found):
         row = common(*rows)
-        return None if row is None else h5py.vlen_dtype(native(row))
+        return None if row is None else rows_of(native(row))
     if any(dtype.kind not in "biufc" for dtype in found):
         return None
     promoted = np.result_type(*found)

@@ -18,7 +18,6 @@ from crossfeed.loaders.core.conversion import Conversion, UnfitValueError
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.core.reader import LeafValues
 from crossfeed.loaders.files.io_pool import Overlap
-from crossfeed.loaders.limits import Limits
 
 # Values are converted this many bytes at a time. Less would stay in a faster cache of the CPU, but
 # every call into NumPy hands the GIL over.
@@ -33,14 +32,9 @@ class FrameReader:
     """
 
     def __init__(
-        self,
-        table: SampleTable,
-        index: int,
-        resources: Resources,
-        limits: Limits,
-        remedy: str | None,
+        self, table: SampleTable, index: int, resources: Resources, remedy: str | None
     ) -> None:
-        self._table, self._index = table, index
+        self._table, self._index, limits = table, index, resources.limits
         self.field, self._lookup = table.fields[index]
         self.outputs = BufferPool(limits.thread_count + _SPARE_BUFFERS)
         self._scratch = BufferPool(limits.thread_count)
@@ -79,7 +73,7 @@ class FrameReader:
     def read(self, places: Places) -> LeafValues:
         if self._same_cells:
             return self._read_alike(places)
-        alone = [Places(*(axis[i : i + 1] for axis in places)) for i in range(len(places.segments))]
+        alone = [places.take(slice(i, i + 1)) for i in range(len(places.segments))]
         samples = [self._read_alike(place)[0, ...] for place in alone]
         if None in self.shape:
             return samples
@@ -152,7 +146,7 @@ class FrameReader:
             target = out[samples]
             rows = len(target)
             staged = target if in_place else self._scratch.empty((rows, frames, *cell), self.dtype)
-            some = Places(*(each[samples] for each in places))
+            some = places.take(samples)
             as_cells = staged.reshape(rows * frames, *cell)
             if crops:
                 corners = crops.corners[samples].repeat(frames, axis=0)

@@ -6,7 +6,7 @@ varying axes, the frame axis first.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,10 @@ Indices = range | NDArray[np.int64]
 
 Hyperslab = list[Indices]
 """What to read along each axis of a stored dataset."""
+
+Request = tuple[Hyperslab, NDArray[Any]]
+HyperslabReader = Callable[[Sequence[Request]], None]
+"""Fills each request's array, which has the stored dtype, with the values of its hyperslab."""
 
 
 class UnfitShapeError(Exception):
@@ -50,7 +54,7 @@ class Geometry:
             found.append(index)
         return found[::-1]
 
-    def box(self, varying: Sequence[Indices]) -> Hyperslab:
+    def hyperslab(self, varying: Sequence[Indices]) -> Hyperslab:
         """The box of the cells at these indices of the varying axes."""
         by_axis = dict(zip(self.varying + self.fixed, [*varying, *self.selection], strict=True))
         return [by_axis[axis] for axis in range(len(by_axis))]

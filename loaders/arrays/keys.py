@@ -9,10 +9,10 @@ import optree
 from crossfeed.loaders.arrays import columns
 from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
 from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import SampleTable
-from crossfeed.loaders.limits import Limits
 
 _MAX_BAD_FIRST_IMAGES = 1000  # After that many, the key is more likely wrong than the data.
 
@@ -59,15 +59,10 @@ class Keys:
     def _lookup_of(self, entry: Field | Attribute) -> int:
         return next(n for n, lookup in enumerate(self.lookups) if lookup == _lookup(entry))
 
-    def columns(
-        self,
-        table: SampleTable,
-        resources: Resources,
-        limits: Limits,
-        vary: bool,
-        may_skip: bool = False,
-    ) -> Any:
-        """A tree of columns, shaped like the key."""
+    def reader(
+        self, table: SampleTable, resources: Resources, vary: bool, may_skip: bool
+    ) -> ArrayReader:
+        """Returns a reader of samples structured like the key. With `vary`, shapes may differ."""
         made: list[columns.Column] = []
         numbers = iter(range(len(self.fields)))
         for entry in self._entries:
@@ -79,14 +74,15 @@ class Keys:
             else:
                 # Encoded images differ in length even when they agree in size.
                 remedy = None if vary or entry.decode else columns.VARYING_REMEDY
-                frames = FrameReader(table, next(numbers), resources, limits, remedy)
+                frames = FrameReader(table, next(numbers), resources, remedy)
                 if entry.decode:
                     tried = min(table.size, _MAX_BAD_FIRST_IMAGES) if may_skip else 1
                     firsts = table.locate(np.arange(tried))
-                    made.append(columns.ImageColumn(frames, firsts, vary, limits.item_bytes))
+                    limit = resources.limits.item_bytes
+                    made.append(columns.ImageColumn(frames, firsts, vary, limit))
                 else:
                     made.append(columns.FieldColumn(frames))
-        return self._structure.unflatten(made)
+        return ArrayReader(table, self._structure.unflatten(made), resources, may_skip=may_skip)
 
 
 def _lookup(entry: Field | Attribute | Origin) -> Lookup | None:

@@ -9,12 +9,13 @@ import optree
 
 from crossfeed.errors import DamageError, DataError, DataWarning
 from crossfeed.loaders.arrays.columns import Column
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.locality import chunk_blocks
+from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds
 from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.files.io_pool import IOPool, Overlap
-from crossfeed.loaders.hdf5.index import IndexedFile
+from crossfeed.loaders.files.io_pool import Overlap
 from crossfeed.loaders.tfdata import annotations
 
 _READS_OF_A_CHANGING_FILE = 5
@@ -27,15 +28,18 @@ class ArrayReader:
         self,
         table: SampleTable,
         columns: Any,
-        cache_bytes: int,
-        io_pool: IOPool,
+        resources: Resources,
         *,
         most_samples: int | None = None,
         may_skip: bool = False,
     ) -> None:
-        self._table, self._cache_bytes, self.may_skip = table, cache_bytes, may_skip
+        self._table, self._cache_bytes, self.may_skip = (
+            table,
+            resources.limits.cache_bytes,
+            may_skip,
+        )
         self.columns: Sequence[Column] = optree.tree_leaves(columns)
-        self._refreshing = Overlap(io_pool)
+        self._refreshing = Overlap(resources.io_pool)
         self.structure = optree.tree_map(lambda column: column.structure, columns)
         self._files = [segment.file for segment in table.segments]
         self.size = min(table.size, most_samples or table.size)

@@ -15,11 +15,9 @@ from crossfeed.errors import DataError, DataWarning, listing, report_all
 from crossfeed.loaders.arrays import geometry
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.storage.layouts import Lookup
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.storage.layouts import Lookup, Meaning
 from crossfeed.loaders.core.order import SampleIds
-from crossfeed.loaders.hdf5 import conventions
-from crossfeed.loaders.hdf5.conventions import Meaning
-from crossfeed.loaders.hdf5.index import IndexedFile
 from crossfeed.loaders.limits import MAX_SAMPLES
 
 
@@ -70,6 +68,9 @@ class Places(NamedTuple):
     inner: SampleIds
     """The row-major index along the iterated axes."""
 
+    def take(self, some: slice) -> "Places":
+        return Places(self.segments[some], self.starts[some], self.inner[some])
+
 
 class SampleTable:
     """`fields` pairs each field with its lookup. `problems` are reported along with new ones."""
@@ -80,11 +81,9 @@ class SampleTable:
         lookups: Sequence[Lookup],
         fields: Sequence[tuple[Field, int]],
         windows: Windows,
-        apply_conventions: bool,
         problems: list[str],
     ) -> None:
-        self.fields, self.windows = fields, windows
-        self._lookups, self._apply_conventions = lookups, apply_conventions
+        self.fields, self.windows, self._lookups = fields, windows, lookups
         self._geometries: dict[Any, Geometry] = {}
         self.segments: list[Segment] = []
         counts: list[tuple[int, int]] = []
@@ -166,8 +165,7 @@ class SampleTable:
 
     def _part(self, segment: Segment, index: int) -> Part:
         field, lookup = self.fields[index]
-        stored, file_name = segment.found(lookup), segment.file.source.name
-        meaning = conventions.meaning(stored, self._apply_conventions, file_name)
+        meaning = segment.file.meaning(segment.found(lookup))
         key = index, meaning.shape, meaning.reversed_axes
         if key not in self._geometries:
             try:

@@ -7,20 +7,17 @@ from typing import Any
 import h5py
 
 from crossfeed.errors import DataWarning
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import warn_of_waste
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.storage.tile_cache import TileCache
 from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.find import Paths, find_files
-from crossfeed.loaders.files.io_pool import IOPool
-from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.conventions import EFFECTS, name_of
-from crossfeed.loaders.hdf5.h5py_fallback import Handles
-from crossfeed.loaders.hdf5.index import SUFFIXES, IndexedFile, index_files
+from crossfeed.loaders.hdf5.index import SUFFIXES, index_files
 from crossfeed.loaders.limits import Limits
 
 
@@ -38,19 +35,17 @@ def open_reader(
     remote: Remote | None = None,
 ) -> ArrayReader:
     """Find, index and check the files. The options are those of `load_hdf5`."""
-    open_files = OpenFiles(limits.open_files)
-    sources = find_files(paths, SUFFIXES, open_files, remote)
+    resources = Resources(limits)
+    sources = find_files(paths, SUFFIXES, resources.open_files, remote)
     files, problems = index_files(
-        sources, keys.lookups, open_files, file_filter, bool(skip_damaged)
+        sources, keys.lookups, resources.open_files, file_filter, bool(skip_damaged), conventions
     )
     if conventions is None:
         _point_to_conventions(files, keys)
-    table = SampleTable(files, keys.lookups, keys.fields, windows, bool(conventions), problems)
-    resources = Resources(TileCache(limits.cache_bytes), Handles(), IOPool(limits.reads_in_flight))
-    may_skip = skip_damaged == "samples"
-    columns = keys.columns(table, resources, limits, shapes_vary, may_skip)
-    warn_of_waste(table, order, limits.cache_bytes)
-    return ArrayReader(table, columns, limits.cache_bytes, resources.io_pool, may_skip=may_skip)
+    table = SampleTable(files, keys.lookups, keys.fields, windows, problems)
+    reader = keys.reader(table, resources, shapes_vary, may_skip=skip_damaged == "samples")
+    warn_of_waste(table, order, resources.tiles.budget)
+    return reader
 
 
 def _point_to_conventions(files: Sequence[IndexedFile], keys: Keys) -> None:

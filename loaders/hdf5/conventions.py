@@ -1,7 +1,5 @@
 """What MATLAB 7.3 and netCDF4 mean by the values that they store."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import h5py
@@ -9,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Meaning
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
 
 _MATLAB = ("MATLAB_class", "MATLAB_empty")
@@ -20,18 +18,6 @@ EFFECTS = {
     "MATLAB": "get MATLAB's order of axes, complex numbers and logicals",
     "netCDF": "apply scale_factor and add_offset, and turn _FillValue into NaN",
 }
-
-Decoder = Callable[[NDArray[Any]], NDArray[Any]]
-
-
-@dataclass(frozen=True, slots=True)
-class Meaning:
-    """A dataset as its reader should see it."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    reversed_axes: bool = False
-    decode: Decoder | None = None
 
 
 def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:
@@ -62,8 +48,9 @@ def name_of(stored: DatasetLayout) -> str | None:
     return "netCDF" if stored.convention.keys() & _FACTORS or _netcdf(stored).decode else None
 
 
-def meaning(stored: DatasetLayout, apply: bool, file_name: str) -> Meaning:
-    name = name_of(stored) if apply and stored.convention else None
+def meaning(stored: DatasetLayout, file_name: str) -> Meaning:
+    """Returns how the dataset is delivered once its convention, if it has one, is applied."""
+    name = name_of(stored)
     if name is None:
         return Meaning(stored.shape, stored.dtype)
     if name == "MATLAB":

@@ -7,7 +7,7 @@ import io
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, printable
 from crossfeed.loaders.arrays import dtypes
-from crossfeed.loaders.arrays.geometry import Hyperslab, pick, span
+from crossfeed.loaders.arrays.geometry import Hyperslab, HyperslabReader, Request, pick, span
+from crossfeed.loaders.arrays.storage.chunks import damaged_chunk
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import linked
@@ -60,7 +61,14 @@ def _close_all(handles: dict[object, tuple[Any, Any]], pid: int) -> None:
         handles.popitem()[1][0].close()
 
 
-class H5pyHyperslabs:
+def open_fallback(stored: DatasetLayout, source: SourceFile, handles: Handles) -> HyperslabReader:
+    """Returns a reader that goes through h5py, which can read any dataset."""
+    if stored.access == "linked":
+        return _LinkedDataset(stored, source).read
+    return _OwnDataset(stored, source, handles).read
+
+
+class _OwnDataset:
     """A dataset that lies wholly in its own file."""
 
     def __init__(self, stored: DatasetLayout, source: SourceFile, handles: Handles) -> None:
@@ -68,16 +76,17 @@ class H5pyHyperslabs:
         self._key = object()
         self._guard: ChunkGuard | None = None
 
-    def read_box(self, box: Hyperslab, out: NDArray[Any]) -> None:
+    def read(self, requests: Sequence[Request]) -> None:
         source = self._source
-        with source.read_under_lock(), _lock, _naming_failures(self._stored, source, box):
-            dataset = self._handles.dataset(self._key, source, self._stored.name)
-            self._guard = self._guard or ChunkGuard(dataset)
-            self._guard.check(dataset, _runs(box, dataset.ndim))
-            _read(dataset, box, out)
+        for box, out in requests:
+            with source.read_under_lock(), _lock, _naming_failures(self._stored, source, box):
+                dataset = self._handles.dataset(self._key, source, self._stored.name)
+                self._guard = self._guard or ChunkGuard(dataset)
+                self._guard.check(dataset, _runs(box, dataset.ndim))
+                _read(dataset, box, out)
 
 
-class LinkedHyperslabs:
+class _LinkedDataset:
     """A dataset that HDF5 must open by name. Nothing stays open or cached between batches."""
 
     def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
@@ -86,8 +95,8 @@ class LinkedHyperslabs:
         self._mappings: list[linked.Mapping] | None = None
         self._guards: dict[tuple[Any, ...], ChunkGuard] = {}
 
-    def read_boxes(self, requests: list[tuple[Hyperslab, NDArray[Any]]]) -> None:
-        pending = requests[::-1]
+    def read(self, requests: Sequence[Request]) -> None:
+        pending = list(reversed(requests))
         while pending:
             with _lock, open_by_name(self._source) as file, contextlib.ExitStack() as sources:
                 with _naming_failures(self._stored, self._source, pending[-1][0]):
@@ -120,7 +129,7 @@ class LinkedHyperslabs:
         try:
             self._guards[key].check(inner, runs)
         except BadChunkError as error:
-            raise _damaged(linked.described(mapping, self._where), *error.args) from error
+            raise damaged_chunk(linked.described(mapping, self._where), *error.args) from error
 
     def _open(self, file: h5py.File) -> h5py.Dataset:
         name = _encoded(self._stored.name)
@@ -145,9 +154,7 @@ def _bounds(box: Hyperslab) -> linked.Bounds:
     return [(run.start, run.stop - 1) for run in map(span, box)]
 
 
-def _halves(
-    box: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]
-) -> list[tuple[Hyperslab, NDArray[Any]]]:
+def _halves(box: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]) -> list[Request]:
     """The request cut in two where that best separates its sources. Empty if no cut does."""
     best, fewest = [], 2 * len(touched)
     for axis, indices in enumerate(box):
@@ -210,22 +217,15 @@ def _encoded(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
-def _damaged(where: str, corner: tuple[int, ...], reason: str) -> DamageError:
-    return DamageError(
-        f"The chunk at {corner} of {where} is damaged: {reason}. Restore the file, or pass "
-        "skip_damaged='samples' to load_hdf5."
-    )
-
-
 @contextlib.contextmanager
 def _naming_failures(stored: DatasetLayout, source: SourceFile, box: Hyperslab) -> Iterator[None]:
     try:
         yield
     except BadChunkError as error:
-        raise _damaged(f"{stored.name!r} in {source.name!r}", *error.args) from error
+        raise damaged_chunk(f"{stored.name!r} in {source.name!r}", *error.args) from error
     except H5PY_ERRORS as error:
         part = ", ".join(f"{run.start}:{run.stop}" for run in map(span, box))
         raise DamageError(
             f"h5py cannot read [{part}] of {stored.name!r} in {source.name!r}: {printable(error)}. "
-            "If a chunk is damaged, restore the file, or pass skip_damaged='samples' to load_hdf5."
+            "If a chunk is damaged, restore the file, or pass skip_damaged='samples'."
         ) from error

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.geometry import Geometry, Hyperslab
+from crossfeed.loaders.arrays.geometry import Geometry, HyperslabReader
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage import contiguous
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.contiguous import Runs
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.storage.tile_cache import TileCache
-from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.io_pool import IOPool
-from crossfeed.loaders.hdf5.h5py_fallback import H5pyHyperslabs, Handles, LinkedHyperslabs
+from crossfeed.loaders.files.local import OpenFiles
+from crossfeed.loaders.limits import Limits
 
 _TILES_IN_CACHE = 2  # A tile is cached only if at least this many fit.
 _UNCHUNKED_TILE_BYTES = 16 * 2**20
@@ -27,15 +27,17 @@ class Cells(Protocol):
         """Fill rows of `out`, which is contiguous and has the stored dtype."""
 
 
-@dataclass(frozen=True)
 class Resources:
-    """What the readers of one loader share."""
+    """The budgets, open files, cache and threads that the readers of one loader share.
 
-    tiles: TileCache
-    handles: Handles
-    io_pool: IOPool
-    keep_samples: bool = False
-    """Cache every cell, not only those that are decoded together with others."""
+    `keep_samples` caches every cell without limit, not only cells that are decoded together.
+    """
+
+    def __init__(self, limits: Limits, keep_samples: bool = False) -> None:
+        self.limits, self.keep_samples = limits, keep_samples
+        self.open_files = OpenFiles(limits.open_files)
+        self.tiles = TileCache(math.inf if keep_samples else limits.cache_bytes)
+        self.io_pool = IOPool(limits.reads_in_flight)
 
 
 def tile_extents(stored: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
@@ -54,31 +56,22 @@ def tile_extents(stored: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
 
 
 def open_cells(
-    stored: DatasetLayout,
-    geometry: Geometry,
-    source: SourceFile,
-    resources: Resources,
-    reused: bool,
+    stored: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
 ) -> Cells:
     """`reused` says that several samples of one pass hold the same cell."""
+    source = file.source_of(stored)
+    read = Chunks(stored, source).read if stored.access == "chunked" else file.open_fallback(stored)
     if stored.access == "linked":
-        return _HyperslabCells(geometry, LinkedHyperslabs(stored, source).read_boxes)
+        return _HyperslabCells(geometry, read)
 
     extents = tile_extents(stored, geometry)
-    read_box = H5pyHyperslabs(stored, source, resources.handles).read_box
     cells: Cells | None = None
-    if stored.access == "chunked":
-        read_box = Chunks(stored, source).read_box
-    elif stored.access == "contiguous":
+    if stored.access == "contiguous":
         reused = False  # The page cache has them.
         if contiguous.is_one_block(stored, geometry):
             cells = contiguous.BlockCells(stored, geometry, source)
         elif plan := contiguous.plan_reads(stored, geometry):
             cells = contiguous.ScatteredCells(stored, geometry, source, plan)
-
-    def read_boxes(requests: list[tuple[Hyperslab, NDArray[Any]]]) -> None:
-        for request in requests:
-            read_box(*request)
 
     tile_bytes = math.prod(extents) * geometry.cell_size * stored.dtype.itemsize
     shared = math.prod(extents) > 1
@@ -86,7 +79,7 @@ def open_cells(
     # Variable-length values have no size that the budget could count.
     countable = not stored.dtype.hasobject or resources.keep_samples
     if not ((shared or reused or resources.keep_samples) and fits and countable):
-        return cells or _HyperslabCells(geometry, read_boxes)
+        return cells or _HyperslabCells(geometry, read)
 
     def decode(tile: int) -> NDArray[Any]:
         grid = [-(-count // extent) for count, extent in zip(geometry.counts, extents, strict=True)]
@@ -98,7 +91,7 @@ def open_cells(
         sizes = [len(run) for run in ranges]
         values = np.empty((*(sizes or [1]), *geometry.cell_shape), stored.dtype)
         if cells is None:
-            read_box(geometry.box(ranges), geometry.stored_view(values, sizes))
+            read([(geometry.hyperslab(ranges), geometry.stored_view(values, sizes))])
         else:
             cells.read([(tile, 0, 1)], values.reshape(1, *geometry.cell_shape))
         return values
@@ -115,10 +108,8 @@ def _each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
 class _HyperslabCells:
     """Each run of cells is read as a box of its own."""
 
-    def __init__(
-        self, geometry: Geometry, read_boxes: Callable[[list[tuple[Hyperslab, NDArray[Any]]]], None]
-    ) -> None:
-        self._geometry, self._read_boxes = geometry, read_boxes
+    def __init__(self, geometry: Geometry, read: HyperslabReader) -> None:
+        self._geometry, self._read = geometry, read
 
     def read(self, runs: Runs, out: NDArray[Any]) -> None:
         geometry = self._geometry
@@ -128,8 +119,8 @@ class _HyperslabCells:
         for cell, row, count in runs:
             ranges = [range(index, index + count) for index in geometry.coordinates(cell)]
             view = geometry.stored_view(out[row : row + count], [count] * len(ranges))
-            requests.append((geometry.box(ranges), view))
-        self._read_boxes(requests)
+            requests.append((geometry.hyperslab(ranges), view))
+        self._read(requests)
 
 
 class _TiledCells:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError
-from crossfeed.loaders.arrays.geometry import Hyperslab, Indices
+from crossfeed.loaders.arrays.geometry import Hyperslab, Indices, Request
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
@@ -30,9 +30,10 @@ class Chunks:
         self._grid = [-(-a // b) for a, b in zip(stored.shape, stored.chunks, strict=True)]
         self._bytes = math.prod(stored.chunks) * stored.dtype.itemsize
 
-    def read_box(self, box: Hyperslab, out: NDArray[Any]) -> None:
-        if not self._read_small_box(box, out):
-            self._read_chunk_by_chunk(box, out)
+    def read(self, requests: Sequence[Request]) -> None:
+        for box, out in requests:
+            if not self._read_small_box(box, out):
+                self._read_chunk_by_chunk(box, out)
 
     def _read_small_box(self, box: Hyperslab, out: NDArray[Any]) -> bool:
         """Decode all its chunks, and then copy once: each copy would hand the GIL over."""
@@ -111,11 +112,15 @@ class Chunks:
 
     def _damaged(self, place: int, reason: str) -> DamageError:
         corner = np.array(np.unravel_index(place, self._grid)) * self._shape
-        return DamageError(
-            f"The chunk at {tuple(corner.tolist())} of {self._stored.name!r} in "
-            f"{self._source.name!r} is damaged: {reason}. Restore the file, or pass "
-            "skip_damaged='samples' to load_hdf5."
-        )
+        where = f"{self._stored.name!r} in {self._source.name!r}"
+        return damaged_chunk(where, tuple(corner.tolist()), reason)
+
+
+def damaged_chunk(where: str, corner: tuple[int, ...], reason: str) -> DamageError:
+    return DamageError(
+        f"The chunk at {corner} of {where} is damaged: {reason}. Restore the file, or pass "
+        "skip_damaged='samples'."
+    )
 
 
 def byte_view(array: NDArray[Any]) -> memoryview:

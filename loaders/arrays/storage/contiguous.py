@@ -32,7 +32,7 @@ class ReadPlan:
 
 def plan_reads(stored: DatasetLayout, geometry: Geometry) -> ReadPlan | None:
     """The cheapest plan, or None if a cell is scattered too thinly to be read on its own."""
-    box = geometry.box([range(1)] * len(geometry.varying))
+    box = geometry.hyperslab([range(1)] * len(geometry.varying))
     strides = _strides(stored)
     plans = [ReadPlan(len(box), geometry.cell_size * (CALL_BYTES + stored.dtype.itemsize))]
     for split in range(len(box)):
@@ -86,7 +86,7 @@ class ScatteredCells:
 
     def _read_cell(self, cell: int, out: NDArray[Any]) -> None:
         stored, split, strides = self._stored, self._split, self._strides
-        box = self._geometry.box([range(i, i + 1) for i in self._geometry.coordinates(cell)])
+        box = self._geometry.hyperslab([range(i, i + 1) for i in self._geometry.coordinates(cell)])
         covered = [span(indices) for indices in box[split : split + 1]]
         covered += [range(size) for size in stored.shape[split + 1 :]]
         scratch = np.empty([*map(len, box[:split]), *map(len, covered)], stored.dtype)

@@ -103,6 +103,6 @@ def _from_chunks(stored: DatasetLayout, geometry: Geometry, source: SourceFile) 
     def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
         place = [range(index, index + 1) for index in geometry.coordinates(cell)]
         crop = range(top, top + out.shape[0]), range(left, left + out.shape[1])
-        chunks.read_box([*place, *crop, *geometry.selection[2:]], out[leading])
+        chunks.read([([*place, *crop, *geometry.selection[2:]], out[leading])])
 
     return read

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Cells, Resources, open_cells
 from crossfeed.loaders.arrays.storage.contiguous import Runs
 from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops, read_bands
 from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath, open_fast_path
+from crossfeed.loaders.arrays.storage.layouts import Decoder
 from crossfeed.loaders.arrays.table import SampleTable
 from crossfeed.loaders.core.order import SampleIds
-from crossfeed.loaders.hdf5.conventions import Decoder
-from crossfeed.loaders.hdf5.index import IndexedFile
 
 T = TypeVar("T")
 
@@ -119,8 +119,8 @@ class Gatherer:
     def _open_cells(self, number: int) -> Cells:
         segment = self._table.segments[number]
         stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
-        source = segment.file.source_of(stored)
-        cells = open_cells(stored, geometry, source, self._resources, self._reuses_cells(number))
+        reused = self._reuses_cells(number)
+        cells = open_cells(stored, geometry, segment.file, self._resources, reused)
         if stored.dtype != self._dtype or meaning.decode:
             cells = _RetypedCells(cells, stored.dtype, meaning.decode)
         return cells

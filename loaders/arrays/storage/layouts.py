@@ -1,5 +1,6 @@
 """What the index knows about a file. Plain data, which the cache stores without pickle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -43,6 +44,19 @@ class DatasetLayout:
     """The file that holds the dataset, if an external link leads to it."""
     source_chunk_bytes: int = 0
     """The largest chunk among the sources of a virtual dataset."""
+
+
+Decoder = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Meaning:
+    """The shape and type that a dataset has for the user, and how its values are decoded."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    reversed_axes: bool = False
+    decode: Decoder | None = None
 
 
 class Match(NamedTuple):

@@ -1,0 +1,115 @@
+"""What an array format supplies: a file with an index of where its datasets' bytes lie."""
+
+import abc
+import threading
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from crossfeed.errors import DataError
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.geometry import HyperslabReader
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Meaning
+from crossfeed.loaders.files.base import Identity, SourceFile
+
+_refreshing = threading.Lock()
+
+
+class IndexedFile(abc.ABC):
+    """A file and its `record`, which holds what each lookup found. Each format subclasses this.
+
+    Readers call `refresh` after reading, before they trust the bytes.
+    """
+
+    __slots__ = ("_identity", "_lookups", "holders", "record", "source", "version")
+
+    changes: ClassVar[int] = 0
+    """Counts changes to any file, so that one comparison tells that no record has changed."""
+
+    def __init__(
+        self, source: SourceFile, identity: Identity, lookups: Sequence[Lookup], record: FileRecord
+    ) -> None:
+        self.source, self._identity, self._lookups, self.record = source, identity, lookups, record
+        self.version = 0
+        """`changes` as of this file's last one. Whatever was read before that is void."""
+        self.holders: dict[str, tuple[SourceFile, Identity]] = {}
+        """The files that external links lead to."""
+
+    @abc.abstractmethod
+    def reindex(self) -> FileRecord:
+        """Runs the lookups again on the file as it is now, without any cache."""
+
+    @abc.abstractmethod
+    def open_fallback(self, stored: DatasetLayout) -> HyperslabReader:
+        """Returns the format's own reader, for a dataset that cannot be read directly."""
+
+    def meaning(self, stored: DatasetLayout) -> Meaning:
+        """Returns how a dataset is delivered. Formats with conventions override this."""
+        return Meaning(stored.shape, stored.dtype)
+
+    def source_of(self, stored: DatasetLayout) -> SourceFile:
+        return self.holders[stored.holder][0] if stored.holder else self.source
+
+    def covers_its_values(self) -> bool:
+        """Whether its own identity and those of `holders` change whenever a value does."""
+        return not any(
+            match.found.access == "linked"
+            if isinstance(match.found, DatasetLayout)
+            else match.elsewhere
+            for matches in self.record
+            for match in matches
+        )
+
+    def refresh(self) -> None:
+        """Follow a file that was touched or edited in place; refuse any greater change.
+
+        Merely opening a file for writing changes its time, and that must not end a training run.
+        """
+        for holder, identity in self.holders.values():
+            if _current_identity(holder)[:3] != identity[:3]:
+                raise _changed(holder, " The target of a link may not be edited either.")
+        if self.source.is_still(self._identity):
+            return
+        with _refreshing:
+            identity = _current_identity(self.source)
+            if identity == self._identity:
+                return
+            if identity.origin != self._identity.origin or self.source.local_path is None:
+                raise _changed(self.source)
+            try:
+                record = self.reindex()
+            except DataError as error:
+                raise _changed(self.source, f" Now: {error}") from error
+            if _outline(record) != _outline(self.record):
+                raise _changed(self.source)
+            self.record = record
+            self.version = IndexedFile.changes + 1
+            IndexedFile.changes = self.version
+            # Last, because a reader that finds it current goes on without taking the lock.
+            self._identity = identity
+
+
+def _outline(record: FileRecord) -> list[Any]:
+    """What the loader's length, shapes and per-file values were derived from."""
+
+    def outline(found: Any) -> Any:
+        if isinstance(found, np.ndarray):
+            return repr(found.tolist())
+        return found.shape, dtypes.to_text(found.dtype), repr(found.convention), found.holder
+
+    return [[(match.group, outline(match.found)) for match in matches] for matches in record]
+
+
+def _current_identity(source: SourceFile) -> Identity:
+    try:
+        return source.identity()
+    except OSError as error:
+        raise _changed(source, " It can no longer be found.") from error
+
+
+def _changed(source: SourceFile, detail: str = "") -> DataError:
+    return DataError(
+        f"{source.name!r} has changed since the loader was built: it was replaced, grown or "
+        f"truncated.{detail} Build the loader again once the file is complete."
+    )
