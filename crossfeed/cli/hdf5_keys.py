@@ -182,7 +182,7 @@ class Key:
                 return
             values = Values(member.stored, member.holder)
             for sample in range(length):
-                box: Any = cut.box([range(sample, sample + 1)] * len(cut.varying))
+                box: Any = cut.hyperslab([range(sample, sample + 1)] * len(cut.varying))
                 value = values.read(box).ravel()
                 yield bytes(value[0] if one_string else value)
 

@@ -13,7 +13,7 @@ from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5.h5py_fallback import H5pyHyperslabs, Handles, LinkedHyperslabs
+from crossfeed.loaders.hdf5.h5py_fallback import Handles, open_fallback
 from crossfeed.loaders.limits import Limits
 
 PIECE_BYTES = 2**26
@@ -77,18 +77,12 @@ class Values:
                 f"{limit}. Rewrite it with smaller ones, with `h5repack`."
             )
         self._dtype = stored.dtype
-        self._reader: Chunks | H5pyHyperslabs | LinkedHyperslabs
-        if stored.access == "linked":
-            self._reader = LinkedHyperslabs(stored, source)
-        elif stored.table is not None:
-            self._reader = Chunks(stored, source)
+        if stored.table is None:
+            self._read = open_fallback(stored, source, Handles())
         else:
-            self._reader = H5pyHyperslabs(stored, source, Handles())
+            self._read = Chunks(stored, source).read
 
     def read(self, piece: Piece) -> NDArray[Any]:
         out = np.zeros([len(run) for run in piece], self._dtype)
-        if isinstance(self._reader, LinkedHyperslabs):
-            self._reader.read_boxes([(list(piece), out)])
-        else:
-            self._reader.read_box(list(piece), out)
+        self._read([(list(piece), out)])
         return out
