@@ -15,7 +15,7 @@ from crossfeed.loaders.arrays.locality import warn_of_waste
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import SampleTable, Windows
-from crossfeed.loaders.core.conversion import Cast, Rescale
+from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale
 from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.hdf5.index import index_files
@@ -28,6 +28,11 @@ from crossfeed.zea.image_stages import ImageStages
 
 _EXTRA_KEYWORDS = ("directory_splits", "file_handle_cache_capacity", "search_file_tree_kwargs")
 _PREFETCHED_BATCHES = 2
+_RANGE_CHECK = RangeCheck(
+    "image_range",
+    remedy="Widen the range, or pass clip_image_range=True or assert_image_range=False.",
+    nan_remedy="Repair the file, or pass assert_image_range=False.",
+)
 
 Range = tuple[float, float]
 
@@ -133,8 +138,10 @@ def make_dataloader(
         frames.conversion = None if dtype == frames.dtype else Cast(dtype)
     else:
         dtype = np.dtype(np.float32) if fused_target else dtype
-        checks = bool(clip_image_range), bool(assert_image_range)
-        frames.conversion = Rescale(dtype, source_range, *checks, fused_target)
+        check = _RANGE_CHECK if assert_image_range else None
+        frames.conversion = Rescale(
+            dtype, source_range, bool(clip_image_range), check, fused_target
+        )
 
     stages = ImageStages(frames, order, bool(return_filename))
     ranges = (source_range, target_range) if source_range and target_range else None

@@ -37,7 +37,7 @@ Ranges = tuple[tuple[float, float], tuple[float, float]]
 def _rescale(ranges: Ranges | None) -> Rescale:
     """To float32, and onto the second range if there is one."""
     source, target = ranges or ((0, 1), None)
-    return Rescale(_FLOAT, source, check=False, target=target)
+    return Rescale(_FLOAT, source, target=target)
 
 
 class _ChannelColumn(FieldColumn):

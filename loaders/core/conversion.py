@@ -22,7 +22,7 @@ class Conversion(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
 
     def __call__(self, values: NDArray[Any], out: NDArray[Any]) -> None:
-        """Fill `out`, which may be `values` itself. `values` may be overwritten."""
+        """Fills `out`, which may be `values` itself. `values` may be overwritten."""
 
 
 def _refuse(bad: NDArray[np.bool_], values: NDArray[Any], problem: str) -> None:
@@ -33,7 +33,7 @@ def _refuse(bad: NDArray[np.bool_], values: NDArray[Any], problem: str) -> None:
 
 @dataclass(frozen=True)
 class Cast:
-    """Change the type. A float type may round a value; nothing else may be lost."""
+    """Changes the type. A float type may round a value; nothing else may be lost."""
 
     dtype: np.dtype[Any]
 
@@ -55,13 +55,23 @@ class Cast:
 
 
 @dataclass(frozen=True)
+class RangeCheck:
+    """Asks `Rescale` to refuse values outside its source range, in the words of its caller."""
+
+    name: str
+    """The argument through which the user gave the range."""
+    remedy: str
+    nan_remedy: str
+
+
+@dataclass(frozen=True)
 class Rescale:
-    """Clip to a range, check it, and map it linearly onto another: each step if asked."""
+    """Clips values to `source`, checks them, and maps them linearly onto `target`, as asked."""
 
     dtype: np.dtype[Any]
     source: tuple[float, float]
     clip: bool = False
-    check: bool = True
+    check: RangeCheck | None = None
     target: tuple[float, float] | None = None
 
     def __call__(self, values: NDArray[Any], out: NDArray[Any]) -> None:
@@ -74,16 +84,16 @@ class Rescale:
             values = out
         if self.clip:
             values = self._clipped(values, out)
-        if values.size and self.must_check(values.dtype):
-            self._check(values)
+        if self.check and values.size and self.must_check(values.dtype):
+            self._check(values, self.check)
         if self.target is not None:
             self._scale(values, out, self.target)
         elif values is not out:
             out[...] = values
 
     def must_check(self, dtype: np.dtype[Any]) -> bool:
-        """Whether a value of this type could be refused as out of range."""
-        return self.check and not _always_within(dtype, *self.source)
+        """Says whether a value of this type could be refused as out of range."""
+        return self.check is not None and not _always_within(dtype, *self.source)
 
     def _clipped(self, values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
         low, high = self.source
@@ -96,22 +106,14 @@ class Rescale:
         out[...] = values
         return np.clip(out, low, high, out=out)
 
-    def _check(self, values: NDArray[Any]) -> None:
+    def _check(self, values: NDArray[Any], check: RangeCheck) -> None:
         low, high = self.source
         least, most = values.min(), values.max()
         if not (least >= low and most <= high):  # Written so that NaN fails too.
-            _refuse(
-                np.isnan(values),
-                values,
-                f"outside image_range={self.source}, and no range or clipping takes it in. "
-                "Repair the file, or pass assert_image_range=False.",
-            )
-            _refuse(
-                ~((values >= low) & (values <= high)),
-                values,
-                f"outside image_range={self.source}. Widen the range, or pass "
-                "clip_image_range=True or assert_image_range=False.",
-            )
+            outside = f"outside {check.name}={self.source}"
+            hopeless = f"{outside}, and no range or clipping takes it in. {check.nan_remedy}"
+            _refuse(np.isnan(values), values, hopeless)
+            _refuse(~((values >= low) & (values <= high)), values, f"{outside}. {check.remedy}")
 
     def _scale(self, values: NDArray[Any], out: NDArray[Any], target: tuple[float, float]) -> None:
         (low, high), (start, stop) = self.source, target
