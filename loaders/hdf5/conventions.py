@@ -1,5 +1,6 @@
-"""What MATLAB 7.3 and netCDF4 mean by the values that they store."""
+"""Interpret the conventions that other programs follow in the HDF5 files that they write."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
@@ -13,11 +14,23 @@ from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
 _MATLAB = ("MATLAB_class", "MATLAB_empty")
 _FACTORS = ("scale_factor", "add_offset")
 _NETCDF = (*_FACTORS, "_FillValue", "missing_value", "_Unsigned")
+# Some writers keep each recording in a group of a collection, and name keys without that group.
+# A row holds the root attribute that marks such a file, the collection, and how those keys begin.
+_COLLECTIONS = [("zea_version", "tracks", ("data/", "scan/"))]
 
 EFFECTS = {
     "MATLAB": "get MATLAB's order of axes, complex numbers and logicals",
     "netCDF": "apply scale_factor and add_offset, and turn _FillValue into NaN",
 }
+
+
+def implied_groups(file: h5py.File, paths: Sequence[str]) -> tuple[str, list[str]]:
+    """Returns the collection that the file's writer leaves out of these paths, and its groups."""
+    for marker, name, starts in _COLLECTIONS:
+        applies = any(path.lstrip("/").startswith(starts) for path in paths)
+        if applies and marker in file.attrs and isinstance(found := file.get(name), h5py.Group):
+            return name, [f"{name}/{child}" for child in found]
+    return "", []
 
 
 def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5 import layout
+from crossfeed.loaders.hdf5.conventions import implied_groups
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 
 _MAX_KEYS_SEARCHED = 200
@@ -49,10 +50,11 @@ class _Finder:
                 return found
         if lookup.kind == "optional scalar":
             return []
-        if len(tracks := self._zea_tracks(lookup)) > 1:
+        name, groups = implied_groups(self._file, lookup.paths)
+        if len(groups) > 1:
             raise DataError(
-                f"{self._source.name!r} has {len(tracks)} tracks, so {lookup.paths[0]!r} is "
-                f"ambiguous. Put 'tracks/*/' or a name such as {tracks[0] + '/'!r} before the key."
+                f"{self._source.name!r} has {len(groups)} {name}, so {lookup.paths[0]!r} is "
+                f"ambiguous. Put '{name}/*/' or a name such as {groups[0] + '/'!r} before the key."
             )
         what = "dataset" if lookup.kind == "dataset" else "group or dataset"
         raise DataError(
@@ -62,16 +64,8 @@ class _Finder:
 
     def _patterns(self, lookup: Lookup) -> Iterator[str]:
         yield from lookup.paths
-        if len(tracks := self._zea_tracks(lookup)) == 1:
-            yield from (f"{tracks[0]}/{path}" for path in lookup.paths)
-
-    def _zea_tracks(self, lookup: Lookup) -> list[str]:
-        """zea 0.1 keeps `data` and `scan` in a group per track, and its keys leave that out."""
-        in_track = any(path.lstrip("/").startswith(("data/", "scan/")) for path in lookup.paths)
-        if not (in_track and "zea_version" in self._file.attrs):
-            return []
-        tracks = self._file.get("tracks")
-        return [f"tracks/{name}" for name in tracks] if isinstance(tracks, h5py.Group) else []
+        if len(groups := implied_groups(self._file, lookup.paths)[1]) == 1:
+            yield from (f"{groups[0]}/{path}" for path in lookup.paths)
 
     def _expand(
         self, item: Any, name: str, parts: list[str], group: tuple[str, ...]
