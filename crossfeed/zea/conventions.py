@@ -36,17 +36,17 @@ def scan_problems(files: Sequence[IndexedFile]) -> list[str]:
     """A message for each file in zea's format whose data disagrees with its own `scan` group."""
     problems = []
     for file in files:
-        stored = file.record[0][0].found
-        group, _, kind = stored.name.removesuffix("/values").partition("/")
+        layout = file.record[0][0].found
+        group, _, kind = layout.name.removesuffix("/values").partition("/")
         if group != "data" or kind not in _DATA_KINDS:
             continue
         axes = {"raw_data": 4, "aligned_data": 2}.get(kind, 1)
         for name, size, stated in zip(
-            _SCAN_SIZES, stored.shape[:axes], file.record[1:], strict=False
+            _SCAN_SIZES, layout.shape[:axes], file.record[1:], strict=False
         ):
             if stated and stated[0].found.item() != size:
                 problems.append(
-                    f"{stored.name!r} in {file.source.name!r} has shape {stored.shape}, but "
+                    f"{layout.name!r} in {file.source.name!r} has shape {layout.shape}, but "
                     f"scan/{name} is {stated[0].found.item()}. Repair it, or pass validate=False."
                 )
                 break
@@ -77,13 +77,13 @@ def delivered_dtype(frames: FrameReader, table: SampleTable) -> np.dtype[Any]:
     if frames.dtype.kind not in "biufc":
         raise DataError(f"{frames.describe(0)} holds {frames.dtype}, not numbers. Use load_hdf5.")
     dtype = np.dtype({"f": "float32", "c": "complex64"}.get(frames.dtype.kind, frames.dtype))
-    kinds = [segment.parts[0].meaning.dtype for segment in table.segments]
-    for segment, stored in enumerate(kinds):
-        if stored.kind in "iu" and not np.can_cast(stored, dtype):
-            other = next(number for number, each in enumerate(kinds) if each.kind in "fc")
+    found = [segment.parts[0].meaning.dtype for segment in table.segments]
+    for segment, own in enumerate(found):
+        if own.kind in "iu" and not np.can_cast(own, dtype):
+            other = next(number for number, each in enumerate(found) if each.kind in "fc")
             raise DataError(
-                f"{frames.describe(segment)} is {stored}, but {frames.describe(other)} is "
-                f"{kinds[other]}, and {dtype} would round the integers. Load them apart."
+                f"{frames.describe(segment)} is {own}, but {frames.describe(other)} is "
+                f"{found[other]}, and {dtype} would round the integers. Load them apart."
             )
     return dtype
 

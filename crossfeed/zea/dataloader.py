@@ -111,7 +111,7 @@ def make_dataloader(
         limit=_unless_zero("limit_n_frames", limit_n_frames),
         skip_short=True,
     )
-    most_samples = _unless_zero("limit_n_samples", limit_n_samples)
+    max_samples = _unless_zero("limit_n_samples", limit_n_samples)
     repeats = arguments.optional_integer("dataset_repetitions", dataset_repetitions, ENDLESS) or 1
     source_range, target_range = _ranges(image_range, normalization_range)
     resizer = _resizer(resize_type, image_size, resize_axes, resize_kwargs)
@@ -138,10 +138,8 @@ def make_dataloader(
         frames.conversion = None if dtype == frames.dtype else Cast(dtype)
     else:
         dtype = np.dtype(np.float32) if fused_target else dtype
-        check = _RANGE_CHECK if assert_image_range else None
-        frames.conversion = Rescale(
-            dtype, source_range, bool(clip_image_range), check, fused_target
-        )
+        clip, check = bool(clip_image_range), _RANGE_CHECK if assert_image_range else None
+        frames.conversion = Rescale(dtype, source_range, clip, check, fused_target)
 
     stages = ImageStages(frames, order, bool(return_filename))
     ranges = (source_range, target_range) if source_range and target_range else None
@@ -152,9 +150,9 @@ def make_dataloader(
             clips = stages.resized_clips(resizer, ranges)
     images = clips or stages.column()
     columns = (images, conventions.InfoColumn(table)) if return_filename else images
-    reader = ArrayReader(table, columns, resources, most_samples=most_samples)
+    reader = ArrayReader(table, columns, resources, max_samples=max_samples)
     dataset = stages.read(reader, limits.thread_count, repeats, None if clips else resizer, ranges)
-    selection = field, windows, most_samples, repeats, bool(return_filename)
+    selection = field, windows, max_samples, repeats, bool(return_filename)
     values = source_range, target_range, bool(clip_image_range), bool(assert_image_range)
     resizing = resize_type, image_size, resize_axes, resize_kwargs
     settings = "make_dataloader", selection, values, resizing

@@ -242,7 +242,7 @@ class OriginColumn:
         self.structure = {"dataset": text, "file": text, "frame": number}
         field, lookup = table.fields[index]
         found = [(segment.found(lookup), segment.file) for segment in table.segments]
-        names = [(stored.name, file.source_of(stored).name) for stored, file in found]
+        names = [(layout.name, file.source_of(layout).name) for layout, file in found]
         encoded = [[name.encode(errors="surrogateescape") for name in pair] for pair in names]
         self._datasets, self._files = np.array(encoded, object).T
         self._offset = field.offset

@@ -20,14 +20,18 @@ def rows_of(element: np.dtype[Any]) -> np.dtype[Any]:
 
 def row_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     """Returns the element type of variable-length rows of numbers, and None for other types."""
-    base = (dtype.metadata or {}).get("vlen")
+    base = _element(dtype)
     return None if base is None or base in (str, bytes) else np.dtype(base)
 
 
 def is_text(dtype: np.dtype[Any]) -> bool:
     """Says whether the type holds strings of any kind, or opaque bytes."""
     plain_void = dtype.kind == "V" and not (dtype.names or dtype.subdtype or dtype.isbuiltin == 2)
-    return plain_void or dtype.kind in "ST" or (dtype.metadata or {}).get("vlen") in (str, bytes)
+    return plain_void or dtype.kind in "ST" or _element(dtype) in (str, bytes)
+
+
+def _element(dtype: np.dtype[Any]) -> Any:
+    return dtype.metadata.get("vlen") if dtype.metadata else None
 
 
 def to_text(dtype: np.dtype[Any]) -> str:

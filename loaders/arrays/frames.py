@@ -21,7 +21,7 @@ from crossfeed.loaders.files.io_pool import Overlap
 
 # Values are converted this many bytes at a time. Less would stay in a faster cache of the CPU, but
 # every call into NumPy hands the GIL over.
-_SLAB_BYTES = 2**22
+_CONVERSION_BYTES = 2**22
 _SPARE_BUFFERS = 4
 
 
@@ -114,17 +114,17 @@ class FrameReader:
         for number, (segment, shape) in enumerate(
             zip(self._table.segments, self._shapes, strict=True)
         ):
-            stored = segment.found(self._lookup)
-            for what, sizes in (("sample", shape), ("chunk", stored.chunks or ())):
-                if (size := math.prod(sizes) * stored.dtype.itemsize) > limit:
+            layout = segment.found(self._lookup)
+            for what, sizes in (("sample", shape), ("chunk", layout.chunks or ())):
+                if (size := math.prod(sizes) * layout.dtype.itemsize) > limit:
                     raise DataError(
                         f"A {what} of {self.describe(number)} has shape {sizes} and {size} bytes, "
                         f"past the limit of {limit}. If that is right, raise Limits(item_bytes=)."
                     )
-            if stored.source_chunk_bytes > limit:
+            if layout.source_chunk_bytes > limit:
                 raise DataError(
                     f"A source of {self.describe(number)} has chunks of "
-                    f"{stored.source_chunk_bytes} bytes, past the limit of {limit}. "
+                    f"{layout.source_chunk_bytes} bytes, past the limit of {limit}. "
                     "If that is right, raise Limits(item_bytes=)."
                 )
 
@@ -140,7 +140,7 @@ class FrameReader:
             return out
         axis = self.field.stack_axis % len(shape) if frames > 1 else 0
         in_place = out.dtype == self.dtype and axis == 0
-        slab = count if in_place and not conversion else max(1, _SLAB_BYTES * count // out.nbytes)
+        step = max(1, _CONVERSION_BYTES * count // out.nbytes)
 
         def fill(samples: slice) -> None:
             target = out[samples]
@@ -169,7 +169,7 @@ class FrameReader:
             except UnfitValueError as error:
                 raise self.unfit(places, samples.start + error.row, error) from None
 
-        self.overlap.run(fill, count, slab)
+        self.overlap.run(fill, count, count if in_place and not conversion else step)
         return out
 
     def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:

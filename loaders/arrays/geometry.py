@@ -55,7 +55,7 @@ class Geometry:
         return found[::-1]
 
     def hyperslab(self, varying: Sequence[Indices]) -> Hyperslab:
-        """The box of the cells at these indices of the varying axes."""
+        """The slab of the cells at these indices of the varying axes."""
         by_axis = dict(zip(self.varying + self.fixed, [*varying, *self.selection], strict=True))
         return [by_axis[axis] for axis in range(len(by_axis))]
 
@@ -100,9 +100,9 @@ def span(indices: Indices) -> range:
     return range(int(indices.min()), int(indices.max()) + 1)
 
 
-def pick(values: NDArray[Any], box: Sequence[Indices], origin: Sequence[int]) -> NDArray[Any]:
-    """The box out of `values`, whose first element has the index `origin`."""
-    for axis, (indices, start) in enumerate(zip(box, origin, strict=True)):
+def pick(values: NDArray[Any], slab: Sequence[Indices], origin: Sequence[int]) -> NDArray[Any]:
+    """The slab out of `values`, whose first element has the index `origin`."""
+    for axis, (indices, start) in enumerate(zip(slab, origin, strict=True)):
         if isinstance(indices, range):
             wanted = slice(indices.start - start, indices.stop - start, indices.step)
             values = values[(slice(None),) * axis + (wanted,)]

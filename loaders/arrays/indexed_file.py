@@ -41,15 +41,15 @@ class IndexedFile(abc.ABC):
         """Runs the lookups again on the file as it is now, without any cache."""
 
     @abc.abstractmethod
-    def open_fallback(self, stored: DatasetLayout) -> HyperslabReader:
+    def open_fallback(self, layout: DatasetLayout) -> HyperslabReader:
         """Returns the format's own reader, for a dataset that cannot be read directly."""
 
-    def meaning(self, stored: DatasetLayout) -> Meaning:
+    def meaning(self, layout: DatasetLayout) -> Meaning:
         """Returns how a dataset is delivered. Formats with conventions override this."""
-        return Meaning(stored.shape, stored.dtype)
+        return Meaning(layout.shape, layout.dtype)
 
-    def source_of(self, stored: DatasetLayout) -> SourceFile:
-        return self.holders[stored.holder][0] if stored.holder else self.source
+    def source_of(self, layout: DatasetLayout) -> SourceFile:
+        return self.holders[layout.holder][0] if layout.holder else self.source
 
     def covers_its_values(self) -> bool:
         """Whether its own identity and those of `holders` change whenever a value does."""

@@ -42,25 +42,25 @@ def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
     )
 
 
-def _tile(stored: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
+def _tile(layout: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
     """A tile's depth in frames, and the bytes that a frame takes in the cache: 0 if uncached."""
-    extents = tile_extents(stored, geometry)
-    cached = math.prod(extents) > 1 or (overlapping and stored.chunks is not None)
+    extents = tile_extents(layout, geometry)
+    cached = math.prod(extents) > 1 or (overlapping and layout.chunks is not None)
     if not (extents and cached):
         return 1, 0
-    return extents[0], math.prod(geometry.counts[1:]) * geometry.cell_size * stored.dtype.itemsize
+    return extents[0], math.prod(geometry.counts[1:]) * geometry.cell_size * layout.dtype.itemsize
 
 
 def suits_many_threads(table: SampleTable, index: int) -> bool:
     """Whether a field is read outside h5py's lock, and needs little memory for each read."""
     lookup, layouts = table.fields[index][1], {}
     for segment in table.segments:
-        stored, geometry = segment.found(lookup), segment.parts[index].geometry
-        layouts[stored.access, stored.chunks, stored.dtype, id(geometry)] = stored, geometry
-    for stored, geometry in layouts.values():
-        tile = math.prod(tile_extents(stored, geometry)) * geometry.cell_size
-        size = max(tile, math.prod(stored.chunks or ())) * stored.dtype.itemsize
-        if stored.access not in ("contiguous", "chunked") or size > _MAX_BYTES_PER_IO_THREAD:
+        layout, geometry = segment.found(lookup), segment.parts[index].geometry
+        layouts[layout.access, layout.chunks, layout.dtype, id(geometry)] = layout, geometry
+    for layout, geometry in layouts.values():
+        tile = math.prod(tile_extents(layout, geometry)) * geometry.cell_size
+        size = max(tile, math.prod(layout.chunks or ())) * layout.dtype.itemsize
+        if layout.access not in ("contiguous", "chunked") or size > _MAX_BYTES_PER_IO_THREAD:
             return False
     return True
 
@@ -75,15 +75,15 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
         for index, (_, lookup) in enumerate(table.fields)
         if segment.found(lookup).chunks or segment.parts[index].geometry.varying[:1] != (0,)
     ]
-    for _, _, stored, geometry in datasets:
-        kept += math.prod(geometry.counts) * geometry.cell_size * stored.dtype.itemsize
+    for _, _, layout, geometry in datasets:
+        kept += math.prod(geometry.counts) * geometry.cell_size * layout.dtype.itemsize
     scattered = order.shuffle and order.shuffle != "blocks"
     miss_rate = max(0.0, 1 - cache_bytes / max(kept, 1)) if scattered else 0.0
-    for number, index, stored, geometry in datasets:
-        if (key := (id(geometry), stored.chunks, stored.dtype.itemsize)) not in seen:
+    for number, index, layout, geometry in datasets:
+        if (key := (id(geometry), layout.chunks, layout.dtype.itemsize)) not in seen:
             seen.add(key)
             frames = table.fields[index][0].frame_count
-            waste = over_read(stored, geometry, frames, miss_rate, cache_bytes, order)
+            waste = over_read(layout, geometry, frames, miss_rate, cache_bytes, order)
             worst, where = max((worst, where), (waste, (number, index)))
     if worst < WASTE_TO_WARN_OF:
         return
@@ -104,7 +104,7 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
 
 
 def over_read(
-    stored: DatasetLayout,
+    layout: DatasetLayout,
     geometry: Geometry,
     frames: int,
     miss_rate: float,
@@ -112,16 +112,16 @@ def over_read(
     order: Order,
 ) -> float:
     """Bytes decoded for each byte delivered, if `miss_rate` of the reads miss the cache."""
-    cell_bytes = max(1, geometry.cell_size * stored.dtype.itemsize)
-    cells = math.prod(tile_extents(stored, geometry))
+    cell_bytes = max(1, geometry.cell_size * layout.dtype.itemsize)
+    cells = math.prod(tile_extents(layout, geometry))
     decoded = cell_bytes
-    if stored.chunks:
+    if layout.chunks:
         touched = [
-            len(np.unique(np.asarray(indices) // stored.chunks[axis]))
-            * min(stored.chunks[axis], stored.shape[axis])
+            len(np.unique(np.asarray(indices) // layout.chunks[axis]))
+            * min(layout.chunks[axis], layout.shape[axis])
             for axis, indices in zip(geometry.fixed, geometry.selection, strict=True)
         ]
-        decoded = math.prod(touched) * stored.dtype.itemsize
+        decoded = math.prod(touched) * layout.dtype.itemsize
     if cells * decoded <= NEGLIGIBLE_BYTES:
         return 1.0
     if 2 * cells * cell_bytes > cache_bytes:  # Too large to cache: decoded anew for each run.

@@ -30,7 +30,7 @@ class ArrayReader:
         columns: Any,
         resources: Resources,
         *,
-        most_samples: int | None = None,
+        max_samples: int | None = None,
         may_skip: bool = False,
     ) -> None:
         self._table, self._cache_bytes, self.may_skip = (
@@ -42,7 +42,7 @@ class ArrayReader:
         self._refreshing = Overlap(resources.io_pool)
         self.structure = optree.tree_map(lambda column: column.structure, columns)
         self._files = [segment.file for segment in table.segments]
-        self.size = min(table.size, most_samples or table.size)
+        self.size = min(table.size, max_samples or table.size)
         self.sample_bytes = sum(column.sample_bytes for column in self.columns)
 
     def identify(

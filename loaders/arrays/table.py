@@ -54,9 +54,9 @@ class Segment(NamedTuple):
         return self.file.record[lookup][self.matches[lookup]].found
 
     def describe(self, lookup: int) -> str:
-        stored = self.found(lookup)
-        where = f"{stored.name!r} in {self.file.source_of(stored).name!r}"
-        return where + f" (linked from {self.file.source.name!r})" * bool(stored.holder)
+        layout = self.found(lookup)
+        where = f"{layout.name!r} in {self.file.source_of(layout).name!r}"
+        return where + f" (linked from {self.file.source.name!r})" * bool(layout.holder)
 
 
 class Places(NamedTuple):

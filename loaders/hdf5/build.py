@@ -51,10 +51,10 @@ def open_reader(
 def _point_to_conventions(files: Sequence[IndexedFile], keys: Keys) -> None:
     for file in files:
         for _, lookup in keys.fields:
-            for stored in (match.found for match in file.record[lookup]):
-                if stored.convention and (name := name_of(stored)):
+            for layout in (match.found for match in file.record[lookup]):
+                if layout.convention and (name := name_of(layout)):
                     warnings.warn(
-                        f"{stored.name!r} in {file.source.name!r} follows the {name} convention, "
+                        f"{layout.name!r} in {file.source.name!r} follows the {name} convention, "
                         f"and loads as h5py reads it. Pass conventions=True to {EFFECTS[name]}, "
                         "or conventions=False to keep it so without this warning.",
                         DataWarning,

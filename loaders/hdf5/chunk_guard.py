@@ -80,7 +80,7 @@ class ChunkGuard:
                 self._sound[place] = True
 
     def _check_chunk(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> None:
-        room = np.empty(codecs.most_stored_bytes(self._size.most), np.uint8)
+        room = np.empty(codecs.max_stored_bytes(self._size.most), np.uint8)
         try:
             mask, data = dataset.id.read_direct_chunk(corner, out=room)
         except ValueError as error:
@@ -121,7 +121,7 @@ def _check_steps(data: memoryview, steps: Sequence[_Step], chunk: _Size, rank: i
 def _size_after(size: _Size, step: _Step) -> _Size:
     if step.code == codecs.FLETCHER32:
         return _Size(size.least + codecs.CHECKSUM_BYTES, size.most + codecs.CHECKSUM_BYTES)
-    return size if _only_reorders(step) else _Size(0, codecs.most_stored_bytes(size.most))
+    return size if _only_reorders(step) else _Size(0, codecs.max_stored_bytes(size.most))
 
 
 def _only_reorders(step: _Step) -> bool:

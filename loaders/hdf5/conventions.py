@@ -52,35 +52,35 @@ def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:
     return found
 
 
-def name_of(stored: DatasetLayout) -> str | None:
+def name_of(layout: DatasetLayout) -> str | None:
     """The convention that would change this dataset, if there is one."""
-    if "MATLAB_class" in stored.convention:
+    if "MATLAB_class" in layout.convention:
         return "MATLAB"
-    if stored.dtype.kind not in "iuf":
+    if layout.dtype.kind not in "iuf":
         return None
-    return "netCDF" if stored.convention.keys() & _FACTORS or _netcdf(stored).decode else None
+    return "netCDF" if layout.convention.keys() & _FACTORS or _netcdf(layout).decode else None
 
 
-def meaning(stored: DatasetLayout, file_name: str) -> Meaning:
+def meaning(layout: DatasetLayout, file_name: str) -> Meaning:
     """Returns how the dataset is delivered once its convention, if it has one, is applied."""
-    name = name_of(stored)
+    name = name_of(layout)
     if name is None:
-        return Meaning(stored.shape, stored.dtype)
+        return Meaning(layout.shape, layout.dtype)
     if name == "MATLAB":
-        return _matlab(stored)
+        return _matlab(layout)
     for attribute in _FACTORS:
-        factor = stored.convention.get(attribute)
+        factor = layout.convention.get(attribute)
         if factor is not None and (isinstance(factor, str) or len(factor[1]) > 1):
             raise DataError(
-                f"The {attribute} of {stored.name!r} in {file_name!r} is not a single number. "
+                f"The {attribute} of {layout.name!r} in {file_name!r} is not a single number. "
                 "Load it with conventions=False, and apply the attribute yourself."
             )
-    return _netcdf(stored, file_name)
+    return _netcdf(layout, file_name)
 
 
-def _matlab(stored: DatasetLayout) -> Meaning:
-    shape, dtype = stored.shape[::-1], stored.dtype
-    if "MATLAB_empty" in stored.convention:  # The dataset then holds a shape, and no values.
+def _matlab(layout: DatasetLayout) -> Meaning:
+    shape, dtype = layout.shape[::-1], layout.dtype
+    if "MATLAB_empty" in layout.convention:  # The dataset then holds a shape, and no values.
         return Meaning((0,) * len(shape), np.dtype(np.float64), True)
     if dtype.names == ("real", "imag"):
         joined = np.promote_types(dtype["real"], np.complex64)
@@ -91,26 +91,26 @@ def _matlab(stored: DatasetLayout) -> Meaning:
             return result
 
         return Meaning(shape, joined, True, to_complex)
-    if stored.convention["MATLAB_class"] == "logical":
+    if layout.convention["MATLAB_class"] == "logical":
         return Meaning(shape, np.dtype(bool), True, lambda values: np.not_equal(values, 0))
     return Meaning(shape, dtype, True)
 
 
-def _netcdf(stored: DatasetLayout, file_name: str = "") -> Meaning:
+def _netcdf(layout: DatasetLayout, file_name: str = "") -> Meaning:
     numbers = {
         name: np.array(value[1], value[0])
-        for name, value in stored.convention.items()
+        for name, value in layout.convention.items()
         if isinstance(value, list) and name in _NETCDF
     }
     scale, offset = numbers.get("scale_factor"), numbers.get("add_offset")
     gaps = [gap for name in ("_FillValue", "missing_value") for gap in numbers.get(name, ())]
-    packed = stored.dtype
-    if str(stored.convention.get("_Unsigned")).lower() == "true" and packed.kind == "i":
+    packed = layout.dtype
+    if str(layout.convention.get("_Unsigned")).lower() == "true" and packed.kind == "i":
         packed = np.dtype(packed.str.replace("i", "u"))
     if not numbers:
-        unsigned = packed != stored.dtype
+        unsigned = packed != layout.dtype
         return Meaning(
-            stored.shape, packed, decode=(lambda v: v.view(packed)) if unsigned else None
+            layout.shape, packed, decode=(lambda v: v.view(packed)) if unsigned else None
         )
     factors = [factor.dtype for factor in (scale, offset) if factor is not None]
     dtype = np.result_type(np.float32, packed, *factors)
@@ -128,9 +128,9 @@ def _netcdf(stored: DatasetLayout, file_name: str = "") -> Meaning:
         counts_exactly = packed.kind in "iu" and packed.itemsize == 8 and not factors
         if counts_exactly and (np.abs(result) >= 2**53).any():
             raise DataError(
-                f"{stored.name!r} in {file_name!r} holds integers that float64 would round, so its "
+                f"{layout.name!r} in {file_name!r} holds integers that float64 would round, so its "
                 "gaps cannot become NaN. Load it with conventions=False."
             )
         return result
 
-    return Meaning(stored.shape, dtype, decode=unpack)
+    return Meaning(layout.shape, dtype, decode=unpack)

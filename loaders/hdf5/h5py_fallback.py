@@ -61,37 +61,37 @@ def _close_all(handles: dict[object, tuple[Any, Any]], pid: int) -> None:
         handles.popitem()[1][0].close()
 
 
-def open_fallback(stored: DatasetLayout, source: SourceFile, handles: Handles) -> HyperslabReader:
+def open_fallback(layout: DatasetLayout, source: SourceFile, handles: Handles) -> HyperslabReader:
     """Returns a reader that goes through h5py, which can read any dataset."""
-    if stored.access == "linked":
-        return _LinkedDataset(stored, source).read
-    return _OwnDataset(stored, source, handles).read
+    if layout.access == "linked":
+        return _LinkedDataset(layout, source).read
+    return _OwnDataset(layout, source, handles).read
 
 
 class _OwnDataset:
     """A dataset that lies wholly in its own file."""
 
-    def __init__(self, stored: DatasetLayout, source: SourceFile, handles: Handles) -> None:
-        self._stored, self._source, self._handles = stored, source, handles
+    def __init__(self, layout: DatasetLayout, source: SourceFile, handles: Handles) -> None:
+        self._layout, self._source, self._handles = layout, source, handles
         self._key = object()
         self._guard: ChunkGuard | None = None
 
     def read(self, requests: Sequence[Request]) -> None:
         source = self._source
-        for box, out in requests:
-            with source.read_under_lock(), _lock, _naming_failures(self._stored, source, box):
-                dataset = self._handles.dataset(self._key, source, self._stored.name)
+        for slab, out in requests:
+            with source.read_under_lock(), _lock, _naming_failures(self._layout, source, slab):
+                dataset = self._handles.dataset(self._key, source, self._layout.name)
                 self._guard = self._guard or ChunkGuard(dataset)
-                self._guard.check(dataset, _runs(box, dataset.ndim))
-                _read(dataset, box, out)
+                self._guard.check(dataset, _runs(slab, dataset.ndim))
+                _read(dataset, slab, out)
 
 
 class _LinkedDataset:
     """A dataset that HDF5 must open by name. Nothing stays open or cached between batches."""
 
-    def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
-        self._stored, self._source = stored, source
-        self._where = f"{stored.name!r} in {source.name!r}"
+    def __init__(self, layout: DatasetLayout, source: SourceFile) -> None:
+        self._layout, self._source = layout, source
+        self._where = f"{layout.name!r} in {source.name!r}"
         self._mappings: list[linked.Mapping] | None = None
         self._guards: dict[tuple[Any, ...], ChunkGuard] = {}
 
@@ -99,13 +99,13 @@ class _LinkedDataset:
         pending = list(reversed(requests))
         while pending:
             with _lock, open_by_name(self._source) as file, contextlib.ExitStack() as sources:
-                with _naming_failures(self._stored, self._source, pending[-1][0]):
+                with _naming_failures(self._layout, self._source, pending[-1][0]):
                     dataset = self._open(file)
                 held: dict[linked.Mapping, h5py.Dataset] = {}
                 while pending:
-                    box, out = pending[-1]
-                    touched = _touching(self._mappings or [], box)
-                    if len(touched) > _MAX_VIRTUAL_SOURCES and (two := _halves(box, out, touched)):
+                    slab, out = pending[-1]
+                    touched = _touching(self._mappings or [], slab)
+                    if len(touched) > _MAX_VIRTUAL_SOURCES and (two := _halves(slab, out, touched)):
                         pending[-1:] = two[::-1]
                         continue
                     new = [mapping for mapping in touched if mapping not in held]
@@ -114,13 +114,13 @@ class _LinkedDataset:
                     pending.pop()
                     inner = sources.enter_context(linked.holding(dataset, new, self._where))
                     held.update(zip(new, inner, strict=True))
-                    with _naming_failures(self._stored, self._source, box):
+                    with _naming_failures(self._layout, self._source, slab):
                         for mapping in touched:
-                            self._check_chunks(mapping, held[mapping], box)
-                        _read(dataset, box, out)
+                            self._check_chunks(mapping, held[mapping], slab)
+                        _read(dataset, slab, out)
 
-    def _check_chunks(self, mapping: linked.Mapping, inner: h5py.Dataset, box: Hyperslab) -> None:
-        runs = inner.chunks and mapping.source_runs(_bounds(box), inner.shape)
+    def _check_chunks(self, mapping: linked.Mapping, inner: h5py.Dataset, slab: Hyperslab) -> None:
+        runs = inner.chunks and mapping.source_runs(_bounds(slab), inner.shape)
         if not runs:
             return
         key = mapping.file_name, mapping.dataset_name, inner.shape, inner.chunks
@@ -132,11 +132,11 @@ class _LinkedDataset:
             raise damaged_chunk(linked.described(mapping, self._where), *error.args) from error
 
     def _open(self, file: h5py.File) -> h5py.Dataset:
-        name = _encoded(self._stored.name)
+        name = _encoded(self._layout.name)
         dataset = file[name]
         if self._mappings is None:
             self._mappings = linked.mappings(dataset)
-        if dataset.shape != self._stored.shape[: dataset.ndim]:
+        if dataset.shape != self._layout.shape[: dataset.ndim]:
             raise ValueError(f"its shape is now {dataset.shape}; a source is missing or changed")
         if not dataset.external:
             return dataset
@@ -146,22 +146,22 @@ class _LinkedDataset:
         return h5py.Dataset(h5py.h5d.open(file.id, name, access))
 
 
-def _touching(mappings: list[linked.Mapping], box: Hyperslab) -> list[linked.Mapping]:
-    return linked.touching(mappings, _bounds(box))
+def _touching(mappings: list[linked.Mapping], slab: Hyperslab) -> list[linked.Mapping]:
+    return linked.touching(mappings, _bounds(slab))
 
 
-def _bounds(box: Hyperslab) -> linked.Bounds:
-    return [(run.start, run.stop - 1) for run in map(span, box)]
+def _bounds(slab: Hyperslab) -> linked.Bounds:
+    return [(run.start, run.stop - 1) for run in map(span, slab)]
 
 
-def _halves(box: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]) -> list[Request]:
+def _halves(slab: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]) -> list[Request]:
     """The request cut in two where that best separates its sources. Empty if no cut does."""
     best, fewest = [], 2 * len(touched)
-    for axis, indices in enumerate(box):
+    for axis, indices in enumerate(slab):
         if middle := len(indices) // 2:
             halves = [
                 (
-                    [*box[:axis], indices[half], *box[axis + 1 :]],
+                    [*slab[:axis], indices[half], *slab[axis + 1 :]],
                     out[(slice(None),) * axis + (half,)],
                 )
                 for half in (slice(middle), slice(middle, None))
@@ -171,24 +171,24 @@ def _halves(box: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]) ->
     return best
 
 
-def _runs(box: Hyperslab, rank: int) -> list[range]:
+def _runs(slab: Hyperslab, rank: int) -> list[range]:
     """What h5py is asked for."""
-    return [indices if isinstance(indices, range) else span(indices) for indices in box[:rank]]
+    return [indices if isinstance(indices, range) else span(indices) for indices in slab[:rank]]
 
 
-def _read(dataset: h5py.Dataset, box: Hyperslab, out: NDArray[Any]) -> None:
+def _read(dataset: h5py.Dataset, slab: Hyperslab, out: NDArray[Any]) -> None:
     # h5py takes slices quickly, and only on the dataspace's axes, not on an array type's.
     sliced = [
-        isinstance(indices, range) and axis < dataset.ndim for axis, indices in enumerate(box)
+        isinstance(indices, range) and axis < dataset.ndim for axis, indices in enumerate(slab)
     ]
-    runs = _runs(box, dataset.ndim)
+    runs = _runs(slab, dataset.ndim)
     values = dataset[(*(slice(run.start, run.stop, run.step) for run in runs), ...)]
-    rest = [range(len(i)) if done else i for i, done in zip(box, sliced, strict=True)]
+    rest = [range(len(i)) if done else i for i, done in zip(slab, sliced, strict=True)]
     origin = [0 if done else run.start for run, done in zip(runs, sliced, strict=False)]
-    if not dataset.ndim and not box and dataset.dtype.kind == "O":
+    if not dataset.ndim and not slab and dataset.dtype.kind == "O":
         out[()] = dataset[()]
     else:
-        out[...] = pick(values, rest, origin + [0] * (len(box) - len(origin)))
+        out[...] = pick(values, rest, origin + [0] * (len(slab) - len(origin)))
     if out.dtype.hasobject:
         _relabel_rows(out, dataset.dtype.base)
 
@@ -218,14 +218,14 @@ def _encoded(name: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _naming_failures(stored: DatasetLayout, source: SourceFile, box: Hyperslab) -> Iterator[None]:
+def _naming_failures(layout: DatasetLayout, source: SourceFile, slab: Hyperslab) -> Iterator[None]:
     try:
         yield
     except BadChunkError as error:
-        raise damaged_chunk(f"{stored.name!r} in {source.name!r}", *error.args) from error
+        raise damaged_chunk(f"{layout.name!r} in {source.name!r}", *error.args) from error
     except H5PY_ERRORS as error:
-        part = ", ".join(f"{run.start}:{run.stop}" for run in map(span, box))
+        part = ", ".join(f"{run.start}:{run.stop}" for run in map(span, slab))
         raise DamageError(
-            f"h5py cannot read [{part}] of {stored.name!r} in {source.name!r}: {printable(error)}. "
+            f"h5py cannot read [{part}] of {layout.name!r} in {source.name!r}: {printable(error)}. "
             "If a chunk is damaged, restore the file, or pass skip_damaged='samples'."
         ) from error

@@ -39,13 +39,13 @@ class Hdf5File(IndexedFile):
     def reindex(self) -> FileRecord:
         return index_file(self.source, self._lookups, files_being_written())
 
-    def open_fallback(self, stored: DatasetLayout) -> HyperslabReader:
-        return open_fallback(stored, self.source_of(stored), self._handles)
+    def open_fallback(self, layout: DatasetLayout) -> HyperslabReader:
+        return open_fallback(layout, self.source_of(layout), self._handles)
 
-    def meaning(self, stored: DatasetLayout) -> Meaning:
-        if self._apply_conventions and stored.convention:
-            return conventions.meaning(stored, self.source.name)
-        return super().meaning(stored)
+    def meaning(self, layout: DatasetLayout) -> Meaning:
+        if self._apply_conventions and layout.convention:
+            return conventions.meaning(layout, self.source.name)
+        return super().meaning(layout)
 
 
 def index_files(

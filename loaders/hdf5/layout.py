@@ -39,7 +39,7 @@ def describe(
             f"{where} has a type that h5py cannot read ({printable(error)}). Store it as a "
             "standard integer, float or compound type."
         ) from error
-    stored = DatasetLayout(
+    layout = DatasetLayout(
         name,
         dataset.shape + dtype.shape,
         dtypes.from_text(dtypes.to_text(dtype.base)),
@@ -48,28 +48,28 @@ def describe(
         chunks=dataset.chunks and dataset.chunks + dtype.shape,
     )
     creation = dataset.id.get_create_plist()
-    layout = creation.get_layout()
-    if layout == h5py.h5d.VIRTUAL or creation.get_external_count():
+    storage = creation.get_layout()
+    if storage == h5py.h5d.VIRTUAL or creation.get_external_count():
         largest = 0
         for mapping, inner in linked.checked_sources(dataset, source, where):
             _check_filters_exist(inner, linked.described(mapping, where))
             largest = max(largest, math.prod(inner.chunks or [0]) * inner.dtype.itemsize)
-        return dataclasses.replace(stored, access="linked", source_chunk_bytes=largest)
+        return dataclasses.replace(layout, access="linked", source_chunk_bytes=largest)
 
     pipeline = _pipeline(creation)
     if pipeline:
         _check_filters_exist(dataset, where)
     if being_written:
-        return dataclasses.replace(stored, access="linked")
+        return dataclasses.replace(layout, access="linked")
     if dtype.hasobject or not dataset.size or not _is_stored_as_read(dataset, dtype):
-        return stored
-    if layout == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size() >= dataset.nbytes:
-        return dataclasses.replace(stored, access="contiguous", offset=dataset.id.get_offset())
-    if layout == h5py.h5d.CHUNKED and not dtype.shape and _can_decode(pipeline, dtype):
+        return layout
+    if storage == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size() >= dataset.nbytes:
+        return dataclasses.replace(layout, access="contiguous", offset=dataset.id.get_offset())
+    if storage == h5py.h5d.CHUNKED and not dtype.shape and _can_decode(pipeline, dtype):
         if not list_chunks:
-            return dataclasses.replace(stored, access="chunked")
-        return _with_chunk_table(stored, dataset, tuple(step[0] for step in pipeline), source)
-    return stored
+            return dataclasses.replace(layout, access="chunked")
+        return _with_chunk_table(layout, dataset, tuple(step[0] for step in pipeline), source)
+    return layout
 
 
 def _is_stored_as_read(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
@@ -100,30 +100,30 @@ def _check_filters_exist(dataset: h5py.Dataset, where: str) -> None:
 
 
 def _with_chunk_table(
-    stored: DatasetLayout, dataset: h5py.Dataset, codes: tuple[int, ...], source: SourceFile
+    layout: DatasetLayout, dataset: h5py.Dataset, codes: tuple[int, ...], source: SourceFile
 ) -> DatasetLayout:
     shape, chunks = np.array(dataset.shape), np.array(dataset.chunks)
     grid = tuple(-(-shape // chunks))
     if math.prod(map(int, grid)) - dataset.id.get_num_chunks() > _MAX_UNWRITTEN_CHUNKS:
-        return stored
+        return layout
     table = _chunk_table(dataset, grid)
     if table is None:
-        return stored
+        return layout
 
     written = np.flatnonzero(table["size"])
     # Some writers leave partial edge chunks unfiltered, without saying so in the mask.
     raw_sized = written[table["size"][written] == chunks.prod() * dataset.dtype.itemsize]
     raw_sized = raw_sized[table["mask"][raw_sized] == 0]
     if codes and ((np.array(np.unravel_index(raw_sized, grid)).T + 1) * chunks > shape).any():
-        return stored
+        return layout
     if len(written) and not _addresses_hold(dataset, table, written, grid, source):
-        return stored
+        return layout
 
     fill = b""
     if len(written) < len(table):  # Ask h5py, since the fill time can override the fill value.
         corner = np.array(np.unravel_index(np.argmin(table["size"]), grid)) * chunks
         fill = dataset[tuple(slice(start, start + 1) for start in corner)].tobytes()
-    return dataclasses.replace(stored, access="chunked", filters=codes, fill=fill, table=table)
+    return dataclasses.replace(layout, access="chunked", filters=codes, fill=fill, table=table)
 
 
 def _chunk_table(dataset: h5py.Dataset, grid: tuple[int, ...]) -> NDArray[Any] | None:

@@ -14,7 +14,7 @@ from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, open_path
 
-_DEEPEST_NESTING = 8
+_MAX_NESTING = 8
 
 Bounds = Sequence[tuple[int, int]]
 """The first and last index on each axis."""
@@ -35,7 +35,7 @@ class Mapping(NamedTuple):
     def source_runs(self, bounds: Bounds, shape: Sequence[int]) -> list[range] | None:
         """Where a part of the virtual dataset lies in a source of this shape.
 
-        None unless the mapping only moves a box, with axes of length 1 added or dropped.
+        None unless the mapping only moves a slab, with axes of length 1 added or dropped.
         """
         if self.bounds is None:
             return None
@@ -104,7 +104,7 @@ def holding(
     dataset: h5py.Dataset, needed: Sequence[Mapping], where: str, depth: int = 0
 ) -> Iterator[list[h5py.Dataset]]:
     """Keep these sources open, so that HDF5 cannot fail to find them during a read."""
-    if depth > _DEEPEST_NESTING:
+    if depth > _MAX_NESTING:
         raise DataError(f"{where} is a virtual dataset whose sources lead in a circle.")
     held = []
     with contextlib.ExitStack() as stack:

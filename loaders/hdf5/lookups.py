@@ -15,8 +15,8 @@ from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, 
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import natural_key
-from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.conventions import implied_groups
+from crossfeed.loaders.hdf5.layout import describe
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 
 _MAX_KEYS_SEARCHED = 200
@@ -130,13 +130,13 @@ class _Finder:
         if self._source.local_path != self._source.name:
             raise DataError(f"{name!r} in {self._source.name!r} lies in another file. Load that.")
         holder = LocalFile(os.path.abspath(item.file.filename), OpenFiles(1))
-        stored = self._describe(item, item.name.lstrip("/"), holder)
-        stored.holder = holder.name
-        return stored
+        layout = self._describe(item, item.name.lstrip("/"), holder)
+        layout.holder = holder.name
+        return layout
 
     def _describe(self, dataset: h5py.Dataset, name: str, source: SourceFile) -> DatasetLayout:
         being_written = bool(self._writing) and source.identity().origin in self._writing
-        return layout.describe(dataset, name, source, being_written)
+        return describe(dataset, name, source, being_written)
 
     def _attribute(self, item: Any, name: str, attribute: str) -> NDArray[Any]:
         where = f"{name or '/'!r} in {self._source.name!r}"

@@ -40,44 +40,44 @@ class Resources:
         self.io_pool = IOPool(limits.reads_in_flight)
 
 
-def tile_extents(stored: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
+def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
     """How many cells, along each varying axis, are best decoded together."""
-    if stored.chunks is not None:
-        return tuple(min(stored.chunks[axis], stored.shape[axis]) for axis in geometry.varying)
-    if stored.access == "contiguous" and contiguous.plan_reads(stored, geometry) is None:
+    if layout.chunks is not None:
+        return tuple(min(layout.chunks[axis], layout.shape[axis]) for axis in geometry.varying)
+    if layout.access == "contiguous" and contiguous.plan_reads(layout, geometry) is None:
         # The cells are interleaved, so reading one passes over its neighbours anyway.
-        room = max(1, _UNCHUNKED_TILE_BYTES // max(1, geometry.cell_size * stored.dtype.itemsize))
+        room = max(1, _UNCHUNKED_TILE_BYTES // max(1, geometry.cell_size * layout.dtype.itemsize))
         extents = {}
         for axis in sorted(geometry.varying, reverse=True):
-            extents[axis] = max(1, min(stored.shape[axis], room))
+            extents[axis] = max(1, min(layout.shape[axis], room))
             room //= extents[axis]
         return tuple(extents[axis] for axis in geometry.varying)
     return (1,) * len(geometry.varying)
 
 
 def open_cells(
-    stored: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
+    layout: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
 ) -> Cells:
     """`reused` says that several samples of one pass hold the same cell."""
-    source = file.source_of(stored)
-    read = Chunks(stored, source).read if stored.access == "chunked" else file.open_fallback(stored)
-    if stored.access == "linked":
+    source = file.source_of(layout)
+    read = Chunks(layout, source).read if layout.access == "chunked" else file.open_fallback(layout)
+    if layout.access == "linked":
         return _HyperslabCells(geometry, read)
 
-    extents = tile_extents(stored, geometry)
+    extents = tile_extents(layout, geometry)
     cells: Cells | None = None
-    if stored.access == "contiguous":
+    if layout.access == "contiguous":
         reused = False  # The page cache has them.
-        if contiguous.is_one_block(stored, geometry):
-            cells = contiguous.BlockCells(stored, geometry, source)
-        elif plan := contiguous.plan_reads(stored, geometry):
-            cells = contiguous.ScatteredCells(stored, geometry, source, plan)
+        if contiguous.is_one_block(layout, geometry):
+            cells = contiguous.BlockCells(layout, geometry, source)
+        elif plan := contiguous.plan_reads(layout, geometry):
+            cells = contiguous.ScatteredCells(layout, geometry, source, plan)
 
-    tile_bytes = math.prod(extents) * geometry.cell_size * stored.dtype.itemsize
+    tile_bytes = math.prod(extents) * geometry.cell_size * layout.dtype.itemsize
     shared = math.prod(extents) > 1
     fits = tile_bytes * _TILES_IN_CACHE <= resources.tiles.budget
     # Variable-length values have no size that the budget could count.
-    countable = not stored.dtype.hasobject or resources.keep_samples
+    countable = not layout.dtype.hasobject or resources.keep_samples
     if not ((shared or reused or resources.keep_samples) and fits and countable):
         return cells or _HyperslabCells(geometry, read)
 
@@ -89,7 +89,7 @@ def open_cells(
             for index, extent, count in zip(corner, extents, geometry.counts, strict=True)
         ]
         sizes = [len(run) for run in ranges]
-        values = np.empty((*(sizes or [1]), *geometry.cell_shape), stored.dtype)
+        values = np.empty((*(sizes or [1]), *geometry.cell_shape), layout.dtype)
         if cells is None:
             read([(geometry.hyperslab(ranges), geometry.stored_view(values, sizes))])
         else:
@@ -106,14 +106,14 @@ def _each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
 
 
 class _HyperslabCells:
-    """Each run of cells is read as a box of its own."""
+    """Each run of cells is read as a slab of its own."""
 
     def __init__(self, geometry: Geometry, read: HyperslabReader) -> None:
         self._geometry, self._read = geometry, read
 
     def read(self, runs: Runs, out: NDArray[Any]) -> None:
         geometry = self._geometry
-        if len(geometry.varying) != 1:  # Consecutive cells then need not form a box.
+        if len(geometry.varying) != 1:  # Consecutive cells then need not form a slab.
             runs = [(cell, row, 1) for cell, row in _each_cell(runs)]
         requests = []
         for cell, row, count in runs:

@@ -22,23 +22,23 @@ Piece = tuple[int, Any, slice]
 
 
 class Chunks:
-    def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
-        if stored.chunks is None or stored.table is None:
-            raise ValueError(f"{stored.name!r} has no chunk table")
-        self._stored, self._source = stored, source
-        self._shape, self._table = stored.chunks, stored.table
-        self._grid = [-(-a // b) for a, b in zip(stored.shape, stored.chunks, strict=True)]
-        self._bytes = math.prod(stored.chunks) * stored.dtype.itemsize
+    def __init__(self, layout: DatasetLayout, source: SourceFile) -> None:
+        if layout.chunks is None or layout.table is None:
+            raise ValueError(f"{layout.name!r} has no chunk table")
+        self._layout, self._source = layout, source
+        self._shape, self._table = layout.chunks, layout.table
+        self._grid = [-(-a // b) for a, b in zip(layout.shape, layout.chunks, strict=True)]
+        self._bytes = math.prod(layout.chunks) * layout.dtype.itemsize
 
     def read(self, requests: Sequence[Request]) -> None:
-        for box, out in requests:
-            if not self._read_small_box(box, out):
-                self._read_chunk_by_chunk(box, out)
+        for slab, out in requests:
+            if not self._read_small_slab(slab, out):
+                self._read_chunk_by_chunk(slab, out)
 
-    def _read_small_box(self, box: Hyperslab, out: NDArray[Any]) -> bool:
+    def _read_small_slab(self, slab: Hyperslab, out: NDArray[Any]) -> bool:
         """Decode all its chunks, and then copy once: each copy would hand the GIL over."""
         places, counts, window = [0], [], []
-        for run, size, across in zip(box, self._shape, self._grid, strict=True):
+        for run, size, across in zip(slab, self._shape, self._grid, strict=True):
             if not (isinstance(run, range) and run.step == 1 and run):
                 return False
             touched = range(run.start // size, run[-1] // size + 1)
@@ -47,7 +47,7 @@ class Chunks:
             places = [place * across + index for place in places for index in touched]
             counts.append(len(touched))
             window.append(slice(run.start % size, run.start % size + len(run)))
-        chunks = np.empty((*counts, *self._shape), self._stored.dtype)
+        chunks = np.empty((*counts, *self._shape), self._layout.dtype)
         view, size, rank = byte_view(chunks), self._bytes, len(counts)
         for number, (place, entry) in enumerate(zip(places, self._fetch(places), strict=True)):
             self._decode(place, *entry, view[number * size : (number + 1) * size])
@@ -59,10 +59,10 @@ class Chunks:
             out[...] = in_order.reshape(covered)[tuple(window)]
         return True
 
-    def _read_chunk_by_chunk(self, box: Hyperslab, out: NDArray[Any]) -> None:
-        chunk = np.empty(self._shape, self._stored.dtype)
+    def _read_chunk_by_chunk(self, slab: Hyperslab, out: NDArray[Any]) -> None:
+        chunk = np.empty(self._shape, self._layout.dtype)
         view = byte_view(chunk)
-        axes = [_pieces(indices, size) for indices, size in zip(box, self._shape, strict=True)]
+        axes = [_pieces(indices, size) for indices, size in zip(slab, self._shape, strict=True)]
         parts = itertools.product(*axes)
         while some := list(itertools.islice(parts, max(1, _READ_BYTES // self._bytes))):
             places = [self._place(part) for part in some]
@@ -84,7 +84,7 @@ class Chunks:
         """The stored bytes and filter mask of each chunk. Neighbours in the file share a read."""
         rows = [self._table.item(place) for place in places]
         for place, (_, size, _) in zip(places, rows, strict=True):
-            if size > codecs.most_stored_bytes(self._bytes):
+            if size > codecs.max_stored_bytes(self._bytes):
                 raise self._damaged(place, f"it claims to take {size} bytes")
         buffer = np.empty(sum(row[1] for row in rows), np.uint8).data
         fetched = []
@@ -101,18 +101,18 @@ class Chunks:
         return fetched
 
     def _decode(self, place: int, data: memoryview, mask: int, out: memoryview) -> None:
-        stored = self._stored
+        layout = self._layout
         if not data:
-            out[:] = stored.fill * math.prod(self._shape)
+            out[:] = layout.fill * math.prod(self._shape)
             return
         try:
-            codecs.decode(data, stored.filters, mask, stored.dtype.itemsize, out)
+            codecs.decode(data, layout.filters, mask, layout.dtype.itemsize, out)
         except codecs.ChunkError as error:
             raise self._damaged(place, str(error)) from error
 
     def _damaged(self, place: int, reason: str) -> DamageError:
         corner = np.array(np.unravel_index(place, self._grid)) * self._shape
-        where = f"{self._stored.name!r} in {self._source.name!r}"
+        where = f"{self._layout.name!r} in {self._source.name!r}"
         return damaged_chunk(where, tuple(corner.tolist()), reason)
 
 

@@ -62,7 +62,7 @@ _DECOMPRESSORS: dict[int, Callable[[memoryview, memoryview], int]] = {
 }
 
 
-def most_stored_bytes(decoded_bytes: int) -> int:
+def max_stored_bytes(decoded_bytes: int) -> int:
     return 2 * decoded_bytes + 4096  # No filter grows data more than that.
 
 
@@ -70,10 +70,10 @@ def is_compressor(code: int) -> bool:
     return code in _DECOMPRESSORS
 
 
-def decompress(code: int, data: memoryview, most_bytes: int) -> memoryview:
+def decompress(code: int, data: memoryview, max_bytes: int) -> memoryview:
     """Undo one compressor whose output has no known size, only a limit."""
     header = {BLOSC: _BLOSC_HEADER, LZ4: _LZ4_HEADER}.get(code)
-    size = min(most_bytes, header.unpack_from(data)[0]) if header else most_bytes
+    size = min(max_bytes, header.unpack_from(data)[0]) if header else max_bytes
     out = np.empty(size, np.uint8).data
     return out[: _DECOMPRESSORS[code](data, out)]
 

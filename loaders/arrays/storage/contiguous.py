@@ -30,25 +30,25 @@ class ReadPlan:
     cost: int
 
 
-def plan_reads(stored: DatasetLayout, geometry: Geometry) -> ReadPlan | None:
+def plan_reads(layout: DatasetLayout, geometry: Geometry) -> ReadPlan | None:
     """The cheapest plan, or None if a cell is scattered too thinly to be read on its own."""
-    box = geometry.hyperslab([range(1)] * len(geometry.varying))
-    strides = _strides(stored)
-    plans = [ReadPlan(len(box), geometry.cell_size * (CALL_BYTES + stored.dtype.itemsize))]
-    for split in range(len(box)):
-        reads = math.prod(map(len, box[:split]))
-        plans.append(ReadPlan(split, reads * (CALL_BYTES + len(span(box[split])) * strides[split])))
+    slab = geometry.hyperslab([range(1)] * len(geometry.varying))
+    strides = _strides(layout)
+    plans = [ReadPlan(len(slab), geometry.cell_size * (CALL_BYTES + layout.dtype.itemsize))]
+    for split in range(len(slab)):
+        reads, size = math.prod(map(len, slab[:split])), len(span(slab[split])) * strides[split]
+        plans.append(ReadPlan(split, reads * (CALL_BYTES + size)))
     best = min(plans, key=lambda plan: plan.cost)
-    wanted = geometry.cell_size * stored.dtype.itemsize
+    wanted = geometry.cell_size * layout.dtype.itemsize
     # With the frames on the first axis, no cell's bytes are of use to another cell.
     alone = geometry.varying == tuple(range(len(geometry.varying)))
     return best if alone or best.cost <= _MAX_WASTE * wanted + _SMALL_BYTES else None
 
 
-def is_one_block(stored: DatasetLayout, geometry: Geometry) -> bool:
+def is_one_block(layout: DatasetLayout, geometry: Geometry) -> bool:
     """Whether the file holds the cells just as a batch does, one after another."""
-    in_order = geometry.varying + geometry.fixed == tuple(range(len(stored.shape)))
-    sizes = stored.shape[len(geometry.varying) :]
+    in_order = geometry.varying + geometry.fixed == tuple(range(len(layout.shape)))
+    sizes = layout.shape[len(geometry.varying) :]
     return in_order and all(
         isinstance(indices, range) and len(indices) == size
         for indices, size in zip(geometry.selection, sizes, strict=True)
@@ -58,9 +58,9 @@ def is_one_block(stored: DatasetLayout, geometry: Geometry) -> bool:
 class BlockCells:
     """The fast case: each run of cells is one read, straight into the output."""
 
-    def __init__(self, stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> None:
-        self._start, self._source = stored.offset, source
-        self._size = geometry.cell_size * stored.dtype.itemsize
+    def __init__(self, layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> None:
+        self._start, self._source = layout.offset, source
+        self._size = geometry.cell_size * layout.dtype.itemsize
 
     def read(self, runs: Runs, out: NDArray[Any]) -> None:
         view, start, size = byte_view(out), self._start, self._size
@@ -73,11 +73,11 @@ class ScatteredCells:
     """Each cell is a few ranges, which are read into a scratch array and picked from there."""
 
     def __init__(
-        self, stored: DatasetLayout, geometry: Geometry, source: SourceFile, plan: ReadPlan
+        self, layout: DatasetLayout, geometry: Geometry, source: SourceFile, plan: ReadPlan
     ) -> None:
-        self._stored, self._geometry, self._source = stored, geometry, source
+        self._layout, self._geometry, self._source = layout, geometry, source
         self._split = plan.split
-        self._strides = _strides(stored)
+        self._strides = _strides(layout)
 
     def read(self, runs: Runs, out: NDArray[Any]) -> None:
         for first, row, count in runs:
@@ -85,15 +85,15 @@ class ScatteredCells:
                 self._read_cell(first + step, out[row + step : row + step + 1])
 
     def _read_cell(self, cell: int, out: NDArray[Any]) -> None:
-        stored, split, strides = self._stored, self._split, self._strides
-        box = self._geometry.hyperslab([range(i, i + 1) for i in self._geometry.coordinates(cell)])
-        covered = [span(indices) for indices in box[split : split + 1]]
-        covered += [range(size) for size in stored.shape[split + 1 :]]
-        scratch = np.empty([*map(len, box[:split]), *map(len, covered)], stored.dtype)
-        start = stored.offset + (covered[0].start * strides[split] if covered else 0)
-        size = math.prod(map(len, covered)) * stored.dtype.itemsize
+        layout, split, strides = self._layout, self._split, self._strides
+        slab = self._geometry.hyperslab([range(i, i + 1) for i in self._geometry.coordinates(cell)])
+        covered = [span(indices) for indices in slab[split : split + 1]]
+        covered += [range(size) for size in layout.shape[split + 1 :]]
+        scratch = np.empty([*map(len, slab[:split]), *map(len, covered)], layout.dtype)
+        start = layout.offset + (covered[0].start * strides[split] if covered else 0)
+        size = math.prod(map(len, covered)) * layout.dtype.itemsize
         outer = [
-            [int(i) * stride for i in box[axis]] for axis, stride in enumerate(strides[:split])
+            [int(i) * stride for i in slab[axis]] for axis, stride in enumerate(strides[:split])
         ]
         view = byte_view(scratch)
         self._source.read_ranges(
@@ -102,12 +102,12 @@ class ScatteredCells:
                 for number, parts in enumerate(itertools.product(*outer))
             ]
         )
-        rest = [*(range(len(indices)) for indices in box[:split]), *box[split:]]
+        rest = [*(range(len(indices)) for indices in slab[:split]), *slab[split:]]
         origin = [0] * split + [run.start for run in covered]
         target = self._geometry.stored_view(out, [1] * len(self._geometry.varying))
         target[...] = pick(scratch, rest, origin)
 
 
-def _strides(stored: DatasetLayout) -> list[int]:
-    shape = stored.shape
-    return [math.prod(shape[axis + 1 :]) * stored.dtype.itemsize for axis in range(len(shape))]
+def _strides(layout: DatasetLayout) -> list[int]:
+    shape = layout.shape
+    return [math.prod(shape[axis + 1 :]) * layout.dtype.itemsize for axis in range(len(shape))]

@@ -28,16 +28,16 @@ class Crops(NamedTuple):
     """The top and the left for each sample."""
 
 
-def open_crops(stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop | None:
+def open_crops(layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop | None:
     """None where reading whole cells is no worse, or the only way."""
-    if not is_one_block(stored, geometry):
+    if not is_one_block(layout, geometry):
         return None
-    if stored.access == "contiguous":
-        return _from_rows(stored, geometry, source)
-    depth = math.prod((stored.chunks or ())[: len(geometry.varying)])
+    if layout.access == "contiguous":
+        return _from_rows(layout, geometry, source)
+    depth = math.prod((layout.chunks or ())[: len(geometry.varying)])
     return (
-        _from_chunks(stored, geometry, source)
-        if stored.access == "chunked" and depth == 1
+        _from_chunks(layout, geometry, source)
+        if layout.access == "chunked" and depth == 1
         else None
     )
 
@@ -78,27 +78,27 @@ def read_bands(
     return True
 
 
-def _from_rows(stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:
+def _from_rows(layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:
     height, width, *rest = geometry.cell_shape
-    pixel = math.prod(rest) * stored.dtype.itemsize
+    pixel = math.prod(rest) * layout.dtype.itemsize
     row = width * pixel
 
     def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
-        start = stored.offset + (cell * height + top) * row + left * pixel
+        start = layout.offset + (cell * height + top) * row + left * pixel
         rows, used = len(out), out.shape[1] * pixel
         if row - used > CALL_BYTES:
             view = byte_view(out)
             source.read_ranges([(start + n * row, view[n * used :][:used]) for n in range(rows)])
         else:  # Passing over the rest of each row costs less than a call.
-            band = np.empty((rows, width, *rest), stored.dtype)
+            band = np.empty((rows, width, *rest), layout.dtype)
             source.read_ranges([(start, byte_view(band)[: (rows - 1) * row + used])])
             out[...] = band[:, : out.shape[1]]
 
     return read
 
 
-def _from_chunks(stored: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:
-    chunks, leading = Chunks(stored, source), (None,) * len(geometry.varying)
+def _from_chunks(layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:
+    chunks, leading = Chunks(layout, source), (None,) * len(geometry.varying)
 
     def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
         place = [range(index, index + 1) for index in geometry.coordinates(cell)]

@@ -35,19 +35,19 @@ def open_fast_path(
 ) -> "ContiguousFastPath | ChunkFastPath | None":
     """`reused` says that several samples hold the same cell, so that decoded ones need caching."""
     files = [source for source, _, _ in datasets if isinstance(source, LocalFile)]
-    layouts = {(s.access, s.chunks, id(geometry)): (s, geometry) for _, s, geometry in datasets}
+    layouts = {(each.access, each.chunks, id(cut)): (each, cut) for _, each, cut in datasets}
     if len(files) < len(datasets) or not all(is_one_block(*each) for each in layouts.values()):
         return None
-    if all(stored.access == "contiguous" for stored, _ in layouts.values()):
-        return ContiguousFastPath(files, [stored.offset for _, stored, _ in datasets])
+    if all(layout.access == "contiguous" for layout, _ in layouts.values()):
+        return ContiguousFastPath(files, [layout.offset for _, layout, _ in datasets])
     if not reused and all(_chunk_is_cell(*each) for each in layouts.values()):
-        return ChunkFastPath(files, [stored for _, stored, _ in datasets])
+        return ChunkFastPath(files, [layout for _, layout, _ in datasets])
     return None
 
 
-def _chunk_is_cell(stored: DatasetLayout, geometry: Geometry) -> bool:
+def _chunk_is_cell(layout: DatasetLayout, geometry: Geometry) -> bool:
     leading = len(geometry.varying)
-    return stored.access == "chunked" and stored.chunks == (1,) * leading + stored.shape[leading:]
+    return layout.access == "chunked" and layout.chunks == (1,) * leading + layout.shape[leading:]
 
 
 class ContiguousFastPath:
@@ -108,14 +108,14 @@ class ContiguousFastPath:
 class ChunkFastPath:
     def __init__(self, files: list[LocalFile], datasets: list[DatasetLayout]) -> None:
         self._segments: list[Any] = [
-            (file, stored.table, stored.filters)
-            for file, stored in zip(files, datasets, strict=True)
+            (file, layout.table, layout.filters)
+            for file, layout in zip(files, datasets, strict=True)
         ]
 
     def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> bool:
         """As `ContiguousFastPath.read`. Each chunk is decoded straight into its row."""
         view, size, itemsize = byte_view(out), out.nbytes // len(out), out.itemsize
-        starts, most = range(0, out.nbytes, size), codecs.most_stored_bytes(size)
+        starts, most = range(0, out.nbytes, size), codecs.max_stored_bytes(size)
         try:
             for segment, cell, start in zip(segments.tolist(), cells.tolist(), starts, strict=True):
                 file, table, codes = self._segments[segment]

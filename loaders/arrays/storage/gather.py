@@ -86,11 +86,11 @@ class Gatherer:
 
     def _open_crops(self, number: int) -> ReadCrop:
         segment = self._table.segments[number]
-        stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
-        cached = self._resources.keep_samples or (stored.chunks and self._reuses_cells(number))
+        layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
+        cached = self._resources.keep_samples or (layout.chunks and self._reuses_cells(number))
         read = None
-        if stored.dtype == self._dtype and not (meaning.decode or cached):
-            read = open_crops(stored, geometry, segment.file.source_of(stored))
+        if layout.dtype == self._dtype and not (meaning.decode or cached):
+            read = open_crops(layout, geometry, segment.file.source_of(layout))
         return read or crops_of_whole(self._cells_of(number), geometry)
 
     def _current_fast_path(self) -> Any:
@@ -102,10 +102,10 @@ class Gatherer:
     def _open_fast_path(self) -> Any:
         datasets = []
         for segment in self._table.segments:
-            stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
-            if stored.dtype != self._dtype or meaning.decode or self._resources.keep_samples:
+            layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
+            if layout.dtype != self._dtype or meaning.decode or self._resources.keep_samples:
                 return None
-            datasets.append((segment.file.source_of(stored), stored, geometry))
+            datasets.append((segment.file.source_of(layout), layout, geometry))
         return open_fast_path(datasets, any(map(self._reuses_cells, range(len(datasets)))))
 
     def _reuses_cells(self, number: int) -> bool:
@@ -118,11 +118,11 @@ class Gatherer:
 
     def _open_cells(self, number: int) -> Cells:
         segment = self._table.segments[number]
-        stored, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
+        layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
         reused = self._reuses_cells(number)
-        cells = open_cells(stored, geometry, segment.file, self._resources, reused)
-        if stored.dtype != self._dtype or meaning.decode:
-            cells = _RetypedCells(cells, stored.dtype, meaning.decode)
+        cells = open_cells(layout, geometry, segment.file, self._resources, reused)
+        if layout.dtype != self._dtype or meaning.decode:
+            cells = _RetypedCells(cells, layout.dtype, meaning.decode)
         return cells
 
 

@@ -1,4 +1,4 @@
-"""The express readers on their own, since the general path would hide it if they gave up."""
+"""The fast paths on their own, since the general path would hide it if they gave up."""
 
 import os
 import resource
@@ -32,7 +32,7 @@ def write(folder, storage, count=1):
     return [write_h5(folder / f"{n}.h5", {"x": VALUES[n]}, **storage) for n in range(count)]
 
 
-def express_of(paths, reused=False, **cutting):
+def fast_path_of(paths, reused=False, **cutting):
     open_files = OpenFiles(2)
     sources = [LocalFile(str(path), open_files) for path in paths]
     files, _ = index_files(sources, [Lookup("dataset", ("x",))], open_files)
@@ -41,16 +41,16 @@ def express_of(paths, reused=False, **cutting):
     return open_fast_path([(*each, cut(field, each[1].shape, False)) for each in found], reused)
 
 
-def read(fast_path, units, cells):
-    out = np.zeros((len(units), 3, 5), VALUES.dtype)
-    return out if fast_path.read(np.array(units), np.array(cells), out) else None
+def read(fast_path, segments, cells):
+    out = np.zeros((len(segments), 3, 5), VALUES.dtype)
+    return out if fast_path.read(np.array(segments), np.array(cells), out) else None
 
 
 @pytest.fixture(scope="module", params=[CONTIGUOUS, CHUNKED], ids=["plain", "chunked"])
 def fast_path(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CROSSFEED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        return express_of(write(tmp_path_factory.mktemp("files"), request.param, len(VALUES)))
+        return fast_path_of(write(tmp_path_factory.mktemp("files"), request.param, len(VALUES)))
 
 
 @given(
@@ -61,9 +61,9 @@ def fast_path(request, tmp_path_factory):
 )
 def test_any_cells_of_any_files(fast_path, files, runs, run_length, seed):
     generator = np.random.default_rng(seed)
-    units = generator.integers(0, files, runs).repeat(run_length)
+    segments = generator.integers(0, files, runs).repeat(run_length)
     cells = (generator.integers(0, 17, (runs, 1)) + np.arange(run_length)).ravel()
-    assert_same(read(fast_path, units, cells), VALUES[units, cells])
+    assert_same(read(fast_path, segments, cells), VALUES[segments, cells])
 
 
 def test_following_cells_of_two_files_are_not_one_read(fast_path):
@@ -78,15 +78,15 @@ def test_a_system_without_batched_reads(fast_path, monkeypatch):
 def test_few_files_are_held_under_a_low_limit(tmp_path, monkeypatch):
     paths = write(tmp_path, CONTIGUOUS, len(VALUES))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (128, 128))
-    fast_path, counts, real_open = express_of(paths), [], os.open
+    fast_path, counts, real_open = fast_path_of(paths), [], os.open
 
     def counting_open(*arguments):
         counts.append(len(os.listdir("/dev/fd")))
         return real_open(*arguments)
 
     monkeypatch.setattr(os, "open", counting_open)
-    units, cells = np.divmod(np.random.default_rng(0).permutation(800), 20)
-    assert_same(read(fast_path, units, cells), VALUES[units, cells])
+    segments, cells = np.divmod(np.random.default_rng(0).permutation(800), 20)
+    assert_same(read(fast_path, segments, cells), VALUES[segments, cells])
     assert max(counts) - counts[0] <= 4
 
 
@@ -106,11 +106,11 @@ def test_few_files_are_held_under_a_low_limit(tmp_path, monkeypatch):
     ],
 )
 def test_which_layouts_it_takes(tmp_path, storage, options, kind):
-    assert type(express_of(write(tmp_path, storage), **options)) is kind
+    assert type(fast_path_of(write(tmp_path, storage), **options)) is kind
 
 
 def test_mixed_layouts_are_left_to_the_general_path(tmp_path):
-    assert express_of(write(tmp_path / "a", CONTIGUOUS) + write(tmp_path / "b", CHUNKED)) is None
+    assert fast_path_of(write(tmp_path / "a", CONTIGUOUS) + write(tmp_path / "b", CHUNKED)) is None
 
 
 @both_layouts
@@ -118,7 +118,7 @@ def test_mixed_layouts_are_left_to_the_general_path(tmp_path):
 @pytest.mark.parametrize("harm", [os.remove, lambda path: os.truncate(path, 100)])
 def test_it_gives_up_on_a_lost_or_truncated_file(tmp_path, storage, cells, harm):
     (path,) = write(tmp_path, storage)
-    fast_path = express_of([path])
+    fast_path = fast_path_of([path])
     harm(path)
     assert read(fast_path, [0] * len(cells), cells) is None
 
@@ -128,7 +128,7 @@ def test_it_gives_up_on_a_damaged_or_unwritten_chunk(tmp_path):
         dataset = file.create_dataset("x", (3, 3, 5), VALUES.dtype, **CHUNKED)
         dataset[0] = VALUES[0, 0]
         dataset.id.write_direct_chunk((1, 0, 0), b"not what gzip writes")
-    fast_path = express_of([tmp_path / "a.h5"])
+    fast_path = fast_path_of([tmp_path / "a.h5"])
     assert_same(read(fast_path, [0], [0]), VALUES[0, :1])
     assert read(fast_path, [0], [1]) is None
     assert read(fast_path, [0], [2]) is None
