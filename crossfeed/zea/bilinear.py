@@ -1,4 +1,4 @@
-"""TensorFlow's bilinear resize, step for step in NumPy, for readers that keep its results."""
+"""Repeat TensorFlow's bilinear resize step for step in NumPy, so that readers can cache it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ class Bilinear:
 
 
 def _neighbours(have: int, want: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    """The pixels before and after each new pixel's centre, and the weight of the latter."""
+    """Returns the pixels before and after each new pixel's centre, and the latter's weight."""
     scale = np.float32(have) / np.float32(want)
     centres = (np.arange(want, dtype=np.float32) + 0.5) * scale - 0.5
     both = np.stack([np.floor(centres), np.ceil(centres)])

@@ -1,4 +1,4 @@
-"""Resized samples that overlap: each frame is resized once, and cached in place of the original."""
+"""Resize overlapping samples frame by frame, and cache each result in place of its original."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _FLOAT = np.dtype(np.float32)
 
 
 class ResizedClips:
-    """A column of the samples of `frames`, which must have `images_in_front`.
+    """Reads the samples of `frames`, which must have `images_in_front`, as a resized column.
 
     A frame goes through the conversion of `frames`, the resize, and then `rescale`.
     """

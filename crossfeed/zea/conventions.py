@@ -1,4 +1,4 @@
-"""What `make_dataloader` does that is particular to zea: its files' checks, types and `info`."""
+"""Follow zea in how `make_dataloader` selects and checks files, types values and gives `info`."""
 
 import json
 import os
@@ -26,14 +26,14 @@ _DATA_KINDS = ("raw_data", "aligned_data", "beamformed_data", "envelope_data", "
 
 
 def lookups(key: str) -> list[Lookup]:
-    """The key in each place where zea's releases put it, then the sizes that `scan` states."""
+    """Returns lookups for the key, wherever zea's releases put it, and for the sizes in `scan`."""
     names = (key, f"data/{key}", f"{key}/values", f"data/{key}/values")
     scan = [Lookup("optional scalar", (f"scan/{size}",)) for size in _SCAN_SIZES]
     return [Lookup("dataset", names), *scan]
 
 
 def scan_problems(files: Sequence[IndexedFile]) -> list[str]:
-    """A message for each file in zea's format whose data disagrees with its own `scan` group."""
+    """Returns a message for each zea file whose data disagrees with its own `scan` group."""
     problems = []
     for file in files:
         layout = file.record[0][0].found
@@ -54,7 +54,7 @@ def scan_problems(files: Sequence[IndexedFile]) -> list[str]:
 
 
 def select_files(paths: Paths, splits: Any, sort: bool, open_files: OpenFiles) -> list[SourceFile]:
-    """The files; of each listed path only the leading fraction that `splits` gives."""
+    """Finds the files, and keeps the leading fraction that `splits` gives for each listed path."""
     listed = as_list(paths)
     fractions = [1.0] * len(listed) if splits is None else np.ravel(splits).tolist()
     valid = all(isinstance(share, int | float) and 0 <= share <= 1 for share in fractions)
@@ -73,7 +73,7 @@ def select_files(paths: Paths, splits: Any, sort: bool, open_files: OpenFiles) -
 
 
 def delivered_dtype(frames: FrameReader, table: SampleTable) -> np.dtype[Any]:
-    """float32 for floats, complex64 for complex numbers, and other numbers as they are."""
+    """Returns float32 for floats, complex64 for complex numbers, and otherwise the stored type."""
     if frames.dtype.kind not in "biufc":
         raise DataError(f"{frames.describe(0)} holds {frames.dtype}, not numbers. Use load_hdf5.")
     dtype = np.dtype({"f": "float32", "c": "complex64"}.get(frames.dtype.kind, frames.dtype))
@@ -89,7 +89,7 @@ def delivered_dtype(frames: FrameReader, table: SampleTable) -> np.dtype[Any]:
 
 
 class InfoColumn:
-    """For each sample, a JSON string with its file and its index along each of the file's axes."""
+    """Gives each sample a JSON string with its file and its index along each stored axis."""
 
     structure = Leaf(TEXT, ())
     sample_bytes = 256

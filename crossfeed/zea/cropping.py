@@ -1,4 +1,4 @@
-"""A reader of cropped samples, which chooses each crop first and then reads only that."""
+"""Read cropped samples by choosing each crop first, and then reading only that."""
 
 import hashlib
 import math
@@ -19,10 +19,10 @@ from crossfeed.loaders.limits import MAX_SAMPLES
 
 
 class CroppingReader:
-    """The samples of `reader`, whose first column comes from `frames` with `images_in_front`.
+    """Crops the samples of `reader`, whose first column reads `frames` with `images_in_front`.
 
-    `shape` is a cropped sample's, which `rescale` finishes. Crops lie in the centre, or at random
-    if the sample numbers go through `salted`.
+    Each crop has `shape` and goes through `rescale`. Crops lie in the centre, or at random if the
+    sample numbers go through `salted`.
     """
 
     may_skip = False
@@ -64,7 +64,7 @@ class CroppingReader:
 
 
 def salted(ids: SampleIds, key: PassKey, seed: int | None) -> SampleIds:
-    """Sample numbers whose spare bits stand for the seed, the epoch and the repeat.
+    """Returns the sample numbers with a hash of the seed, epoch and repeat in their spare bits.
 
     They carry the randomness to the reader, which is quicker than a random step in the graph.
     Without a `seed`, the one that the pass drew is used.
@@ -75,7 +75,7 @@ def salted(ids: SampleIds, key: PassKey, seed: int | None) -> SampleIds:
 
 
 def _scrambled(numbers: SampleIds) -> NDArray[np.uint64]:
-    """SplitMix64's output for each of these steps of its counter."""
+    """Returns SplitMix64's output for each of these steps of its counter."""
     bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)

@@ -167,7 +167,7 @@ def make_dataloader(
 
 
 def _unless_zero(name: str, value: Any) -> int | None:
-    """zea reads 0, like None, as "no such setting"."""
+    """Checks an optional integer. As in zea, 0 means the same as None."""
     return arguments.optional_integer(name, value, 0) or None
 
 

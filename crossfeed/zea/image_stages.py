@@ -1,4 +1,4 @@
-"""The stages of `make_dataloader` that run in the graph: resizing, normalising and augmenting."""
+"""Build the stages of `make_dataloader` that resize, normalise and augment its images."""
 
 import dataclasses
 import functools
@@ -35,13 +35,13 @@ Ranges = tuple[tuple[float, float], tuple[float, float]]
 
 
 def _rescale(ranges: Ranges | None) -> Rescale:
-    """To float32, and onto the second range if there is one."""
+    """Returns a conversion to float32, which maps the first range onto the second if given."""
     source, target = ranges or ((0, 1), None)
     return Rescale(_FLOAT, source, target=target)
 
 
 class _ChannelColumn(FieldColumn):
-    """Frames with a last axis of size 1. A graph stage for that would cost a thread hand-over."""
+    """Adds a last axis of size 1 while reading, as a graph stage would cost a thread hand-over."""
 
     def __init__(self, frames: FrameReader) -> None:
         super().__init__(frames)
@@ -56,7 +56,7 @@ class _ChannelColumn(FieldColumn):
 
 
 class ImageStages:
-    """Stages over elements that are images, or `(images, info)` if `with_info`."""
+    """Builds the stages for elements that are images, or `(images, info)` if `with_info`."""
 
     def __init__(self, frames: FrameReader, order: Order, with_info: bool) -> None:
         self._frames, self._order, self._with_info = frames, order, with_info
@@ -64,11 +64,11 @@ class ImageStages:
         self._shape = frames.shape + (1,) * self._needs_channel
 
     def column(self) -> FieldColumn:
-        """The images, with a channel axis if they lack one."""
+        """Returns the column of images, which adds a channel axis if they lack one."""
         return (_ChannelColumn if self._needs_channel else FieldColumn)(self._frames)
 
     def resized_clips(self, resizer: Resizer, ranges: Ranges | None) -> ResizedClips | None:
-        """For samples that overlap: a column that does the resizer's work, if one can.
+        """Returns a column that resizes each frame of overlapping samples once, where one can.
 
         A resized frame may take no more of the cache than a stored one, for which it is budgeted.
         """
@@ -101,7 +101,7 @@ class ImageStages:
         resizer: Resizer | None,
         ranges: Ranges | None,
     ) -> tf.data.Dataset:
-        """Batches, resized, and normalised if they were resized."""
+        """Returns the batches as a dataset. With a `resizer`, they are resized and normalised."""
         order = self._order
         seed = resizer.seed if resizer and order.seed is None else order.seed
         is_random = resizer is not None and resizer.method == "random_crop"
@@ -138,7 +138,7 @@ class ImageStages:
         return self._frames.images_in_front and resizer.axes_in(len(self._shape)) == [0, 1]
 
     def _crops_while_reading(self, resizer: Resizer) -> bool:
-        """Whether that pays, and misses no value that is out of range."""
+        """Says whether reading only the crops pays, and misses no value that is out of range."""
         frames, conversion = self._frames, self._frames.conversion
         pairs = zip(resizer.size, self._shape, strict=False)
         return (

@@ -1,4 +1,4 @@
-"""The one shape and dtype that a key has over all files, or an error that names the offenders."""
+"""Find the shape and dtype that a key has in all files, or name the files that disagree."""
 
 import collections
 import itertools
@@ -15,7 +15,7 @@ Describe = Callable[[int], str]
 
 
 def common_dtype(found: Sequence[np.dtype[Any]], describe: Describe) -> np.dtype[Any]:
-    """The native type that loses no file's values."""
+    """Returns the type, in native byte order, that holds every file's values without loss."""
     objects = {id(dtype): index for index, dtype in reversed(list(enumerate(found)))}
     firsts = {dtypes.to_text(found[i]): i for i in sorted(objects.values(), reverse=True)}
     indices = sorted(firsts.values())
@@ -33,7 +33,7 @@ def common_dtype(found: Sequence[np.dtype[Any]], describe: Describe) -> np.dtype
 def common_shape(
     found: Sequence[tuple[int, ...]], describe: Describe, may_vary: bool, remedy: str
 ) -> tuple[int | None, ...]:
-    """The shape, with None on the axes where files differ if they may."""
+    """Returns the samples' shape. With `may_vary`, it has None on the axes where files differ."""
     counts = collections.Counter(found)
     usual = counts.most_common(1)[0][0]
     if may_vary and all(len(shape) == len(usual) for shape in counts):

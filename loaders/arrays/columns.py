@@ -1,4 +1,4 @@
-"""The leaves that each entry of `key` adds to a sample."""
+"""Read the entries of `key`. Each entry is a column, which adds leaves to a sample."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Column(Protocol):
     sample_bytes: int
 
     def read(self, places: Places) -> list[LeafValues]:
-        """One entry per leaf, in `optree` order."""
+        """Returns the values of these samples, one entry for each leaf in `optree` order."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Member:
 
 
 class FieldColumn:
-    """A dataset's values: numbers, text, variable-length rows, or a compound of those."""
+    """Reads a dataset's numbers, text or variable-length rows, or a compound of those."""
 
     def __init__(self, frames: FrameReader) -> None:
         self._frames = frames
@@ -140,7 +140,7 @@ def _checked_padding(frames: FrameReader, dtype: np.dtype[Any]) -> Any:
 
 
 class ImageColumn:
-    """JPEG or PNG bytes, decoded. The first sound one of `firsts` sets type, channels and size."""
+    """Decodes JPEG or PNG bytes. The first sound image in `firsts` sets the type and shape."""
 
     def __init__(self, frames: FrameReader, firsts: Places, may_vary: bool, limit: int) -> None:
         self._frames, self._limit = frames, limit
@@ -207,7 +207,7 @@ class ImageColumn:
 
 
 class AttributeColumn:
-    """A value from the index, repeated for each sample of its segment."""
+    """Repeats an attribute, which the index holds, for each sample of its segment."""
 
     def __init__(
         self, table: SampleTable, attribute: Attribute, lookup: int, may_vary: bool
@@ -233,7 +233,7 @@ class AttributeColumn:
 
 
 class OriginColumn:
-    """Where the values of `table.fields[index]` lie, behind any external link."""
+    """Gives each sample's file, dataset and frame in `table.fields[index]`, following links."""
 
     sample_bytes = 128
 

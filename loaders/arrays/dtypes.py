@@ -79,7 +79,7 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def common(*found: np.dtype[Any]) -> np.dtype[Any] | None:
-    """A type that holds every value of them all exactly, or None.
+    """Returns a type that holds every value of these types exactly, or None.
 
     They are promoted at once: pair by pair, uint32 and int8 make int64, which no float holds.
     """

@@ -1,4 +1,4 @@
-"""What may stand in a `key`: datasets, attributes, and where a sample came from."""
+"""Define what may stand in a `key`: datasets, attributes, and where a sample came from."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -108,7 +108,7 @@ class Origin:
 
 
 def is_number(dtype: np.dtype[Any]) -> bool:
-    """Whether a tensor can hold this type as a number."""
+    """Says whether a tensor can hold this type as a number."""
     widest = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}.get(dtype.kind, 0)
     return 0 < dtype.itemsize <= widest or dtype.name == "bfloat16"
 

@@ -26,9 +26,9 @@ _SPARE_BUFFERS = 4
 
 
 class FrameReader:
-    """The samples of `table.fields[index]`, in the files' common type unless `conversion` is set.
+    """Reads the samples of `table.fields[index]`, in the files' common type or as `conversion`.
 
-    `remedy` ends the error about differing shapes; None allows them.
+    Samples that differ in shape raise an error that ends in `remedy`, unless that is None.
     """
 
     def __init__(
@@ -81,21 +81,21 @@ class FrameReader:
 
     @property
     def images_in_front(self) -> bool:
-        """Whether all cells have one shape, and their first two axes are a sample's first two."""
+        """Says whether all cells have one shape, and share their first two axes with a sample."""
         field, cell = self.field, self.cell_shape(0)
         unmoved = field.frames is None or (field.concatenate and field.frames == 1)
         in_front = len(cell) >= 2 and (unmoved or field.stack_axis % len(self.shape) >= 2)
         return self._same_cells and in_front
 
     def read_crops(self, places: Places, crops: Crops) -> NDArray[Any]:
-        """Only with `images_in_front`. The conversion sees no value outside the crops."""
+        """Reads and converts only a crop of each sample. This needs `images_in_front`."""
         return self._read_alike(places, crops)
 
     def cell_shape(self, segment: int) -> tuple[int, ...]:
         return self._table.segments[segment].parts[self._index].geometry.cell_shape
 
     def _arranged(self, cell: tuple[int, ...], segment: int) -> tuple[int, ...]:
-        """The shape of a sample."""
+        """Returns the shape of a sample whose cells have this shape."""
         field = self.field
         if field.frames is None:
             return cell
@@ -129,7 +129,7 @@ class FrameReader:
                 )
 
     def _read_alike(self, places: Places, crops: Crops | None = None) -> NDArray[Any]:
-        """Samples whose cells all have one shape."""
+        """Reads samples whose cells all have one shape."""
         count, frames, conversion = len(places.segments), self.field.frame_count, self.conversion
         first = int(places.segments[0]) if count else 0
         shape, cell = self._shapes[first], self.cell_shape(first)
@@ -182,7 +182,7 @@ class FrameReader:
         return DataError(f"{frame}{self.describe(segment)} {problem}")
 
     def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:
-        """The segment and the number of every cell of these samples."""
+        """Returns the segment and the number of every cell of these samples."""
         cells = places.starts[:, None] + self._frame_offsets
         if self.field.iterate:
             cells = cells * self._table.inner[places.segments, None] + places.inner[:, None]

@@ -1,4 +1,4 @@
-"""How a field cuts a dataset into cells.
+"""Work out how a field cuts a dataset into cells.
 
 A cell is what is left when the frame axis and the iterated axes, the "varying" axes, are fixed:
 usually one frame. A sample is one or more cells. Cells are numbered in row-major order of the
@@ -41,7 +41,7 @@ class Geometry:
     selection: tuple[Indices, ...]
     """What to read along each fixed axis."""
     cell_shape: tuple[int, ...]
-    """Without the axes that an integer selects."""
+    """The shape of a cell, which lacks the axes that an integer selects."""
 
     @property
     def cell_size(self) -> int:
@@ -55,19 +55,19 @@ class Geometry:
         return found[::-1]
 
     def hyperslab(self, varying: Sequence[Indices]) -> Hyperslab:
-        """The slab of the cells at these indices of the varying axes."""
+        """Returns the hyperslab that holds the cells at these indices of the varying axes."""
         by_axis = dict(zip(self.varying + self.fixed, [*varying, *self.selection], strict=True))
         return [by_axis[axis] for axis in range(len(by_axis))]
 
     def stored_view(self, cells: NDArray[Any], extents: Sequence[int]) -> NDArray[Any]:
-        """Contiguous cells, seen with the axes of the stored dataset."""
+        """Returns a view of contiguous cells that has the axes of the stored dataset."""
         shaped = cells.reshape((*extents, *map(len, self.selection)))
         axes = self.varying + self.fixed
         return shaped.transpose(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def cut(field: Field, shape: tuple[int, ...], reversed_axes: bool) -> Geometry:
-    """`shape` is as the user sees it, which is the reverse of the stored one for MATLAB."""
+    """Returns the field's geometry. `shape` is the user's, which may be the stored one reversed."""
     rank = len(shape)
     # A scalar has no frames, so it can only mean one value for its whole group.
     whole = field.axis is None or not (rank or field.frames or field.iterate)
@@ -92,7 +92,7 @@ def cut(field: Field, shape: tuple[int, ...], reversed_axes: bool) -> Geometry:
 
 
 def span(indices: Indices) -> range:
-    """The shortest run that covers the indices."""
+    """Returns the shortest range that covers the indices."""
     if not len(indices):
         return range(0)
     if isinstance(indices, range):
@@ -101,7 +101,7 @@ def span(indices: Indices) -> range:
 
 
 def pick(values: NDArray[Any], slab: Sequence[Indices], origin: Sequence[int]) -> NDArray[Any]:
-    """The slab out of `values`, whose first element has the index `origin`."""
+    """Takes a hyperslab out of `values`, a part of the dataset that starts at `origin`."""
     for axis, (indices, start) in enumerate(zip(slab, origin, strict=True)):
         if isinstance(indices, range):
             wanted = slice(indices.start - start, indices.stop - start, indices.step)

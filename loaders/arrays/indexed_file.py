@@ -32,7 +32,7 @@ class IndexedFile(abc.ABC):
     ) -> None:
         self.source, self._identity, self._lookups, self.record = source, identity, lookups, record
         self.version = 0
-        """`changes` as of this file's last one. Whatever was read before that is void."""
+        """The value of `changes` when this file last changed. Earlier reads of it are void."""
         self.holders: dict[str, tuple[SourceFile, Identity]] = {}
         """The files that external links lead to."""
 
@@ -52,7 +52,7 @@ class IndexedFile(abc.ABC):
         return self.holders[layout.holder][0] if layout.holder else self.source
 
     def covers_its_values(self) -> bool:
-        """Whether its own identity and those of `holders` change whenever a value does."""
+        """Says whether every change of a value changes the identity of this file or of a holder."""
         return not any(
             match.found.access == "linked"
             if isinstance(match.found, DatasetLayout)
@@ -62,7 +62,7 @@ class IndexedFile(abc.ABC):
         )
 
     def refresh(self) -> None:
-        """Follow a file that was touched or edited in place; refuse any greater change.
+        """Indexes a file again if it was touched or edited in place, and refuses greater changes.
 
         Merely opening a file for writing changes its time, and that must not end a training run.
         """
@@ -91,7 +91,7 @@ class IndexedFile(abc.ABC):
 
 
 def _outline(record: FileRecord) -> list[Any]:
-    """What the loader's length, shapes and per-file values were derived from."""
+    """Returns the parts of a record that decide a loader's length, shapes and attributes."""
 
     def outline(found: Any) -> Any:
         if isinstance(found, np.ndarray):

@@ -1,4 +1,4 @@
-"""Turn the `key` of `load_hdf5` into things to look up, and then into columns."""
+"""Turn a loader's `key` into things to look up in each file, and then into a reader."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _MAX_BAD_FIRST_IMAGES = 1000  # After that many, the key is more likely wrong th
 
 
 class Keys:
-    """`defaults` are the `Field` options for keys that are given as plain strings."""
+    """Parses a `key`. `defaults` are the `Field` options for its plain strings."""
 
     def __init__(self, key: Any, defaults: dict[str, Any]) -> None:
         self._plain_strings = 0

@@ -1,4 +1,4 @@
-"""How well an order suits the way that the data is chunked."""
+"""Judge how well an order of samples suits the way that the data is chunked."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ _MAX_BYTES_PER_IO_THREAD = 4 * 2**20
 
 
 def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
-    """Runs of samples that start in the same tiles. None if no samples share any."""
+    """Returns the runs of samples that start in the same tiles, or None if none share a tile."""
     windows, starts, heaviest = table.windows, [], 0
     for number, segment in enumerate(table.segments):
         # The deepest tile would do, but small fields (labels) are often one chunk per file.
@@ -43,7 +43,7 @@ def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
 
 
 def _tile(layout: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
-    """A tile's depth in frames, and the bytes that a frame takes in the cache: 0 if uncached."""
+    """Returns a tile's depth in frames, and a frame's bytes in the cache (0 if not cached)."""
     extents = tile_extents(layout, geometry)
     cached = math.prod(extents) > 1 or (overlapping and layout.chunks is not None)
     if not (extents and cached):
@@ -52,7 +52,7 @@ def _tile(layout: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple
 
 
 def suits_many_threads(table: SampleTable, index: int) -> bool:
-    """Whether a field is read outside h5py's lock, and needs little memory for each read."""
+    """Says whether a field is read without the fallback, and with little memory for each read."""
     lookup, layouts = table.fields[index][1], {}
     for segment in table.segments:
         layout, geometry = segment.found(lookup), segment.parts[index].geometry
@@ -66,7 +66,7 @@ def suits_many_threads(table: SampleTable, index: int) -> bool:
 
 
 def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
-    """One warning if the loader will decode many times the bytes that it delivers."""
+    """Warns once if the loader will decode many times the bytes that it delivers."""
     worst, where, kept = 0.0, (0, 0), 0
     seen = set()
     datasets = [
@@ -111,7 +111,7 @@ def over_read(
     cache_bytes: float,
     order: Order,
 ) -> float:
-    """Bytes decoded for each byte delivered, if `miss_rate` of the reads miss the cache."""
+    """Returns the bytes decoded per byte delivered, if `miss_rate` of reads miss the cache."""
     cell_bytes = max(1, geometry.cell_size * layout.dtype.itemsize)
     cells = math.prod(tile_extents(layout, geometry))
     decoded = cell_bytes

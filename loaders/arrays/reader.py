@@ -1,4 +1,4 @@
-"""The `SampleReader` over HDF5 files."""
+"""Read numbered samples from indexed files, whichever array format they have."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _READS_OF_A_CHANGING_FILE = 5
 
 
 class ArrayReader:
-    """`columns` is a tree of `Column`, shaped like a sample."""
+    """A `SampleReader` over `columns`, a tree of `Column` that is structured like a sample."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class ArrayReader:
     def read_with(
         self, ids: SampleIds, reads: Sequence[Callable[[Places], list[LeafValues]]]
     ) -> list[LeafValues]:
-        """Read, then make sure that no file changed: only that order leaves no gap to change in."""
+        """Calls each of `reads`, and starts again if a file turns out to have changed meanwhile."""
         places = self._table.locate(ids)
         files = list({self._files[segment] for segment in set(places.segments.tolist())})
         for _ in range(_READS_OF_A_CHANGING_FILE):

@@ -23,7 +23,7 @@ from crossfeed.loaders.limits import MAX_SAMPLES
 
 @dataclass(frozen=True, kw_only=True)
 class Windows:
-    """Where samples start along the frame axis of each segment."""
+    """Says where samples start along the frame axis of each segment."""
 
     span: int
     """Frames that must fit from a sample's start."""
@@ -60,7 +60,7 @@ class Segment(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Where some samples lie."""
+    """Locates some samples. Each of its arrays has one entry for each sample."""
 
     segments: SampleIds
     starts: SampleIds
@@ -73,7 +73,10 @@ class Places(NamedTuple):
 
 
 class SampleTable:
-    """`fields` pairs each field with its lookup. `problems` are reported along with new ones."""
+    """Numbers the samples of all files, and locates a sample by its number.
+
+    `fields` pairs each field with its lookup. Earlier `problems` are raised along with new ones.
+    """
 
     def __init__(
         self,
@@ -178,7 +181,7 @@ class SampleTable:
         return Part(meaning, self._geometries[key])
 
     def _extent(self, segment: Segment) -> tuple[int | None, int]:
-        """The segment's frames (None if every field is whole), and its samples per window."""
+        """Returns the segment's frames (None if every field is whole) and samples per window."""
         counts = [part.geometry.counts for part in segment.parts]
         frames = {count[0] for count in counts if count}
         iterated = {count[1:] for count in counts if count[1:]}

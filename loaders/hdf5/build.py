@@ -1,4 +1,4 @@
-"""From paths and keys to a reader of samples. Needs no TensorFlow."""
+"""Build a reader of samples from HDF5 paths and keys, without TensorFlow."""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -44,7 +44,7 @@ class _Size(NamedTuple):
 
 
 class BadChunkError(Exception):
-    """Its arguments are the chunk's first index on each axis, and what is wrong with it."""
+    """A chunk is unsafe to read. The arguments are its first index on each axis, and the reason."""
 
 
 class ChunkGuard:
@@ -130,7 +130,7 @@ def _only_reorders(step: _Step) -> bool:
 
 
 def _undone(data: memoryview, step: _Step, size: _Size, rank: int) -> memoryview | None:
-    """The filter's input, or None where only its header can be checked, or nothing at all."""
+    """Returns the filter's input, or None if at most its header can be checked."""
     code = step.code
     if code == codecs.FLETCHER32:
         if len(data) < codecs.CHECKSUM_BYTES:
@@ -156,7 +156,7 @@ def _undone(data: memoryview, step: _Step, size: _Size, rank: int) -> memoryview
 
 
 def _packed_bytes(data: Any, step: _Step, size: _Size) -> int:
-    """How much the filters that pack values into fewer bits are going to read."""
+    """Returns how many bytes a filter that packs values into fewer bits is going to read."""
     if len(step.values) < 7:
         return 0
     _, setting, count, kind, itemsize, _, precision = step.values[:7]

@@ -34,7 +34,7 @@ def implied_groups(file: h5py.File, paths: Sequence[str]) -> tuple[str, list[str
 
 
 def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:
-    """The attributes that change a dataset's meaning, as JSON values."""
+    """Returns the attributes that change a dataset's meaning, as JSON values."""
     found: dict[str, Any] = {}
     for name in set(dataset.attrs).intersection(_MATLAB + _NETCDF):
         try:
@@ -53,7 +53,7 @@ def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:
 
 
 def name_of(layout: DatasetLayout) -> str | None:
-    """The convention that would change this dataset, if there is one."""
+    """Returns the name of the convention that would change this dataset, if there is one."""
     if "MATLAB_class" in layout.convention:
         return "MATLAB"
     if layout.dtype.kind not in "iuf":

@@ -1,4 +1,4 @@
-"""Read boxes through h5py: the path for everything that is not read directly."""
+"""Read hyperslabs through h5py, for every dataset that cannot be read directly."""
 
 import collections
 import contextlib
@@ -37,7 +37,7 @@ os.register_at_fork(
 
 
 class Handles:
-    """The most recently used h5py datasets of one loader."""
+    """Keeps the most recently used h5py datasets of one loader open."""
 
     def __init__(self) -> None:
         self._open: collections.OrderedDict[object, tuple[Any, Any]] = collections.OrderedDict()
@@ -69,7 +69,7 @@ def open_fallback(layout: DatasetLayout, source: SourceFile, handles: Handles) -
 
 
 class _OwnDataset:
-    """A dataset that lies wholly in its own file."""
+    """Reads a dataset that lies wholly in its own file."""
 
     def __init__(self, layout: DatasetLayout, source: SourceFile, handles: Handles) -> None:
         self._layout, self._source, self._handles = layout, source, handles
@@ -87,7 +87,7 @@ class _OwnDataset:
 
 
 class _LinkedDataset:
-    """A dataset that HDF5 must open by name. Nothing stays open or cached between batches."""
+    """Reads a dataset that HDF5 must open by name. Nothing stays open between batches."""
 
     def __init__(self, layout: DatasetLayout, source: SourceFile) -> None:
         self._layout, self._source = layout, source
@@ -155,7 +155,7 @@ def _bounds(slab: Hyperslab) -> linked.Bounds:
 
 
 def _halves(slab: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]) -> list[Request]:
-    """The request cut in two where that best separates its sources. Empty if no cut does."""
+    """Cuts a request in two where that best separates its sources. Returns [] if no cut does."""
     best, fewest = [], 2 * len(touched)
     for axis, indices in enumerate(slab):
         if middle := len(indices) // 2:
@@ -172,7 +172,7 @@ def _halves(slab: Hyperslab, out: NDArray[Any], touched: list[linked.Mapping]) -
 
 
 def _runs(slab: Hyperslab, rank: int) -> list[range]:
-    """What h5py is asked for."""
+    """Returns the range to ask h5py for on each axis, which covers any list of indices."""
     return [indices if isinstance(indices, range) else span(indices) for indices in slab[:rank]]
 
 
@@ -205,7 +205,7 @@ def _relabel_rows(values: NDArray[Any], dtype: np.dtype[Any]) -> None:
 
 @functools.cache
 def _mislabels_rows() -> bool:
-    """h5py 3.14 hands out the file's bytes as native numbers, whatever their order."""
+    """Says whether h5py labels rows as native whatever their byte order, as 3.14 does."""
     foreign = np.dtype(np.int16).newbyteorder()
     with h5py.File(io.BytesIO(), "w") as file:
         rows = file.create_dataset("rows", (1,), h5py.vlen_dtype(foreign))

@@ -56,7 +56,7 @@ def index_files(
     skip_damaged: bool = False,
     apply_conventions: bool | None = False,
 ) -> tuple[list[IndexedFile], list[str]]:
-    """The files that could be indexed, and a message for each one that could not."""
+    """Returns the files that could be indexed, and a message for each one that could not."""
     files: list[IndexedFile] = []
     problems: list[str] = []
     skipped: list[str] = []

@@ -28,7 +28,7 @@ def describe(
     *,
     list_chunks: bool = True,
 ) -> DatasetLayout:
-    """Without `list_chunks` the result is quick to get, but only fit to be looked at."""
+    """Returns a dataset's layout. Without `list_chunks` that is quick, but unfit for reading."""
     where = f"{name!r} in {source.name!r}"
     if dataset.shape is None:
         raise DataError(f"{where} has a null dataspace, so it holds no values. Use another key.")
@@ -73,7 +73,7 @@ def describe(
 
 
 def _is_stored_as_read(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
-    """Whether the file's bytes are NumPy's already: not so for 12-bit or padded types, say."""
+    """Says whether the file's bytes are NumPy's already, unlike 12-bit or padded types."""
     return bool(dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True))
 
 
@@ -127,7 +127,7 @@ def _with_chunk_table(
 
 
 def _chunk_table(dataset: h5py.Dataset, grid: tuple[int, ...]) -> NDArray[Any] | None:
-    """The table, or None if HDF5's account of the chunks does not add up."""
+    """Returns the chunk table, or None if HDF5's account of the chunks does not add up."""
     numbers = array.array("Q")
     chunks = dataset.chunks
 

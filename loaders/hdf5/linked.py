@@ -33,9 +33,9 @@ class Mapping(NamedTuple):
     """How many values it must supply, where that is fixed."""
 
     def source_runs(self, bounds: Bounds, shape: Sequence[int]) -> list[range] | None:
-        """Where a part of the virtual dataset lies in a source of this shape.
+        """Returns where a part of the virtual dataset lies in a source of this shape.
 
-        None unless the mapping only moves a slab, with axes of length 1 added or dropped.
+        None unless the mapping only moves a hyperslab, with axes of length 1 added or dropped.
         """
         if self.bounds is None:
             return None
@@ -55,7 +55,7 @@ class Mapping(NamedTuple):
 def checked_sources(
     dataset: h5py.Dataset, source: SourceFile, where: str
 ) -> Iterator[tuple[Mapping, h5py.Dataset]]:
-    """Each source of a virtual dataset, open until the next one. External storage has none."""
+    """Checks and yields each source of a virtual dataset. External storage is only checked."""
     if source.local_path is None or source.local_path != source.name:
         raise DataError(
             f"{where} keeps its values in other files, which cannot be followed from a URL. "
@@ -136,7 +136,7 @@ def holding(
 
 
 def storage_prefix(dataset: h5py.Dataset, where: str) -> str:
-    """The folder that a dataset's external storage is relative to, once it is found complete."""
+    """Checks a dataset's external storage, and returns the folder that its names start from."""
     pieces = dataset.external or []
     folder = os.path.dirname(dataset.file.filename)
     # HDF5 looks in the working folder only, but people keep such files side by side.
@@ -156,7 +156,7 @@ def storage_prefix(dataset: h5py.Dataset, where: str) -> str:
 
 
 def _locate(name: str, virtual_path: str) -> str:
-    """The first of the places where HDF5 looks, in its order."""
+    """Returns the path of a source file, searching where HDF5 does and in its order."""
     if os.path.isabs(name):
         if os.path.exists(name):
             return name
@@ -186,7 +186,7 @@ def _source_bounds(creation: h5py.h5p.PropDCID, index: int) -> Bounds | None:
 def _blocks(
     target: h5py.h5s.SpaceID, shape: Sequence[int], numbered: bool
 ) -> Iterator[tuple[int, Bounds | None]]:
-    """The number and bounds of each source. `%b` in a name stands for a series of them."""
+    """Yields the number and bounds of each source. `%b` in a name stands for a series of them."""
     slab = _unlimited_slab(target)
     if slab is None:
         limits = target.get_select_bounds() if shape else None

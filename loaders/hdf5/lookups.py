@@ -23,7 +23,7 @@ _MAX_KEYS_SEARCHED = 200
 
 
 def index_file(source: SourceFile, lookups: Sequence[Lookup], writing: set[str]) -> FileRecord:
-    """`writing` holds the origins of the files that this process has open for writing."""
+    """Runs the lookups on a file. `writing` holds the origins of files open for writing here."""
     with opened(source) as file:
         try:
             return [_Finder(file, source, writing).matches(lookup) for lookup in lookups]

@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 
 @contextlib.contextmanager
 def opened(source: SourceFile) -> Iterator[h5py.File]:
-    """The file for a short while: a handle held open would restrict how the user may open it."""
+    """Opens the file briefly, as a handle held open would restrict how the user may open it."""
     open_file = open_by_name if source.local_path else open_by_bytes
     with source.read_under_lock(), open_file(source) as file:
         yield file
@@ -48,7 +48,7 @@ def open_by_name(source: SourceFile) -> h5py.File:
 
 
 def open_path(path: str) -> h5py.File:
-    """HDF5 insists that all handles to a file agree on locking, so try each setting."""
+    """Opens a file with each locking setting in turn, as all its handles must agree on one."""
     for locking in (None, False, True):
         try:
             return h5py.File(path, "r", locking=locking)
@@ -59,7 +59,7 @@ def open_path(path: str) -> h5py.File:
 
 
 def open_by_bytes(source: SourceFile) -> h5py.File:
-    """A handle that takes no lock and no descriptor, and is invisible to the user's own handles."""
+    """Opens a handle that takes no lock or descriptor, and so never conflicts with the user's."""
     stream: Any = _Stream(source)
     if source.local_path is None:
         stream = io.BufferedReader(stream, _REMOTE_BLOCK_BYTES)
@@ -70,7 +70,7 @@ def open_by_bytes(source: SourceFile) -> h5py.File:
 
 
 def files_being_written() -> set[str]:
-    """The inodes of files that this process has open for writing, whose bytes may lag behind."""
+    """Returns the inodes of files that this process is writing, whose bytes may lag behind."""
     inodes = set()
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
     for identifier in h5py.h5f.get_obj_ids(types=kinds):

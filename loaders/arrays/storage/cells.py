@@ -1,4 +1,4 @@
-"""Choose how the cells of one dataset are read, and read those that come in boxes or tiles."""
+"""Choose how a dataset's cells are read, and read those that come in hyperslabs or tiles."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -41,7 +41,7 @@ class Resources:
 
 
 def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
-    """How many cells, along each varying axis, are best decoded together."""
+    """Returns how many cells, along each varying axis, are best decoded together as a tile."""
     if layout.chunks is not None:
         return tuple(min(layout.chunks[axis], layout.shape[axis]) for axis in geometry.varying)
     if layout.access == "contiguous" and contiguous.plan_reads(layout, geometry) is None:
@@ -58,7 +58,7 @@ def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
 def open_cells(
     layout: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
 ) -> Cells:
-    """`reused` says that several samples of one pass hold the same cell."""
+    """Returns a reader of cells. `reused` says that several samples of a pass share a cell."""
     source = file.source_of(layout)
     read = Chunks(layout, source).read if layout.access == "chunked" else file.open_fallback(layout)
     if layout.access == "linked":
@@ -106,14 +106,14 @@ def _each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
 
 
 class _HyperslabCells:
-    """Each run of cells is read as a slab of its own."""
+    """Reads each run of cells as a hyperslab of its own."""
 
     def __init__(self, geometry: Geometry, read: HyperslabReader) -> None:
         self._geometry, self._read = geometry, read
 
     def read(self, runs: Runs, out: NDArray[Any]) -> None:
         geometry = self._geometry
-        if len(geometry.varying) != 1:  # Consecutive cells then need not form a slab.
+        if len(geometry.varying) != 1:  # Consecutive cells then need not form a hyperslab.
             runs = [(cell, row, 1) for cell, row in _each_cell(runs)]
         requests = []
         for cell, row, count in runs:
@@ -124,7 +124,7 @@ class _HyperslabCells:
 
 
 class _TiledCells:
-    """Cells are copied out of cached tiles.
+    """Copies cells out of cached tiles.
 
     A tile is one chunk deep along the varying axes and holds whole cells, so a sample costs one
     copy however many chunks it was cut into.

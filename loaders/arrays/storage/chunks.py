@@ -1,4 +1,4 @@
-"""Read boxes of a chunked dataset directly, decoding outside h5py's lock."""
+"""Read hyperslabs of a chunked dataset from its chunk table, decoding without the GIL."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ class Chunks:
                 self._read_chunk_by_chunk(slab, out)
 
     def _read_small_slab(self, slab: Hyperslab, out: NDArray[Any]) -> bool:
-        """Decode all its chunks, and then copy once: each copy would hand the GIL over."""
+        """Decodes all chunks and copies once, to save GIL hand-overs. Returns whether it could."""
         places, counts, window = [0], [], []
         for run, size, across in zip(slab, self._shape, self._grid, strict=True):
             if not (isinstance(run, range) and run.step == 1 and run):
@@ -81,7 +81,7 @@ class Chunks:
         return place
 
     def _fetch(self, places: Sequence[int]) -> list[tuple[memoryview, int]]:
-        """The stored bytes and filter mask of each chunk. Neighbours in the file share a read."""
+        """Reads the bytes and filter mask of each chunk. Neighbours in the file share a read."""
         rows = [self._table.item(place) for place in places]
         for place, (_, size, _) in zip(places, rows, strict=True):
             if size > codecs.max_stored_bytes(self._bytes):
@@ -124,7 +124,7 @@ def damaged_chunk(where: str, corner: tuple[int, ...], reason: str) -> DamageErr
 
 
 def byte_view(array: NDArray[Any]) -> memoryview:
-    """The bytes of a contiguous array, of any dtype."""
+    """Returns a view of the bytes of a contiguous array, of any dtype."""
     return array.reshape(-1).view(np.uint8).data
 
 

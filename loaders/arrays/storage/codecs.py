@@ -79,7 +79,7 @@ def decompress(code: int, data: memoryview, max_bytes: int) -> memoryview:
 
 
 def can_decode(filters: Sequence[int]) -> bool:
-    """Whether each step's size is known: one compressor at most, and no shuffle after it."""
+    """Says whether `decode` can undo these: one compressor at most, and no shuffle after it."""
     compressors = [place for place, code in enumerate(filters) if code in _DECOMPRESSORS]
     known = all(code in _DECOMPRESSORS or code in (SHUFFLE, FLETCHER32) for code in filters)
     return known and len(compressors) <= 1 and all(SHUFFLE not in filters[p:] for p in compressors)

@@ -15,7 +15,7 @@ from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 
 Runs = Sequence[tuple[int, int, int]]
-"""Each is a first cell, the first row of the output that it goes to, and a number of cells."""
+"""Runs of consecutive cells, each as (first cell, first row of the output, number of cells)."""
 
 CALL_BYTES = 8 * 1024  # One read call costs about as much as copying this.
 _SMALL_BYTES = 64 * 1024
@@ -31,7 +31,7 @@ class ReadPlan:
 
 
 def plan_reads(layout: DatasetLayout, geometry: Geometry) -> ReadPlan | None:
-    """The cheapest plan, or None if a cell is scattered too thinly to be read on its own."""
+    """Returns the cheapest plan, or None if a cell is too scattered to be read on its own."""
     slab = geometry.hyperslab([range(1)] * len(geometry.varying))
     strides = _strides(layout)
     plans = [ReadPlan(len(slab), geometry.cell_size * (CALL_BYTES + layout.dtype.itemsize))]
@@ -46,7 +46,7 @@ def plan_reads(layout: DatasetLayout, geometry: Geometry) -> ReadPlan | None:
 
 
 def is_one_block(layout: DatasetLayout, geometry: Geometry) -> bool:
-    """Whether the file holds the cells just as a batch does, one after another."""
+    """Says whether the file holds the cells just as a batch does, one after another."""
     in_order = geometry.varying + geometry.fixed == tuple(range(len(layout.shape)))
     sizes = layout.shape[len(geometry.varying) :]
     return in_order and all(
@@ -56,7 +56,7 @@ def is_one_block(layout: DatasetLayout, geometry: Geometry) -> bool:
 
 
 class BlockCells:
-    """The fast case: each run of cells is one read, straight into the output."""
+    """Reads each run of cells with one read, straight into the output."""
 
     def __init__(self, layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> None:
         self._start, self._source = layout.offset, source
@@ -70,7 +70,7 @@ class BlockCells:
 
 
 class ScatteredCells:
-    """Each cell is a few ranges, which are read into a scratch array and picked from there."""
+    """Reads a few ranges for each cell into a scratch array, and picks the cell from there."""
 
     def __init__(
         self, layout: DatasetLayout, geometry: Geometry, source: SourceFile, plan: ReadPlan

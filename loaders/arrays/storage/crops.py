@@ -29,7 +29,7 @@ class Crops(NamedTuple):
 
 
 def open_crops(layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop | None:
-    """None where reading whole cells is no worse, or the only way."""
+    """Returns a reader of crops, or None if reading whole cells is no worse or the only way."""
     if not is_one_block(layout, geometry):
         return None
     if layout.access == "contiguous":
@@ -59,7 +59,7 @@ def read_bands(
     corners: SampleIds,
     out: NDArray[Any],
 ) -> bool:
-    """Read the rows of many crops whole, and cut them all in one step. False: read one by one."""
+    """Reads the full rows of many crops and cuts them in one step. Returns whether it could."""
     height, width, *rest = cell_shape
     channels, rows = math.prod(rest), out.shape[1]
     row, used = width * channels, out.shape[2] * channels

@@ -1,4 +1,4 @@
-"""The shortest way to a batch, for local files in which each cell is one range of bytes.
+"""Read a batch in the fewest steps, from local files in which each cell is one range of bytes.
 
 A shuffled batch draws on as many files as it has samples, so a few Python calls per file would
 hold the GIL for as long as the reading takes. These loops make none. They diagnose nothing either:
@@ -33,7 +33,7 @@ _MAX_HELD_FILES = 16
 def open_fast_path(
     datasets: Sequence[tuple[SourceFile, DatasetLayout, Geometry]], reused: bool
 ) -> "ContiguousFastPath | ChunkFastPath | None":
-    """`reused` says that several samples hold the same cell, so that decoded ones need caching."""
+    """Returns a fast path if one suits every dataset. `reused` says that samples share cells."""
     files = [source for source, _, _ in datasets if isinstance(source, LocalFile)]
     layouts = {(each.access, each.chunks, id(cut)): (each, cut) for _, each, cut in datasets}
     if len(files) < len(datasets) or not all(is_one_block(*each) for each in layouts.values()):
@@ -63,7 +63,7 @@ class ContiguousFastPath:
         return self.read_at(segments, cells * (out.nbytes // len(out)), out)
 
     def read_at(self, segments: SampleIds, skips: SampleIds, out: NDArray[Any]) -> bool:
-        """As `read`, with what starts `skips[i]` bytes into the segment's dataset."""
+        """Works like `read`, but row `i` starts `skips[i]` bytes into its segment's dataset."""
         view, size = byte_view(out), out.nbytes // len(out)
         files, offsets = self._file_of[segments], self._offsets[segments] + skips
         starts = np.arange(0, out.nbytes + 1, size)
@@ -89,7 +89,7 @@ class ContiguousFastPath:
     def _read_together(
         self, files: SampleIds, offsets: SampleIds, starts: SampleIds, view: memoryview
     ) -> bool:
-        """One system call for each few files, if that saves enough calls."""
+        """Reads several files with each system call. Returns False if that saves too little."""
         distinct, at_once = sorted(set(files.tolist())), self._files_at_once
         firsts = range(0, len(distinct), at_once)
         if len(files) < _READS_WORTH_ONE_CALL * len(firsts):
@@ -113,7 +113,7 @@ class ChunkFastPath:
         ]
 
     def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> bool:
-        """As `ContiguousFastPath.read`. Each chunk is decoded straight into its row."""
+        """Works like `ContiguousFastPath.read`, and decodes each chunk straight into its row."""
         view, size, itemsize = byte_view(out), out.nbytes // len(out), out.itemsize
         starts, most = range(0, out.nbytes, size), codecs.max_stored_bytes(size)
         try:

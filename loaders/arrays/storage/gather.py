@@ -34,7 +34,7 @@ class Gatherer:
         self._single_use, self._key = False, object()
 
     def for_single_use(self) -> "Gatherer":
-        """One whose caller keeps what it makes of a cell with `cached`, and not the cell itself."""
+        """Returns a gatherer that caches no cells, for a caller that caches results in `cached`."""
         other = Gatherer(self._table, self._index, self._dtype, self._resources)
         other._single_use = True
         return other
@@ -42,7 +42,7 @@ class Gatherer:
     def cached(
         self, segment: int, cell: int, make: Callable[[tuple[int, int]], NDArray[Any]]
     ) -> NDArray[Any]:
-        """`make((segment, cell))`, kept in the tile cache until the cell's file changes."""
+        """Returns `make((segment, cell))`, which is cached until the cell's file changes."""
         key = self._key, self._table.segments[segment].file.version, segment, cell
         return self._resources.tiles.get(key, make, (segment, cell))
 
@@ -54,7 +54,7 @@ class Gatherer:
                 self._cells_of(segment).read(runs, out)
 
     def read_runs(self, segments: SampleIds, firsts: SampleIds, out: NDArray[Any]) -> bool:
-        """Fill `out` with an equal run of cells from each of `firsts`. False: use `read`."""
+        """Fills `out` with equal runs of cells from `firsts`. Returns False if `read` must."""
         fast_path = self._current_fast_path()
         return isinstance(fast_path, ContiguousFastPath) and fast_path.read_at(
             segments, firsts * (out.nbytes // len(out)), out.reshape(len(segments), -1)
@@ -63,7 +63,7 @@ class Gatherer:
     def read_crops(
         self, segments: SampleIds, cells: SampleIds, corners: SampleIds, out: NDArray[Any]
     ) -> None:
-        """As `read`, with only the part of each cell that starts at `corners[i]` and fits a row."""
+        """Works like `read`, but fills row `i` with the crop that starts at `corners[i]`."""
         fast_path = self._current_fast_path()
         shape = self._table.segments[0].parts[self._index].geometry.cell_shape
         if isinstance(fast_path, ContiguousFastPath) and read_bands(
@@ -78,7 +78,7 @@ class Gatherer:
     def _current(
         self, opened: dict[int, tuple[int, T]], number: int, open_: Callable[[int], T]
     ) -> T:
-        """`open_(number)`, kept in `opened` until that segment's file changes."""
+        """Returns `open_(number)`, which is kept in `opened` until the segment's file changes."""
         version = self._table.segments[number].file.version
         if (found := opened.get(number)) is None or found[0] != version:
             found = opened[number] = version, open_(number)
@@ -127,7 +127,7 @@ class Gatherer:
 
 
 def _runs_by_segment(segments: SampleIds, cells: SampleIds) -> Iterator[tuple[int, Runs]]:
-    """Consecutive cells as runs, in the order in which they lie in each segment."""
+    """Groups consecutive cells into runs, sorted as they lie in each segment."""
     rows = _starts((np.diff(cells) != 1) | (np.diff(segments) != 0))
     counts = np.diff(rows, append=len(cells))
     order = np.lexsort((cells[rows], segments[rows]))
@@ -139,12 +139,12 @@ def _runs_by_segment(segments: SampleIds, cells: SampleIds) -> Iterator[tuple[in
 
 
 def _starts(breaks: NDArray[np.bool_]) -> SampleIds:
-    """The first index of each run, given where one ends."""
+    """Returns the first index of each run, given where the runs break."""
     return np.flatnonzero(np.concatenate(([True], breaks)))
 
 
 class _RetypedCells:
-    """Cells whose file has another type or byte order than the batch, or a convention."""
+    """Converts cells that are stored in another type or byte order, or follow a convention."""
 
     def __init__(self, cells: Cells, dtype: np.dtype[Any], decode: Decoder | None) -> None:
         self._cells, self._dtype, self._decode = cells, dtype, decode

@@ -1,4 +1,4 @@
-"""What the index knows about a file. Plain data, which the cache stores without pickle."""
+"""Describe what an index knows about a file, as plain data that is cached without pickle."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ CHUNK_TABLE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("mask", "<u4")])
 """One row per chunk of the grid, in row-major order. An unwritten chunk has size 0."""
 
 Access = Literal["contiguous", "chunked", "library", "linked"]
-"""How the values are read: directly (the first two); by h5py from the file's bytes; or by h5py
-from the file's name, for data in other files or not yet flushed by this process."""
+"""The first two are read directly. The format's fallback reads "library", and also "linked": values
+that lie in other files or are not yet flushed, and so are never cached."""
 
 
 class Lookup(NamedTuple):
-    """One thing to find in every file."""
+    """Names one thing to find in every file."""
 
     kind: Literal["dataset", "attribute", "optional scalar"]
     paths: tuple[str, ...]
@@ -26,15 +26,15 @@ class Lookup(NamedTuple):
 
 @dataclass(slots=True)
 class DatasetLayout:
-    """Where the values of one dataset lie."""
+    """Says where the values of one dataset lie, and how they are encoded."""
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    """As h5py reads it. An array type adds its axes to `shape`."""
+    """The stored type of one value. An array type adds its axes to `shape` instead."""
     access: Access
     convention: dict[str, Any] = field(default_factory=dict)
-    """The MATLAB or netCDF attributes that bear on the values."""
+    """The attributes that change what the values mean, such as MATLAB's or netCDF's."""
     offset: int = 0
     chunks: tuple[int, ...] | None = None
     filters: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""Decoded tiles, least recently used first out, within a budget of bytes."""
+"""Cache decoded tiles within a budget of bytes, dropping the least recently used first."""
 
 import collections
 import threading
@@ -11,7 +11,7 @@ _ENTRY_BYTES = 320  # The array object, its key and its place in the dict.
 
 
 class TileCache:
-    """Thread-safe. A tile that several threads want at once is decoded by only one of them."""
+    """A thread-safe cache, in which a tile that several threads want is decoded only once."""
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
@@ -21,7 +21,7 @@ class TileCache:
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, decode: Callable[[Any], NDArray[Any]], which: Any) -> NDArray[Any]:
-        """The tile under `key`, made by `decode(which)` if need be."""
+        """Returns the tile under `key`, and makes it with `decode(which)` if it is missing."""
         while True:
             with self._lock:
                 tile = self._tiles.get(key)
