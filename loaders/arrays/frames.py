@@ -43,12 +43,11 @@ class FrameReader:
         parts = [segment.parts[index] for segment in table.segments]
         self.dtype = agreement.common_dtype([part.meaning.dtype for part in parts], self.describe)
         arranged: dict[tuple[int, ...], tuple[int, ...]] = {}
-        for segment, part in enumerate(parts):
-            if part.geometry.cell_shape not in arranged:
-                arranged[part.geometry.cell_shape] = self._arranged(
-                    part.geometry.cell_shape, segment
-                )
-        self._shapes = [arranged[part.geometry.cell_shape] for part in parts]
+        cells = [part.geometry.cell_shape for part in parts]
+        for segment, cell in enumerate(cells):
+            if cell not in arranged:
+                arranged[cell] = self._arranged(cell, segment)
+        self._shapes = [arranged[cell] for cell in cells]
         self.shape = agreement.common_shape(
             self._shapes, self.describe, remedy is None, remedy or ""
         )
@@ -58,9 +57,7 @@ class FrameReader:
         # Whether a sample's cells follow one another.
         self._unbroken = self._framed.all() and self.field.stride == 1 and not self.field.iterate
         self._check_sizes(limits.item_bytes)
-        self._frame_offsets = self.field.offset + self.field.stride * np.arange(
-            self.field.frame_count
-        )
+        self._frame_offsets = np.arange(self.field.offset, self.field.reach, self.field.stride)
         self.gatherer = Gatherer(table, index, self.dtype, resources)
         self.overlap = Overlap(resources.io_pool if suits_many_threads(table, index) else None)
 
@@ -111,10 +108,8 @@ class FrameReader:
         return (*cell[:axis], field.frames, *cell[axis:])
 
     def _check_sizes(self, limit: int) -> None:
-        for number, (segment, shape) in enumerate(
-            zip(self._table.segments, self._shapes, strict=True)
-        ):
-            layout = segment.found(self._lookup)
+        for number, shape in enumerate(self._shapes):
+            layout = self._table.segments[number].found(self._lookup)
             for what, sizes in (("sample", shape), ("chunk", layout.chunks or ())):
                 if (size := math.prod(sizes) * layout.dtype.itemsize) > limit:
                     raise DataError(
@@ -151,12 +146,7 @@ class FrameReader:
             if crops:
                 corners = crops.corners[samples].repeat(frames, axis=0)
                 self.gatherer.read_crops(*self.cells_of(some), corners, as_cells)
-            elif not (
-                self._unbroken
-                and self.gatherer.read_runs(
-                    some.segments, some.starts + self.field.offset, as_cells
-                )
-            ):
+            elif not (self._unbroken and self.gatherer.read_runs(some, as_cells)):
                 self.gatherer.read(*self.cells_of(some), as_cells)
             if not in_place:
                 staged = np.moveaxis(staged, 1, axis + 1) if axis else staged
@@ -174,11 +164,9 @@ class FrameReader:
 
     def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:
         segment = int(places.segments[sample])
-        frame = f"Frame {places.starts[sample] + self.field.offset} of " * bool(
-            self._framed[segment]
-        )
-        if self.field.frame_count > 1:
-            frame = f"The sample at f{frame[1:]}"
+        start = "Frame" if self.field.frame_count == 1 else "The sample at frame"
+        number = places.starts[sample] + self.field.offset
+        frame = f"{start} {number} of " if self._framed[segment] else ""
         return DataError(f"{frame}{self.describe(segment)} {problem}")
 
     def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:

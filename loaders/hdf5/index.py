@@ -1,7 +1,6 @@
 """Index a list of HDF5 files, through the cache, for the array readers."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,9 +31,9 @@ class Hdf5File(IndexedFile):
 
     __slots__ = ("_apply_conventions", "_handles")
 
-    def __init__(self, *indexed: Any, handles: Handles, apply_conventions: bool) -> None:
+    def __init__(self, *indexed: Any, handles: Handles, apply: bool | None) -> None:
         super().__init__(*indexed)
-        self._handles, self._apply_conventions = handles, apply_conventions
+        self._handles, self._apply_conventions = handles, apply
 
     def reindex(self) -> FileRecord:
         return index_file(self.source, self._lookups, files_being_written())
@@ -60,8 +59,21 @@ def index_files(
     files: list[IndexedFile] = []
     problems: list[str] = []
     skipped: list[str] = []
-    writing = files_being_written()
-    new = functools.partial(Hdf5File, handles=Handles(), apply_conventions=bool(apply_conventions))
+    writing, handles = files_being_written(), Handles()
+
+    def indexed(source: SourceFile, cache: IndexCache) -> Hdf5File:
+        identity = source.identity()  # Taken first, so that a change during indexing is noticed.
+        record = None if identity.origin in writing else cache.get(source.name, identity)
+        if record is None:
+            record = index_file(source, lookups, writing)
+            cache.put(source.name, identity, record)
+        file = Hdf5File(source, identity, lookups, record, handles=handles, apply=apply_conventions)
+        for match in (match for matches in record for match in matches):
+            if match.elsewhere and isinstance(match.found, DatasetLayout):
+                holder = LocalFile(match.found.holder, open_files)
+                file.holders[holder.name] = holder, holder.identity()
+        return file
+
     with (
         contextlib.closing(IndexCache(lookups)) as cache,
         progress_bar("Indexing", len(sources), "files") as bar,
@@ -70,7 +82,7 @@ def index_files(
             bar.update()
             try:
                 if file_filter is None or _passes(source, file_filter):
-                    files.append(_indexed(new, source, lookups, cache, writing, open_files))
+                    files.append(indexed(source, cache))
             except DataError as error:
                 skip = skip_damaged and isinstance(error, DamageError)
                 (skipped if skip else problems).append(str(error))
@@ -89,25 +101,3 @@ def _passes(source: SourceFile, file_filter: Callable[[h5py.File], Any]) -> bool
         except Exception as error:
             error.add_note(f"Raised by file_filter for {source.name!r}.")
             raise
-
-
-def _indexed(
-    new: Callable[..., Hdf5File],
-    source: SourceFile,
-    lookups: Sequence[Lookup],
-    cache: IndexCache,
-    writing: set[str],
-    open_files: OpenFiles,
-) -> Hdf5File:
-    identity = source.identity()  # Taken first, so that a change during indexing is noticed.
-    record = None if identity.origin in writing else cache.get(source.name, identity)
-    if record is not None:
-        return new(source, identity, lookups, record)
-    record = index_file(source, lookups, writing)
-    cache.put(source.name, identity, record)
-    file = new(source, identity, lookups, record)
-    for match in (match for matches in record for match in matches):
-        if isinstance(match.found, DatasetLayout) and match.found.holder:
-            holder = LocalFile(match.found.holder, open_files)
-            file.holders[holder.name] = holder, holder.identity()
-    return file

@@ -1,8 +1,9 @@
 """Choose how a dataset's cells are read, and read those that come in hyperslabs or tiles."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from crossfeed.loaders.arrays.geometry import Geometry, HyperslabReader
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage import contiguous
 from crossfeed.loaders.arrays.storage.chunks import Chunks
-from crossfeed.loaders.arrays.storage.contiguous import Runs
+from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs, each_cell
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.storage.tile_cache import TileCache
 from crossfeed.loaders.files.io_pool import IOPool
@@ -20,11 +21,6 @@ from crossfeed.loaders.limits import Limits
 
 _TILES_IN_CACHE = 2  # A tile is cached only if at least this many fit.
 _UNCHUNKED_TILE_BYTES = 16 * 2**20
-
-
-class Cells(Protocol):
-    def read(self, runs: Runs, out: NDArray[Any]) -> None:
-        """Fill rows of `out`, which is contiguous and has the stored dtype."""
 
 
 class Resources:
@@ -44,7 +40,7 @@ def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
     """Returns how many cells, along each varying axis, are best decoded together as a tile."""
     if layout.chunks is not None:
         return tuple(min(layout.chunks[axis], layout.shape[axis]) for axis in geometry.varying)
-    if layout.access == "contiguous" and contiguous.plan_reads(layout, geometry) is None:
+    if layout.access == "contiguous" and contiguous.cheapest_split(layout, geometry) is None:
         # The cells are interleaved, so reading one passes over its neighbours anyway.
         room = max(1, _UNCHUNKED_TILE_BYTES // max(1, geometry.cell_size * layout.dtype.itemsize))
         extents = {}
@@ -57,21 +53,21 @@ def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
 
 def open_cells(
     layout: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
-) -> Cells:
+) -> CellReader:
     """Returns a reader of cells. `reused` says that several samples of a pass share a cell."""
     source = file.source_of(layout)
     read = Chunks(layout, source).read if layout.access == "chunked" else file.open_fallback(layout)
     if layout.access == "linked":
-        return _HyperslabCells(geometry, read)
+        return functools.partial(_read_as_hyperslabs, geometry, read)
 
     extents = tile_extents(layout, geometry)
-    cells: Cells | None = None
+    cells: CellReader | None = None
     if layout.access == "contiguous":
         reused = False  # The page cache has them.
         if contiguous.is_one_block(layout, geometry):
-            cells = contiguous.BlockCells(layout, geometry, source)
-        elif plan := contiguous.plan_reads(layout, geometry):
-            cells = contiguous.ScatteredCells(layout, geometry, source, plan)
+            cells = contiguous.block_reader(layout, geometry, source)
+        elif (split := contiguous.cheapest_split(layout, geometry)) is not None:
+            cells = contiguous.scattered_reader(layout, geometry, source, split)
 
     tile_bytes = math.prod(extents) * geometry.cell_size * layout.dtype.itemsize
     shared = math.prod(extents) > 1
@@ -79,7 +75,7 @@ def open_cells(
     # Variable-length values have no size that the budget could count.
     countable = not layout.dtype.hasobject or resources.keep_samples
     if not ((shared or reused or resources.keep_samples) and fits and countable):
-        return cells or _HyperslabCells(geometry, read)
+        return cells or functools.partial(_read_as_hyperslabs, geometry, read)
 
     def decode(tile: int) -> NDArray[Any]:
         grid = [-(-count // extent) for count, extent in zip(geometry.counts, extents, strict=True)]
@@ -93,34 +89,24 @@ def open_cells(
         if cells is None:
             read([(geometry.hyperslab(ranges), geometry.stored_view(values, sizes))])
         else:
-            cells.read([(tile, 0, 1)], values.reshape(1, *geometry.cell_shape))
+            cells([(tile, 0, 1)], values.reshape(1, *geometry.cell_shape))
         return values
 
-    return _TiledCells(geometry, extents, resources.tiles, decode)
+    return _TiledCells(geometry, extents, resources.tiles, decode).read
 
 
-def _each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
-    for cell, row, count in runs:
-        for step in range(count):
-            yield cell + step, row + step
-
-
-class _HyperslabCells:
+def _read_as_hyperslabs(
+    geometry: Geometry, read: HyperslabReader, runs: Runs, out: NDArray[Any]
+) -> None:
     """Reads each run of cells as a hyperslab of its own."""
-
-    def __init__(self, geometry: Geometry, read: HyperslabReader) -> None:
-        self._geometry, self._read = geometry, read
-
-    def read(self, runs: Runs, out: NDArray[Any]) -> None:
-        geometry = self._geometry
-        if len(geometry.varying) != 1:  # Consecutive cells then need not form a hyperslab.
-            runs = [(cell, row, 1) for cell, row in _each_cell(runs)]
-        requests = []
-        for cell, row, count in runs:
-            ranges = [range(index, index + count) for index in geometry.coordinates(cell)]
-            view = geometry.stored_view(out[row : row + count], [count] * len(ranges))
-            requests.append((geometry.hyperslab(ranges), view))
-        self._read(requests)
+    if len(geometry.varying) != 1:  # Consecutive cells then need not form a hyperslab.
+        runs = [(cell, row, 1) for cell, row in each_cell(runs)]
+    requests = []
+    for cell, row, count in runs:
+        ranges = [range(index, index + count) for index in geometry.coordinates(cell)]
+        view = geometry.stored_view(out[row : row + count], [count] * len(ranges))
+        requests.append((geometry.hyperslab(ranges), view))
+    read(requests)
 
 
 class _TiledCells:
@@ -144,7 +130,7 @@ class _TiledCells:
         if len(self._extents) == 1:
             self._read_frames(runs, out)
             return
-        for cell, row in _each_cell(runs):
+        for cell, row in each_cell(runs):
             number, within = 0, []
             places = self._geometry.coordinates(cell), self._extents, self._geometry.counts
             for index, extent, count in zip(*places, strict=True):
@@ -160,10 +146,8 @@ class _TiledCells:
             while count:
                 number, first = divmod(cell, extent)
                 if number != latest:
-                    tile, latest = (
-                        self._cache.get((self._key, number), self._decode, number),
-                        number,
-                    )
+                    tile = self._cache.get((self._key, number), self._decode, number)
+                    latest = number
                 some = min(count, extent - first)
                 out[row : row + some] = tile[first : first + some]
                 cell, row, count = cell + some, row + some, count - some

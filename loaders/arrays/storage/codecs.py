@@ -18,16 +18,9 @@ class ChunkError(Exception):
     """A chunk does not decode to its declared size."""
 
 
-def _inflate(data: memoryview, out: memoryview) -> int:
-    return len(imagecodecs.deflate_decode(data, out=out))
-
-
-def _zstd(data: memoryview, out: memoryview) -> int:
-    return len(imagecodecs.zstd_decode(data, out=out))
-
-
-def _lzf(data: memoryview, out: memoryview) -> int:
-    return len(imagecodecs.lzf_decode(data, out=out))
+def _headerless(name: str) -> Callable[[memoryview, memoryview], int]:
+    """Returns a decoder that looks its codec up when called, as that loads the codec's library."""
+    return lambda data, out: len(getattr(imagecodecs, name)(data, out=out))
 
 
 def _blosc(data: memoryview, out: memoryview) -> int:
@@ -54,11 +47,11 @@ def _lz4(data: memoryview, out: memoryview) -> int:
 
 
 _DECOMPRESSORS: dict[int, Callable[[memoryview, memoryview], int]] = {
-    DEFLATE: _inflate,
-    LZF: _lzf,
+    DEFLATE: _headerless("deflate_decode"),
+    LZF: _headerless("lzf_decode"),
     BLOSC: _blosc,
     LZ4: _lz4,
-    ZSTD: _zstd,
+    ZSTD: _headerless("zstd_decode"),
 }
 
 

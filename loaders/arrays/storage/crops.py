@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.storage.cells import Cells
 from crossfeed.loaders.arrays.storage.chunks import Chunks, byte_view
-from crossfeed.loaders.arrays.storage.contiguous import CALL_BYTES, is_one_block
+from crossfeed.loaders.arrays.storage.contiguous import CALL_BYTES, CellReader, is_one_block
 from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.order import SampleIds
@@ -35,17 +34,15 @@ def open_crops(layout: DatasetLayout, geometry: Geometry, source: SourceFile) ->
     if layout.access == "contiguous":
         return _from_rows(layout, geometry, source)
     depth = math.prod((layout.chunks or ())[: len(geometry.varying)])
-    return (
-        _from_chunks(layout, geometry, source)
-        if layout.access == "chunked" and depth == 1
-        else None
-    )
+    if layout.access == "chunked" and depth == 1:
+        return _from_chunks(layout, geometry, source)
+    return None
 
 
-def crops_of_whole(cells: Cells, geometry: Geometry) -> ReadCrop:
+def crops_of_whole(read_cells: CellReader, geometry: Geometry) -> ReadCrop:
     def read(cell: int, top: int, left: int, out: NDArray[Any]) -> None:
         whole = np.empty((1, *geometry.cell_shape), out.dtype)
-        cells.read([(cell, 0, 1)], whole)
+        read_cells([(cell, 0, 1)], whole)
         out[...] = whole[0, top : top + out.shape[0], left : left + out.shape[1]]
 
     return read

@@ -1,5 +1,6 @@
 """Collect cells from many files and groups into one array."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -9,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.storage.cells import Cells, Resources, open_cells
-from crossfeed.loaders.arrays.storage.contiguous import Runs
+from crossfeed.loaders.arrays.storage.cells import Resources, open_cells
+from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
 from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops, read_bands
 from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath, open_fast_path
 from crossfeed.loaders.arrays.storage.layouts import Decoder
-from crossfeed.loaders.arrays.table import SampleTable
+from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.order import SampleIds
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Gatherer:
     ) -> None:
         self._table, self._index, self._dtype, self._resources = table, index, dtype, resources
         self._field, self._lookup = table.fields[index]
-        self._cells: dict[int, tuple[int, Cells]] = {}
+        self._cells: dict[int, tuple[int, CellReader]] = {}
         self._crops: dict[int, tuple[int, ReadCrop]] = {}
         self._fast_path: tuple[int, Any] = -1, None
         self._single_use, self._key = False, object()
@@ -51,14 +52,15 @@ class Gatherer:
         fast_path = self._current_fast_path()
         if fast_path is None or not fast_path.read(segments, cells, out):
             for segment, runs in _runs_by_segment(segments, cells):
-                self._cells_of(segment).read(runs, out)
+                self._cells_of(segment)(runs, out)
 
-    def read_runs(self, segments: SampleIds, firsts: SampleIds, out: NDArray[Any]) -> bool:
-        """Fills `out` with equal runs of cells from `firsts`. Returns False if `read` must."""
+    def read_runs(self, places: Places, out: NDArray[Any]) -> bool:
+        """Fills `out` with one run of cells for each sample. Returns False if `read` must."""
         fast_path = self._current_fast_path()
-        return isinstance(fast_path, ContiguousFastPath) and fast_path.read_at(
-            segments, firsts * (out.nbytes // len(out)), out.reshape(len(segments), -1)
-        )
+        if not isinstance(fast_path, ContiguousFastPath):
+            return False
+        skips = (places.starts + self._field.offset) * (out.nbytes // len(out))
+        return fast_path.read_at(places.segments, skips, out.reshape(len(skips), -1))
 
     def read_crops(
         self, segments: SampleIds, cells: SampleIds, corners: SampleIds, out: NDArray[Any]
@@ -113,16 +115,16 @@ class Gatherer:
         counts = self._table.segments[number].parts[self._index].geometry.counts
         return not self._single_use and bool(samples * self._field.frame_count > math.prod(counts))
 
-    def _cells_of(self, number: int) -> Cells:
+    def _cells_of(self, number: int) -> CellReader:
         return self._current(self._cells, number, self._open_cells)
 
-    def _open_cells(self, number: int) -> Cells:
+    def _open_cells(self, number: int) -> CellReader:
         segment = self._table.segments[number]
         layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
         reused = self._reuses_cells(number)
         cells = open_cells(layout, geometry, segment.file, self._resources, reused)
         if layout.dtype != self._dtype or meaning.decode:
-            cells = _RetypedCells(cells, layout.dtype, meaning.decode)
+            cells = functools.partial(_read_retyped, cells, layout.dtype, meaning.decode)
         return cells
 
 
@@ -143,18 +145,15 @@ def _starts(breaks: NDArray[np.bool_]) -> SampleIds:
     return np.flatnonzero(np.concatenate(([True], breaks)))
 
 
-class _RetypedCells:
-    """Converts cells that are stored in another type or byte order, or follow a convention."""
-
-    def __init__(self, cells: Cells, dtype: np.dtype[Any], decode: Decoder | None) -> None:
-        self._cells, self._dtype, self._decode = cells, dtype, decode
-
-    def read(self, runs: Runs, out: NDArray[Any]) -> None:
-        packed = []
-        rows: list[int] = []
-        for cell, row, count in runs:
-            packed.append((cell, len(rows), count))
-            rows.extend(range(row, row + count))
-        values = np.empty((len(rows), *out.shape[1:]), self._dtype)
-        self._cells.read(packed, values)
-        out[rows] = self._decode(values) if self._decode else values
+def _read_retyped(
+    read: CellReader, dtype: np.dtype[Any], decode: Decoder | None, runs: Runs, out: NDArray[Any]
+) -> None:
+    """Reads cells that are stored in another type or byte order than `out`, or need decoding."""
+    packed = []
+    rows: list[int] = []
+    for cell, row, count in runs:
+        packed.append((cell, len(rows), count))
+        rows.extend(range(row, row + count))
+    values = np.empty((len(rows), *out.shape[1:]), dtype)
+    read(packed, values)
+    out[rows] = decode(values) if decode else values
