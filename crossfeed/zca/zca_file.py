@@ -1,8 +1,6 @@
 """The .npz format of a fitted `ZCA`: plain arrays, and no pickle."""
 
 import math
-import os
-import secrets
 import zipfile
 import zlib
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.files.atomic_write import atomic_write
 from crossfeed.zca.blocks import BlockLayout
 
 VERSION = 1
@@ -34,8 +33,6 @@ class Fitted(NamedTuple):
 
 
 def write(path: Path, fitted: Fitted) -> None:
-    draft = path.with_name(f".crossfeed-{secrets.token_hex(8)}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
     arrays: dict[str, Any] = {
         _VERSION_KEY: VERSION,
         "block_size": fitted.layout.block_size or 0,
@@ -43,14 +40,8 @@ def write(path: Path, fitted: Fitted) -> None:
         "shared_block": fitted.layout.shared,
         **{name: getattr(fitted, name) for name in Fitted._fields[1:]},
     }
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(path) as draft, draft.open("xb") as file:
+        np.savez(file, **arrays)
 
 
 def read(path: Path) -> Fitted:

@@ -1,38 +1,95 @@
-"""Make an entry of the cache folder once, and so that nobody sees half of it."""
+"""Write files and folders as hidden drafts, which get their final names only once complete."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+
+import filelock
 
 _LONG_AGO = (10**9, 10**9)
 
 
+def draft_name() -> str:
+    return f".crossfeed-{secrets.token_hex(8)}.partial"
+
+
 @contextlib.contextmanager
 def atomic_write(final: Path) -> Iterator[Path]:
-    """An empty folder beside `final`, for one process at a time. It is removed afterwards.
-
-    Ranks that start together thus work once. Without file locks each does, which is as correct.
-    """
+    """Yield the path of a draft file, which replaces `final` if the block ends without an error."""
     final.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{final.name}.partial-"
-    with final.with_name(f".{final.name}.lock").open("a") as lock:
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            for abandoned in final.parent.glob(f"{prefix}*"):
-                shutil.rmtree(abandoned)
-        draft = final.with_name(prefix + secrets.token_hex(8))
-        draft.mkdir()
+    with _discarding(final.with_name(draft_name())) as draft:
+        yield draft
+        publish({draft: final}, overwrite=True)
+
+
+@contextlib.contextmanager
+def drafts_beside(final: Path) -> Iterator[Path]:
+    """Yield an empty folder on the file system of `final`, and remove it afterwards."""
+    nearest = next(path for path in (final, *final.absolute().parents) if path.is_dir())
+    with _discarding(nearest / draft_name()) as folder:
         try:
-            yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            folder.mkdir(0o700)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(nearest)) from error
+        yield folder
 
 
-def publish(draft: Path, final: Path) -> None:
+@contextlib.contextmanager
+def locked_draft(final: Path) -> Iterator[Path]:
+    """Yield an empty folder beside `final`, to one process at a time, and remove it afterwards."""
+    with claim(final.with_name(f".{final.name}")) as draft:
+        draft.mkdir()
+        yield draft
+
+
+@contextlib.contextmanager
+def claim(stem: Path, *, wait: bool = True, keep_lock: bool = True) -> Iterator[Path]:
+    """Hold `<stem>.lock`, and yield an unused path for a draft, which is removed afterwards.
+
+    Ranks that start together thus work once, and the holder removes the drafts of killed writers.
+    Where there are no file locks, each rank works on its own draft, which is just as correct.
+    Without `wait`, a lock that another writer holds raises `filelock.Timeout`.
+    """
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    # A soft lock would outlive a killed writer. Any thread may end the block.
+    lock = filelock.FileLock(f"{stem}.lock", thread_local=False, fallback_to_soft=False)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock.acquire(blocking=wait))
+        except filelock.Timeout:
+            raise
+        except OSError:
+            pass  # If the folder cannot be written either, making the draft will say so.
+        else:
+            discard(stem.parent.glob(f"{stem.name}.partial*"), os.getpid())
+            if not keep_lock:
+                stack.enter_context(_discarding(Path(lock.lock_file)))
+        yield stack.enter_context(_discarding(Path(f"{stem}.partial-{secrets.token_hex(8)}")))
+
+
+def publish(finals: Mapping[Path, Path], overwrite: bool) -> None:
+    """Flush the draft files to the disk, and give all of them their final names, or none."""
+    sync(finals)
+    if overwrite and len(finals) > 1:
+        # A kill must leave a set that is visibly incomplete, not old shards among new ones.
+        for final in finals.values():
+            final.unlink(missing_ok=True)
+    published = []
+    try:
+        for draft, final in finals.items():
+            final.parent.mkdir(parents=True, exist_ok=True)
+            (os.replace if overwrite else _link_if_free)(draft, final)
+            published.append(final)
+    except BaseException:
+        discard(published, os.getpid())
+        raise
+
+
+def publish_folder(draft: Path, final: Path) -> None:
+    """Give a draft folder its final name, unless another writer came first."""
     try:
         os.rename(draft, final)
     except OSError:
@@ -40,6 +97,45 @@ def publish(draft: Path, final: Path) -> None:
             raise
 
 
+def sync(paths: Iterable[Path]) -> None:
+    """Flush files to the disk, so that a power cut cannot leave their names without their data."""
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def discard(paths: Iterable[Path], owner: int) -> None:
+    """Remove files and folders, unless this process is a forked child of the process `owner`."""
+    if os.getpid() == owner:
+        for path in paths:
+            try:
+                path.unlink(missing_ok=True)
+            except OSError:
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise FileExistsError(f"{str(path)!r} exists. Pass overwrite=True to replace it.") from None
+
+
 def backdate(path: str | Path) -> None:
-    """For a file that will never change. The index of a young file would not be cached."""
+    """Make a file that will never change look old, since a young file's index is not cached."""
     os.utime(path, _LONG_AGO)
+
+
+@contextlib.contextmanager
+def _discarding(path: Path) -> Iterator[Path]:
+    owner = os.getpid()
+    try:
+        yield path
+    finally:
+        discard([path], owner)
+
+
+def _link_if_free(draft: Path, final: Path) -> None:
+    try:
+        os.link(draft, final)
+    except OSError:  # The name is taken, or the file system has no hard links.
+        refuse_existing(final)
+        os.rename(draft, final)

@@ -1,14 +1,13 @@
 """Copies of remote files in the cache folder: one folder per URL, and in it one copy."""
 
 import hashlib
-import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from crossfeed.errors import DataError, DataWarning
-from crossfeed.loaders.files.atomic_write import atomic_write, backdate
+from crossfeed.loaders.files.atomic_write import backdate, locked_draft, publish
 from crossfeed.loaders.files.base import Identity, SourceFile
 from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
@@ -50,7 +49,7 @@ def _copy_of(file: RemoteFile, identity: Identity, by_range: bool, bar: Any) -> 
     folder = cache_folder() / _FOLDER / digest(file.name)
     copy = folder / digest(repr(tuple(identity))) if identity.pins_content() else None
     if not (copy and copy.exists()):
-        with atomic_write(folder / "copy") as draft:
+        with locked_draft(folder / "copy") as draft:
             if not (copy and copy.exists()):  # Another process may have fetched it meanwhile.
                 return _fetch(file, identity, by_range, bar, draft, copy)
     bar.update(max(identity.size, 0))
@@ -69,11 +68,9 @@ def _fetch(
         if copy is None:  # Nothing tells its versions apart but the content.
             sink.seek(0)
             copy = folder / hashlib.file_digest(sink, "sha256").hexdigest()
-        sink.flush()
-        os.fsync(sink.fileno())
     if not copy.exists():  # A loader that reads an equal copy must not see it replaced.
         backdate(partial)
-        os.replace(partial, copy)
+        publish({partial: copy}, overwrite=True)
     for older in folder.iterdir():
         if older != copy and not is_hidden(older.name):
             older.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from crossfeed.errors import DataError, printable
-from crossfeed.loaders.files.atomic_write import atomic_write, publish
+from crossfeed.loaders.files.atomic_write import locked_draft, publish_folder
 from crossfeed.loaders.files.base import with_retries
 from crossfeed.loaders.images.presets import Archive
 from crossfeed.loaders.progress import progress_bar
@@ -46,7 +46,7 @@ def unpacked(archive: Archive, data_dir: Path, download: bool) -> Path:
         raise FileNotFoundError(
             f"Neither {str(final)!r} nor {str(given)!r} exists. Pass download=True."
         )
-    with atomic_write(final) as draft:
+    with locked_draft(final) as draft:
         if final.is_dir():
             return final
         by_hand = f"Put a sound copy at {str(given)!r}."
@@ -62,7 +62,7 @@ def unpacked(archive: Archive, data_dir: Path, download: bool) -> Path:
                 raise DataError(f"it has no folder {archive.folder!r}")
         except (DataError, *_DAMAGED) as error:
             raise DataError(f"Cannot unpack {name!r}: {printable(error)}. {by_hand}") from error
-        publish(draft / "content" / archive.folder, final)
+        publish_folder(draft / "content" / archive.folder, final)
     return final
 
 

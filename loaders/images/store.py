@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from crossfeed.errors import DataError, DataWarning
-from crossfeed.loaders.files.atomic_write import atomic_write, publish
+from crossfeed.loaders.files.atomic_write import locked_draft, publish_folder
 
 T = TypeVar("T")
 
@@ -45,14 +45,14 @@ class Store:
         value = None
         with contextlib.ExitStack() as stack:
             try:
-                draft = stack.enter_context(atomic_write(entry))
+                draft = stack.enter_context(locked_draft(entry))
                 with contextlib.suppress(*_DAMAGED):  # Another process may have made it meanwhile.
                     return read(entry)
                 shutil.rmtree(entry, ignore_errors=True)
                 value = make()
                 write(draft, value)
                 self._check_source()
-                publish(draft, entry)
+                publish_folder(draft, entry)
             except OSError as error:
                 self._folder = None
                 warnings.warn(

@@ -7,23 +7,25 @@ the next one knows what it may sweep away.
 
 import contextlib
 import datetime
-import fcntl
 import json
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import filelock
+
+from crossfeed.loaders.files.atomic_write import claim, publish_folder, sync
+
 FORMAT_VERSION = 1
 Directory = str | os.PathLike[str]
 
 _MANIFEST, _PREFIX, _INDEX = "manifest.json", "elements", "elements.index"
 _NAME = re.compile(r"crossfeed-[0-9a-f]{32}")
-_LEFTOVER = re.compile(rf"({_NAME.pattern}\.(?:now|pass|gone))\.(?:lock|partial)")
+_LEFTOVER = re.compile(rf"({_NAME.pattern}\.(?:now|pass|gone))\.(?:lock|partial[-0-9a-f]*)")
 _MAX_LISTED_FILES = 20
 
 
@@ -116,10 +118,12 @@ class CacheFolder:
         Those who fill "now" wait for each other. Nobody waits for a "pass", since its consumer
         may be waiting for them.
         """
-        self.folder.mkdir(parents=True, exist_ok=True)
         _sweep(self.folder)
-        with _claimed(self.folder, f"{self.name}.{when}", wait=when == "now") as partial:
-            if partial is not None:
+        stem = self.folder / f"{self.name}.{when}"
+        with contextlib.ExitStack() as stack:
+            partial = None
+            with contextlib.suppress(filelock.Timeout):
+                partial = stack.enter_context(claim(stem, wait=when == "now", keep_lock=False))
                 partial.mkdir()
             yield partial
 
@@ -134,24 +138,17 @@ class CacheFolder:
             "seal": _seal(partial),
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-        for path in partial.iterdir():  # A power cut must not leave the name without the data.
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        sync(partial.iterdir())
         if self.path.exists() and self.info() is None:
             self.remove()
-        try:
-            partial.rename(self.path)
-        except OSError:
-            if self.info() is None:  # Otherwise another writer came first.
-                raise
+        publish_folder(partial, self.path)
 
     def remove(self) -> None:
         with (
-            _claimed(self.folder, f"{self.name}.gone", wait=True) as partial,
+            claim(self.folder / f"{self.name}.gone", keep_lock=False) as partial,
             contextlib.suppress(FileNotFoundError),
         ):
-            if partial is not None:
-                self.path.rename(partial)
+            self.path.rename(partial)
 
 
 def _seal(folder: Path) -> dict[str, Any]:
@@ -164,45 +161,13 @@ def _seal(folder: Path) -> dict[str, Any]:
     return {"sizes": sizes, "index_crc32": checksum}
 
 
-@contextlib.contextmanager
-def _claimed(folder: Path, stem: str, wait: bool) -> Iterator[Path | None]:
-    """The sole use of a path that does not exist yet. Whatever is put there is deleted after."""
-    lock, partial = folder / f"{stem}.lock", folder / f"{stem}.partial"
-    descriptor, process = _locked(lock, wait), os.getpid()
-    if descriptor is None:
-        yield None
-        return
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        yield partial
-    finally:
-        if os.getpid() == process:  # A forked child must leave its parent's work alone.
-            shutil.rmtree(partial, ignore_errors=True)
-            lock.unlink(missing_ok=True)
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _locked(path: Path, wait: bool) -> int | None:
-    while True:
-        with contextlib.ExitStack() as closing:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            closing.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                # The last holder deletes the file, and a lock on that one excludes nobody.
-                if os.path.samestat(os.fstat(descriptor), path.stat()):
-                    closing.pop_all()
-                    return descriptor
-            except BlockingIOError:
-                return None
-            except FileNotFoundError:
-                continue
-
-
 def _sweep(folder: Path) -> None:
+    """Remove the locks and drafts that no live writer holds."""
     for stem in {match[1] for match in map(_LEFTOVER.fullmatch, _names_in(folder)) if match}:
-        with contextlib.suppress(PermissionError), _claimed(folder, stem, wait=False):
+        with (
+            contextlib.suppress(filelock.Timeout),
+            claim(folder / stem, wait=False, keep_lock=False),
+        ):
             pass
 
 

@@ -1,15 +1,15 @@
 """Write records to hidden drafts, which get their final names only once all are complete."""
 
-import contextlib
 import os
-import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from isal import isal_zlib
 
+from crossfeed.loaders.files.atomic_write import discard, draft_name, refuse_existing
+from crossfeed.loaders.files.atomic_write import publish as publish
 from crossfeed.loaders.tfrecord.compression import WINDOW_BITS
 from crossfeed.loaders.tfrecord.framing import framed
 
@@ -22,7 +22,7 @@ class _Draft:
 
     def __init__(self, final: Path, compression: str | None) -> None:
         self.final = final
-        self.path = final.with_name(f".crossfeed-{secrets.token_hex(8)}.partial")
+        self.path = final.with_name(draft_name())
         self.pending = bytearray()
         self._deflater: Any = compression and isal_zlib.compressobj(wbits=WINDOW_BITS[compression])
 
@@ -33,9 +33,6 @@ class _Draft:
         with self.path.open("r+b") as file:  # Unlike "ab", this fails if the draft was deleted.
             file.seek(0, os.SEEK_END)
             file.write(data)
-            if last:
-                file.flush()
-                os.fsync(file.fileno())
 
 
 class RecordOutput:
@@ -45,13 +42,13 @@ class RecordOutput:
         for path in paths:
             if path.is_dir():
                 raise IsADirectoryError(f"{str(path)!r} is a folder. Give a file's name.")
-            if not overwrite and os.path.lexists(path):
-                raise _exists(path)
+            if not overwrite:
+                refuse_existing(path)
         self._overwrite = overwrite
         self._drafts = [_Draft(path, compression) for path in paths]
         self._flush_bytes = min(_MAX_BYTES_PER_SHARD, _BUFFER_BYTES // len(paths))
         self._count = 0
-        self._discard = weakref.finalize(self, _remove, [d.path for d in self._drafts], os.getpid())
+        self._discard = weakref.finalize(self, discard, [d.path for d in self._drafts], os.getpid())
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         for draft in self._drafts:
             draft.path.touch(exist_ok=False)
@@ -81,41 +78,3 @@ class RecordOutput:
     def _check_open(self) -> None:
         if not self._discard.alive:
             raise ValueError("The writer is closed, or an earlier write to the disk failed.")
-
-
-def publish(finals: Mapping[Path, Path], overwrite: bool) -> None:
-    """Give each draft its final name, or none of them."""
-    if overwrite and len(finals) > 1:
-        # A kill must leave a set that is visibly incomplete, not old shards among new ones.
-        for final in finals.values():
-            final.unlink(missing_ok=True)
-    published = []
-    try:
-        for draft, final in finals.items():
-            final.parent.mkdir(parents=True, exist_ok=True)
-            (os.replace if overwrite else _claim)(draft, final)
-            published.append(final)
-    except BaseException:
-        _remove(published, os.getpid())
-        raise
-
-
-def _claim(draft: Path, final: Path) -> None:
-    """Name a file, unless another has taken the name meanwhile."""
-    try:
-        os.link(draft, final)
-    except OSError:  # The name is taken, or the file system has no hard links.
-        if os.path.lexists(final):
-            raise _exists(final) from None
-        os.rename(draft, final)
-
-
-def _remove(paths: Sequence[Path], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child that exits must leave its parent's drafts alone.
-        for path in paths:
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-
-def _exists(path: Path) -> FileExistsError:
-    return FileExistsError(f"{str(path)!r} exists. Pass overwrite=True to replace it.")

@@ -290,3 +290,21 @@ def test_real_processes_that_race_die_and_run_out_of_room(tmp_path):
     calls = []
     assert (elements(cache(counted(calls), folder, key="v1")), calls) == (NUMBERS, [])
     assert len(os.listdir(folder)) == 1
+
+
+@pytest.mark.parametrize("fill", [False, True])
+def test_a_file_system_without_locks(tmp_path, monkeypatch, fill):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert elements(cache(Dataset.range(10), tmp_path, fill=fill)) == NUMBERS
+    assert clear_caches(tmp_path) == 1
+
+
+def test_drafts_that_any_version_left_are_swept(tmp_path):
+    for ending in ("now.lock", "now.partial/x", "pass.partial-0123456789abcdef/x"):
+        path = tmp_path / f"crossfeed-{'0' * 32}.{ending}"
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert (clear_caches(tmp_path), os.listdir(tmp_path)) == (0, [])
