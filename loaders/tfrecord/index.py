@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from crossfeed.errors import DataError, DataWarning, listing, report_all
 from crossfeed.loaders.files.base import Identity, SourceFile
+from crossfeed.loaders.files.index_store import IndexStore
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord import index_cache
@@ -86,17 +88,18 @@ def build_index(
 
         return advance
 
-    def serves(scan: Scan) -> bool:
+    def if_usable(record: Any, tables: bytes) -> Scan | None:
+        scan = index_cache.decoded(record, tables)
         allowed = scan.largest <= limits.item_bytes and (skip_damaged or not scan.losses.examples)
-        return allowed and (scan.survey is not None or not with_survey)
+        return scan if allowed and (scan.survey is not None or not with_survey) else None
 
     def scan_of(file: RecordFile) -> Scan | DataError:
         advance = progress_of_one_file()
-        scan = index_cache.cached_scan(file.source.name, file.identity)
-        if scan is not None and serves(scan):
+        scan = store.get(file.source.name, file.identity, if_usable)
+        if scan is not None:
             advance(file.identity.size)
             return scan
-        worth_keeping = file.identity.pins_content()
+        worth_keeping = file.identity.pins_content()  # The file may age during a long scan.
         try:
             scan = scan_file(
                 file.source,
@@ -109,12 +112,13 @@ def build_index(
         except DataError as error:
             return error
         if worth_keeping:
-            index_cache.store_scan(file.source.name, file.identity, scan)
+            store.put(file.source.name, file.identity, *index_cache.encoded(scan))
         return scan
 
     index = Index([], [], Survey())
     problems: list[DataError] = []
     losses: list[Losses] = []
+    store = IndexStore("tfrecord")
     pool = ThreadPoolExecutor(limits.thread_count, "crossfeed-scan")
     try:
         for file, scan in zip(files, pool.map(scan_of, files), strict=True):
@@ -131,6 +135,7 @@ def build_index(
     finally:
         interrupted.set()
         pool.shutdown(cancel_futures=True)
+        store.close()
         bar.close()
     if problems:
         raise problems[0] if len(problems) == 1 else report_all([*map(str, problems)])

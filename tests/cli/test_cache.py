@@ -52,3 +52,13 @@ def test_a_missing_folder_is_empty_and_stays_missing(run, cache_dir):
     assert f"{cache_dir}: 0 B" in run("cache").out
     run("cache", "clear", "--all")
     assert not cache_dir.exists()
+
+
+def test_it_knows_the_indexes_of_version_1(run, cache_dir):
+    (cache_dir / "tfrecord-index-v1").mkdir()
+    for name in ("hdf5-index-v1.sqlite", "tfrecord-index-v1/a", "tfrecord-index-v2.sqlite"):
+        (cache_dir / name).write_text("12345")
+    kinds = run("cache", "list", "--json").json["kinds"]
+    assert (kinds["hdf5-index"]["bytes"], kinds["tfrecord-index"]["bytes"]) == (5, 10)
+    run("cache", "clear", "hdf5-index", "tfrecord-index")
+    assert list(cache_dir.iterdir()) == []

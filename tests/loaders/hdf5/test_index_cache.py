@@ -13,8 +13,9 @@ import pytest
 import crossfeed as cf
 from crossfeed.loaders import progress
 from crossfeed.loaders.arrays.storage.layouts import Lookup
+from crossfeed.loaders.files import index_store
 from crossfeed.loaders.files.base import Identity
-from crossfeed.loaders.hdf5 import index, index_cache
+from crossfeed.loaders.hdf5 import index
 from crossfeed.loaders.hdf5.index_cache import IndexCache
 from tests.loaders.hdf5.common import one_backend, read_all
 from tests.support import aged, assert_same, counting, load_all, write_h5
@@ -77,7 +78,7 @@ def test_a_broken_cache_costs_speed_only(tmp_path, cache_dir, monkeypatch, fault
     elif fault == "altered row":
         connection.execute("UPDATE files SET tables = zeroblob(length(tables))")
     else:
-        monkeypatch.setattr(index_cache, "_BUSY_SECONDS", 0.01)
+        monkeypatch.setattr(index_store, "_BUSY_SECONDS", 0.01)
         connection.execute("BEGIN EXCLUSIVE")
     assert_same(read_all(path, "x"), VALUES)
     connection.close()
@@ -91,7 +92,7 @@ def test_a_progress_bar_appears_only_when_indexing_is_slow(tmp_path, capsys, mon
         assert ("Indexing" in capsys.readouterr().err) == shown
 
 
-def test_a_row_of_format_1_is_still_understood(cache_dir):
+def test_a_row_of_format_2_is_still_understood(cache_dir):
     """If this fails, the format has changed, and the database needs a new version in its name."""
     record = (
         b'[[[["demo_1"], ["demo_1/x", [4, 3], "[\\"plain\\", \\">i2\\"]", "chunked", '
@@ -101,9 +102,10 @@ def test_a_row_of_format_1_is_still_understood(cache_dir):
     table = struct.pack("<qIIqII", 4096, 20, 1, 0, 0, 0)
     query = '[["dataset", ["*/x"], ""], ["attribute", ["/"], "robot"]]'
     row = query, b"/a.h5", "(9000, '7', 1, 2)", record, table, zlib.crc32(record + table)
-    with contextlib.closing(sqlite3.connect(cache_dir / "hdf5-index-v1.sqlite")) as database:
-        database.execute("CREATE TABLE files (query, name, identity, record, tables, checksum)")
-        database.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", row)
+    with contextlib.closing(sqlite3.connect(cache_dir / "hdf5-index-v2.sqlite")) as database:
+        columns = "query, name, identity, record, tables, checksum, part"
+        database.execute(f"CREATE TABLE files ({columns})")
+        database.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, 0)", row)
         database.commit()
     lookups = [Lookup("dataset", ("*/x",)), Lookup("attribute", ("/",), "robot")]
     with contextlib.closing(IndexCache(lookups)) as cache:

@@ -141,7 +141,7 @@ def test_what_is_scanned_when(tmp_path, scanned):
 @pytest.mark.parametrize("fault", ["no folder", "emptied", "altered"])
 def test_a_broken_cache_costs_speed_only(tmp_path, cache_dir, monkeypatch, fault):
     cf.load_tfrecord(write_ids(tmp_path, [3]))
-    (entry,) = cache_dir.glob("*/*")
+    (entry,) = cache_dir.iterdir()
     if fault == "no folder":
         monkeypatch.setenv("CROSSFEED_CACHE_DIR", str(entry))
     else:
