@@ -1,28 +1,49 @@
-"""Copies of remote files in the cache folder: one folder per URL, and in it one copy."""
+"""Download files. Those of a loader go to the cache folder, which keeps one copy for each URL."""
 
 import hashlib
+import http.client
+import math
+import urllib.error
+import urllib.request
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from crossfeed.errors import DataError, DataWarning
 from crossfeed.loaders.files.atomic_write import backdate, locked_draft, publish
-from crossfeed.loaders.files.base import Identity, SourceFile
+from crossfeed.loaders.files.base import Identity, SourceFile, with_retries
 from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import is_hidden
-from crossfeed.loaders.files.remote import RemoteFile
 from crossfeed.loaders.files.remote_calls import call, digest
 from crossfeed.loaders.progress import progress_bar
+
+if TYPE_CHECKING:  # It imports fsspec, which `download` must do without.
+    from crossfeed.loaders.files.remote import RemoteFile
 
 _FOLDER = "downloads-v1"
 _PIECE_BYTES = 8 * 2**20
 _PIECES_AT_ONCE = 4
+_STREAM_BYTES, _TIMEOUT_SECONDS = 2**20, 60
+
+
+def download(url: str, path: Path, max_bytes: int) -> None:
+    """Copy a public web address to `path`, with retries. It needs no `remote` extra."""
+
+    def attempt() -> None:
+        with (
+            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply,
+            path.open("wb") as sink,
+            progress_bar("Downloading", reply.length or 0, "B") as bar,
+        ):
+            _transfer(reply, reply.length or -1, sink, bar, max_bytes)
+
+    with_retries(url, attempt, _is_transient)
 
 
 def download_all(
-    files: Sequence[RemoteFile], open_files: OpenFiles, by_range: bool
+    files: Sequence["RemoteFile"], open_files: OpenFiles, by_range: bool
 ) -> list[SourceFile]:
     """The copy of each file as it is now. `by_range` says that their server has range reads."""
     identities = [file.identity() for file in files]
@@ -45,7 +66,7 @@ def download_all(
     return copies
 
 
-def _copy_of(file: RemoteFile, identity: Identity, by_range: bool, bar: Any) -> Path:
+def _copy_of(file: "RemoteFile", identity: Identity, by_range: bool, bar: Any) -> Path:
     folder = cache_folder() / _FOLDER / digest(file.name)
     copy = folder / digest(repr(tuple(identity))) if identity.pins_content() else None
     if not (copy and copy.exists()):
@@ -57,7 +78,7 @@ def _copy_of(file: RemoteFile, identity: Identity, by_range: bool, bar: Any) -> 
 
 
 def _fetch(
-    file: RemoteFile, identity: Identity, by_range: bool, bar: Any, draft: Path, copy: Path | None
+    file: "RemoteFile", identity: Identity, by_range: bool, bar: Any, draft: Path, copy: Path | None
 ) -> Path:
     folder, partial = draft.parent, draft / "content"
     partial.touch(0o600)  # The original may have needed credentials.
@@ -77,7 +98,7 @@ def _fetch(
     return copy
 
 
-def _fetch_ranges(file: RemoteFile, size: int, sink: IO[bytes], bar: Any) -> None:
+def _fetch_ranges(file: "RemoteFile", size: int, sink: IO[bytes], bar: Any) -> None:
     """A failure costs one piece, not all that has come so far."""
     buffer = memoryview(bytearray(min(size, _PIECE_BYTES * _PIECES_AT_ONCE)))
     for start in range(0, size, max(1, len(buffer))):
@@ -87,15 +108,32 @@ def _fetch_ranges(file: RemoteFile, size: int, sink: IO[bytes], bar: Any) -> Non
         bar.update(sink.write(view))
 
 
-def _fetch_stream(file: RemoteFile, size: int, sink: IO[bytes], bar: Any) -> None:
+def _fetch_stream(file: "RemoteFile", size: int, sink: IO[bytes], bar: Any) -> None:
     def attempt() -> None:
         bar.update(-sink.tell())
         sink.seek(0)
         sink.truncate()
         with file.stream() as source:
-            while piece := source.read(_PIECE_BYTES):
-                bar.update(sink.write(piece))
-        if size not in (-1, sink.tell()):
-            raise ConnectionError("the transfer was cut short")
+            _transfer(source, size, sink, bar)
 
     call(file.name, attempt)
+
+
+def _transfer(
+    source: IO[bytes], size: int, sink: IO[bytes], bar: Any, max_bytes: float = math.inf
+) -> None:
+    """Copy a whole response, and check it against its `size`, which is -1 if unknown."""
+    while piece := source.read(_STREAM_BYTES):
+        bar.update(sink.write(piece))
+        if max(size, sink.tell()) > max_bytes:
+            raise DataError(f"it is larger than {max_bytes} bytes.")
+    if size not in (-1, sink.tell()):
+        raise ConnectionError("the transfer was cut short")
+
+
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code in (408, 429)
+    return isinstance(
+        error, urllib.error.URLError | ConnectionError | TimeoutError | http.client.HTTPException
+    )

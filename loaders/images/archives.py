@@ -2,12 +2,10 @@
 
 import functools
 import gzip
-import http.client
 import shutil
 import stat
 import tarfile
 import urllib.error
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,14 +13,14 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.files import downloads
 from crossfeed.loaders.files.atomic_write import locked_draft, publish_folder
-from crossfeed.loaders.files.base import with_retries
 from crossfeed.loaders.images.presets import Archive
 from crossfeed.loaders.progress import progress_bar
 
 # Several times what the known archives hold.
 MAX_BYTES, MAX_MEMBERS = 4 * 2**30, 500_000
-_PIECE_BYTES, _TIMEOUT_SECONDS = 2**20, 60
+_PIECE_BYTES = 2**20
 _DAMAGED = (
     *(EOFError, RuntimeError, gzip.BadGzipFile, tarfile.TarError, zipfile.BadZipFile, zlib.error),
     *(FileExistsError, IsADirectoryError, NotADirectoryError),  # Members with clashing names.
@@ -53,7 +51,7 @@ def unpacked(archive: Archive, data_dir: Path, download: bool) -> Path:
         path, name = (given, str(given)) if given.is_file() else (draft / "download", archive.url)
         try:
             if path != given:
-                with_retries(name, lambda: _download(archive.url, path), _is_transient)
+                downloads.download(archive.url, path, MAX_BYTES)
         except (DataError, urllib.error.URLError) as error:
             raise DataError(f"Cannot download {name!r}: {printable(error)} {by_hand}") from error
         try:
@@ -64,26 +62,6 @@ def unpacked(archive: Archive, data_dir: Path, download: bool) -> Path:
             raise DataError(f"Cannot unpack {name!r}: {printable(error)}. {by_hand}") from error
         publish_folder(draft / "content" / archive.folder, final)
     return final
-
-
-def _download(url: str, path: Path) -> None:
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, path.open("wb") as sink:
-        length = reply.length or 0
-        with progress_bar("Downloading", length, "B") as bar:
-            while piece := reply.read(_PIECE_BYTES):
-                bar.update(sink.write(piece))
-                if max(length, sink.tell()) > MAX_BYTES:
-                    raise DataError(f"it is larger than {MAX_BYTES} bytes.")
-        if sink.tell() < length:
-            raise ConnectionError("the transfer was cut short")
-
-
-def _is_transient(error: Exception) -> bool:
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code >= 500 or error.code in (408, 429)
-    return isinstance(
-        error, urllib.error.URLError | ConnectionError | TimeoutError | http.client.HTTPException
-    )
 
 
 def _unpack(path: Path, target: Path) -> None:

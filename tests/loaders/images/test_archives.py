@@ -17,6 +17,7 @@ from crossfeed.loaders.files import base
 from crossfeed.loaders.images import archives, presets
 from tests.loaders.images.common import once, write_folder
 from tests.loaders.images.test_folders import tiny_imagenet
+from tests.support import run_python
 
 pytestmark = once
 
@@ -129,3 +130,24 @@ def test_failed_downloads(tmp_path, server):
     server.cuts = 99
     with pytest.raises(cf.DataError, match="cut short"):
         cf.load_images("imagewoof")
+
+
+def test_a_download_past_the_limit_is_not_tried_again(tmp_path, server, monkeypatch):
+    imagewoof(tmp_path)
+    monkeypatch.setattr(archives, "MAX_BYTES", 100)
+    with pytest.raises(cf.DataError, match=r"Cannot download.*larger than 100 bytes"):
+        cf.load_images("imagewoof")
+    assert server.requests == 1
+
+
+def test_presets_need_no_remote_extra(tmp_path):
+    code = """
+        import pathlib, sys
+        sys.modules.update(fsspec=None, aiohttp=None)
+        from crossfeed.loaders.images import archives, presets
+        archive = presets.Archive(sys.argv[1], "imagewoof2-160")
+        archives.unpacked(archive, pathlib.Path(sys.argv[2]), download=True)
+    """
+    imagewoof(tmp_path)
+    run_python(code, presets.ARCHIVES["imagewoof"].url, tmp_path / "data")
+    assert (tmp_path / "data/imagewoof2-160/train").is_dir()
