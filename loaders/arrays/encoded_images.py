@@ -1,6 +1,9 @@
-"""Decode JPEG and PNG bytes to (height, width, channels) arrays, without TensorFlow."""
+"""Decode images to (height, width, channels) arrays of uint8 or uint16, without TensorFlow."""
 
+import contextlib
 import io
+import struct
+from collections.abc import Iterator
 from typing import Any
 
 import imagecodecs
@@ -8,28 +11,84 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+_JPEG_AND_PNG = ("JPEG", "PNG")
+_FAULTS = (EOFError, OSError, RuntimeError, SyntaxError, ValueError, struct.error)
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 _PNG_DEPTH_BYTE = 24
 _MAX_BYTES_PER_PIXEL = 8
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 
 
 class ImageError(Exception):
-    """Bytes are no image that can be decoded."""
+    """The bytes are not an image that can be decoded."""
 
 
-def decode_image(data: bytes, channels: int | None, most_bytes: int) -> NDArray[Any]:
-    """`channels` is 1 or 3 to convert, or None to keep what the image has."""
+def decode_image(
+    data: bytes,
+    channels: int | None,
+    most_bytes: int,
+    formats: tuple[str, ...] = _JPEG_AND_PNG,
+    upright: bool = False,
+) -> NDArray[Any]:
+    """Decode an image in one of Pillow's `formats`, and turn it as its EXIF says if `upright`.
+
+    `channels` is 1 or 3 to convert it and drop alpha, or None to keep what it has. A 16-bit grey
+    TIFF or PGM keeps its one channel in any case.
+    """
+    with _opened(data, most_bytes, formats) as image:
+        orientation = _orientation(image, data) if upright else 1
+        return _turned(_pixels(image, data, channels), orientation)
+
+
+def image_shape(
+    data: bytes, most_bytes: int, formats: tuple[str, ...] = _JPEG_AND_PNG, upright: bool = False
+) -> tuple[int, int, int]:
+    """Read the height and width from an image's header, and 1 if it is grey or 3 if it is not."""
+    with _opened(data, most_bytes, formats) as image:
+        sideways = upright and _orientation(image, data) in _SIDEWAYS
+        height, width = image.size if sideways else image.size[::-1]
+        grey = image.mode in ("1", "L", "LA", "I", "F") or image.mode.startswith("I;16")
+        return height, width, 1 if grey else 3
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, most_bytes: int, formats: tuple[str, ...]) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
+        with Image.open(io.BytesIO(data), formats=formats) as image:
             if image.width * image.height * _MAX_BYTES_PER_PIXEL > most_bytes:
                 raise ImageError(f"it declares {image.size} pixels, more than item_bytes allows")
-            if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16:
-                return _deep_png(data, channels)
-            return np.atleast_3d(np.asarray(image.convert(_mode(image, channels))))
+            yield image
     except UnidentifiedImageError:
-        raise ImageError("it is neither JPEG nor PNG") from None
-    except (OSError, RuntimeError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        if formats == _JPEG_AND_PNG:
+            raise ImageError("it is neither JPEG nor PNG") from None
+        raise ImageError(f"it is none of {', '.join(formats)}") from None
+    except (*_FAULTS, Image.DecompressionBombError) as error:
         raise ImageError(str(error)) from error
+
+
+def _pixels(image: Image.Image, data: bytes, channels: int | None) -> NDArray[Any]:
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(_TIFF_BITS, (0,))[0]
+    # Pillow would cut 16-bit colour to 8 bits.
+    if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16:
+        return _with_channels(np.atleast_3d(imagecodecs.png_decode(data)), channels)
+    if bits == 16 and image.mode in ("RGB", "RGBA"):
+        pixels = imagecodecs.tiff_decode(data)
+        if tags.get(_TIFF_PLANAR) == 2:
+            pixels = np.moveaxis(pixels, 0, -1)
+        return _with_channels(_turned(pixels, tags.get(_ORIENTATION, 1)), channels)
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        grey = np.asarray(image).astype(np.uint16)[..., None]
+        if bits == 12:
+            grey = np.rint(grey * (65535 / 4095)).astype(np.uint16)
+        # Pillow inverts a TIFF whose zero is white only up to 8 bits.
+        return ~grey if tags.get(_TIFF_PHOTOMETRIC) == 0 else grey
+    if image.mode in ("I", "F"):
+        raise ImageError("its signed or 32-bit pixels have no known range")
+    if image.mode == "P" and channels:  # Pillow warns if it must drop a palette's alpha itself.
+        image = image.convert("RGBA")
+    return np.atleast_3d(np.asarray(image.convert(_mode(image, channels))))
 
 
 def _mode(image: Image.Image, channels: int | None) -> str:
@@ -40,12 +99,27 @@ def _mode(image: Image.Image, channels: int | None) -> str:
     return "L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB"
 
 
-def _deep_png(data: bytes, channels: int | None) -> NDArray[Any]:
-    """Pillow would cut 16-bit colour to 8 bits."""
-    pixels = np.atleast_3d(imagecodecs.png_decode(data))
+def _with_channels(pixels: NDArray[Any], channels: int | None) -> NDArray[Any]:
     if channels is None:
         return pixels
     colour = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., [0, 0, 0]]
     if channels == 3:
         return colour
     return np.atleast_3d(np.rint(colour @ [0.299, 0.587, 0.114]).astype(pixels.dtype))
+
+
+def _orientation(image: Image.Image, data: bytes) -> object:
+    if image.format == "TIFF":  # These are turned as they are decoded.
+        return 1
+    # A PNG's EXIF may follow its pixels, and Pillow decodes them all to look for it.
+    if image.format == "PNG" and b"eXIf" not in data and b"Raw profile type exif" not in data:
+        return 1
+    return image.getexif().get(_ORIENTATION, 1)
+
+
+def _turned(pixels: NDArray[Any], orientation: object) -> NDArray[Any]:
+    if orientation in _SIDEWAYS:
+        pixels = pixels.swapaxes(0, 1)
+    down = -1 if orientation in (3, 4, 7, 8) else 1
+    across = -1 if orientation in (2, 3, 6, 7) else 1
+    return pixels[::down, ::across]

@@ -3,22 +3,20 @@
 import collections
 import contextlib
 import functools
-import io
 import math
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from crossfeed.errors import DataError, printable, report_all
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, image_shape
 from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.files.base import T
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar
@@ -30,14 +28,6 @@ SUFFIXES = (
     *(".heic", ".heif", ".jp2", ".j2k", ".jxl", ".tga", ".exr", ".dcm"),
 )
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-_FAULTS = (
-    *(EOFError, OSError, RuntimeError, SyntaxError, ValueError, struct.error),
-    *(ImageError, Image.DecompressionBombError),
-)
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
-_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
-_PNG_DEPTH = slice(24, 25)
-_BYTES_PER_PIXEL = 16  # Decoded, and again as floats.
 _BATCH_IMAGES, _BATCH_BYTES, _HELD_ENCODED = 256, 2**24, 16
 
 Shape = tuple[int, int, int]
@@ -55,10 +45,8 @@ def common_shape(
     first: tuple[tuple[int, int], str] | None = None
     with contextlib.closing(_all_encoded(collection)) as images:  # type: ignore[type-var]
         while not (size and channels) and (encoded := next(images, None)):
-            with _opened(encoded, limits) as image:
-                sideways = collection.upright and _orientation(image, encoded.data) in _SIDEWAYS
-                found = image.size if sideways else image.size[::-1]
-                channels = channels or (None if _is_grey(image) else 3)
+            shape = _read(image_shape, encoded, limits, upright=collection.upright)
+            found, channels = shape[:2], channels or (3 if shape[2] == 3 else None)
             first = first or (found, encoded.where)
             if not size and found != first[0]:
                 raise ValueError(
@@ -121,9 +109,8 @@ class Pixels:
                 yield pending.popleft().result()
 
     def _decoded(self, encoded: Encoded) -> NDArray[np.float32]:
-        with _opened(encoded, self.limits) as image:
-            orientation = _orientation(image, encoded.data) if self.upright else 1
-            pixels = _turned(self._integers(image, encoded.data), orientation)
+        decode = functools.partial(decode_image, channels=self.shape[2])
+        pixels = _read(decode, encoded, self.limits, self.upright)
         white = np.float32(np.iinfo(pixels.dtype).max)
         if self.resizes and pixels.shape[:2] != self.shape[:2]:
             return np.asarray(np.clip(_square_resized(pixels, self.shape[0]) / white, 0, 1))
@@ -134,48 +121,13 @@ class Pixels:
             )
         return np.asarray(pixels / white, np.float32)
 
-    def _integers(self, image: Image.Image, data: bytes) -> NDArray[Any]:
-        """A grey result may have one channel where three are wanted. Alpha is dropped."""
-        colour = self.shape[2] == 3
-        if image.format == "PNG" and data[_PNG_DEPTH] == b"\x10":
-            return decode_image(data, self.shape[2], self.limits.item_bytes)
-        tags = getattr(image, "tag_v2", {})
-        bits = tags.get(_TIFF_BITS, (0,))[0]
-        if bits == 16 and image.mode in ("RGB", "RGBA"):
-            return _deep_colour_tiff(data, tags, colour)
-        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-            grey = np.asarray(image).astype(np.uint16)[..., None]
-            if bits == 12:
-                grey = np.rint(grey * (65535 / 4095)).astype(np.uint16)
-            # Pillow inverts a TIFF whose zero is white only up to 8 bits.
-            return ~grey if tags.get(_TIFF_PHOTOMETRIC) == 0 else grey
-        if image.mode in ("I", "F"):
-            raise ImageError("its signed or 32-bit pixels have no known range")
-        if image.mode == "P":
-            image = image.convert("RGBA")
-        return np.atleast_3d(np.asarray(image.convert("RGB" if colour else "L")))
 
-
-def _deep_colour_tiff(data: bytes, tags: Any, colour: bool) -> NDArray[Any]:
-    """Pillow would cut it to 8 bits."""
-    pixels = imagecodecs.tiff_decode(data)
-    if tags.get(_TIFF_PLANAR) == 2:
-        pixels = np.moveaxis(pixels, 0, -1)
-    pixels = _turned(pixels[..., :3], tags.get(_ORIENTATION, 1))
-    return pixels if colour else np.rint(pixels @ [[0.299], [0.587], [0.114]]).astype(np.uint16)
-
-
-@contextlib.contextmanager
-def _opened(encoded: Encoded, limits: Limits) -> Iterator[Image.Image]:
+def _read(decode: Callable[..., T], encoded: Encoded, limits: Limits, upright: bool) -> T:
+    most_bytes = limits.item_bytes // 2  # An image is held as decoded, and again as floats.
     try:
-        with Image.open(io.BytesIO(encoded.data), formats=_formats()) as image:
-            if image.width * image.height * _BYTES_PER_PIXEL > limits.item_bytes:
-                raise ImageError(f"it declares {image.size} pixels, more than item_bytes allows")
-            yield image
-    except _FAULTS as error:
-        unknown = isinstance(error, UnidentifiedImageError)
-        reason = f"it is none of {', '.join(_formats())}" if unknown else printable(error)
-        message = f"{encoded.where} cannot be decoded: {reason}. Replace or remove it."
+        return decode(encoded.data, most_bytes=most_bytes, formats=_formats(), upright=upright)
+    except ImageError as error:
+        message = f"{encoded.where} cannot be decoded: {printable(error)}. Replace or remove it."
         raise DataError(message) from error
 
 
@@ -183,27 +135,6 @@ def _opened(encoded: Encoded, limits: Limits) -> Iterator[Image.Image]:
 def _formats() -> tuple[str, ...]:
     known = set(Image.registered_extensions().values())
     return tuple(name for name in _FORMATS if name in known)
-
-
-def _orientation(image: Image.Image, data: bytes) -> object:
-    if image.format == "TIFF":  # These are turned as they are decoded.
-        return 1
-    # A PNG's EXIF may follow its pixels, and Pillow decodes them all to look for it.
-    if image.format == "PNG" and b"eXIf" not in data and b"Raw profile type exif" not in data:
-        return 1
-    return image.getexif().get(_ORIENTATION, 1)
-
-
-def _turned(pixels: NDArray[Any], orientation: object) -> NDArray[Any]:
-    if orientation in _SIDEWAYS:
-        pixels = pixels.swapaxes(0, 1)
-    down = -1 if orientation in (3, 4, 7, 8) else 1
-    across = -1 if orientation in (2, 3, 6, 7) else 1
-    return pixels[::down, ::across]
-
-
-def _is_grey(image: Image.Image) -> bool:
-    return image.mode in ("1", "L", "LA", "I", "F") or image.mode.startswith("I;16")
 
 
 def _square_resized(pixels: NDArray[Any], resolution: int) -> NDArray[np.float32]:
