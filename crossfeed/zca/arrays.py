@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 
 class Operations:
-    """NumPy's. `values` is the input as float64 if it was that, and otherwise as float32."""
+    """Does the operations in NumPy. `values` is the input as float32, unless it was float64."""
 
     def __init__(self, given: Any) -> None:
         array = np.asarray(given)
@@ -23,7 +23,7 @@ class Operations:
 
     @property
     def place(self) -> Hashable:
-        """Inputs with the same place can use the same constants."""
+        """Name the framework, dtype and device. Inputs that agree on them share constants."""
         return type(self).__name__, str(self.values.dtype)
 
     def constant(self, array: NDArray[Any]) -> Any:
@@ -139,7 +139,7 @@ def on_host(given: Any) -> NDArray[Any]:
 
 
 class Constants:
-    """Arrays that are handed to each framework, dtype and device once."""
+    """Holds arrays, and copies them to each framework, dtype and device only once."""
 
     def __init__(self) -> None:
         self._held: dict[Hashable, list[Any]] = {}

@@ -49,7 +49,7 @@ class BlockLayout:
 
     @property
     def needed_bytes(self) -> int:
-        """In float64: three matrices per transform, and two for the eigensolver."""
+        """Count three float64 matrices for each transform, and two for the eigensolver."""
         return 8 * self.dimension**2 * (3 * self.transforms + 2)
 
     def check_fits(self, memory_bytes: int) -> None:
@@ -65,13 +65,13 @@ class BlockLayout:
         )
 
     def split(self, ops: Operations, images: Any) -> Any:
-        """Images as (transforms, rows, dimension). A shared transform gets every block as a row."""
+        """Reshape images to (transforms, rows, dimension), with a row for each block."""
         if self.block_size is not None:
             images = ops.transpose(ops.reshape(images, self._grid), self._axes)
         return ops.reshape(images, (self.transforms, -1, self.dimension))
 
     def join(self, ops: Operations, rows: Any) -> Any:
-        """Undoes `split`, but for the final shape."""
+        """Put the blocks of `split` back in place. The caller restores the images' shape."""
         if self.block_size is None:
             return rows
         blocks = ops.reshape(rows, [self._grid[axis] for axis in self._axes])
@@ -79,7 +79,7 @@ class BlockLayout:
 
     @property
     def _grid(self) -> tuple[int, ...]:
-        """Each side as two axes: one picks the block, and one the pixel in it."""
+        """Give each side of an image two axes: one picks the block, and one the pixel in it."""
         size = self.block_size or 1
         sides = [(side // size, size) for side in self.image_shape[:2]]
         height, width = (pair[::-1] if self.checkerboard else pair for pair in sides)

@@ -1,4 +1,4 @@
-"""The mean and the covariance's eigenvectors, from one pass over the images."""
+"""Compute the mean and the covariance's eigenvectors in one pass over the images."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ _NUMPY = Operations(0.0)
 
 
 class Fitting:
-    """Takes batches through `add`, and then gives its `result` once."""
+    """Accumulates the batches that are passed to `add`. Its `result` can be taken only once."""
 
     def __init__(self, layout: BlockLayout, regularization: float) -> None:
         self._layout, self._regularization = layout, regularization
@@ -58,7 +58,7 @@ class Fitting:
             batch = batch[taken:]
 
     def result(self) -> tuple[NDArray[Any], NDArray[np.float64]]:
-        """Per transform, the directions to scale as rows, and their regularised variances."""
+        """Return each transform's directions, as rows, and their regularised variances."""
         if self.count + self._filled < 2:
             raise DataError(f"ZCA needs at least 2 images, got {self.count + self._filled}.")
         rows = self._centred_rows()
@@ -77,7 +77,7 @@ class Fitting:
         return np.float32 if enough else np.float64
 
     def _centred_rows(self) -> NDArray[Any]:
-        """Rows whose outer products are what the chunk adds to the scatter about the mean.
+        """Return rows whose outer products are what the chunk adds to the scatter matrix.
 
         Each chunk is centred on its own mean, so no large numbers are ever squared. One more row
         accounts for the distance between that mean and the earlier one (Chan, Golub and LeVeque).
@@ -138,13 +138,13 @@ class Fitting:
 
 
 def _lower_scatter(rows: NDArray[Any]) -> NDArray[Any]:
-    """The lower triangle of `rows.T @ rows`, in LAPACK's order. Mirroring it would be slow."""
+    """Compute only the lower triangle of `rows.T @ rows`, in LAPACK's order, to save time."""
     product: NDArray[Any] = scipy.linalg.get_blas_funcs("syrk", [rows])(1.0, rows.T, lower=True)
     return product
 
 
 def _spectrum_of_rows(rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], float]:
-    """Far quicker than the covariance's decomposition when the rows are few."""
+    """Find the spectrum from the rows themselves, which is far quicker when they are few."""
     trace = float(np.vdot(rows, rows))
     _check_trace(trace)
     _, singular_values, directions = np.linalg.svd(rows, full_matrices=False)

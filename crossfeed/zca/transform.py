@@ -161,7 +161,7 @@ class ZCA:
         return result + mean if inverse else result
 
     def _matrices(self, power: float) -> list[NDArray[Any]]:
-        """One matrix per transform; or, if that is less work, two factors of its change."""
+        """Return a matrix for each transform, or two thin factors of it less the identity."""
         directions, gains = self._fitted.directions, self._fitted.variances[..., None] ** power
         kept, dimension = directions.shape[1:]
         if 2 * kept < dimension:
@@ -183,7 +183,7 @@ def checked_regularization(value: Any) -> float:
 
 
 def _slices(images: Any) -> Iterable[Any]:
-    """An array on a device or a disk comes to the host piece by piece."""
+    """Slice an array, so that one on a device or a disk comes to the host piece by piece."""
     if len(images.shape) < 2:
         raise ValueError(f"Expected an array of images, got shape {tuple(images.shape)}")
     return _Slices(images, max(1, _SLICE_BYTES // max(1, 8 * math.prod(images.shape[1:]))))
@@ -201,7 +201,7 @@ class _Slices:
 
 
 def _looks_like_one_image(batch: NDArray[Any]) -> bool:
-    """Its rows would pass for a batch of images that are one or three pixels wide."""
+    """Tell whether a supposed batch of images 1 or 3 pixels wide is more likely one image."""
     return batch.ndim == 3 and batch.shape[2] in (1, 3) and min(batch.shape[:2]) > 4
 
 

@@ -1,4 +1,4 @@
-"""A file as readers see it, wherever it is stored."""
+"""Define the interface through which readers see a file, wherever it is stored."""
 
 import abc
 import contextlib
@@ -19,16 +19,16 @@ _SETTLED_NS = 2 * 10**9
 
 
 class Identity(NamedTuple):
-    """Changes whenever a file's content may have."""
+    """Describes the state of a file, and changes whenever its content may have."""
 
     size: int
     origin: str
-    """Differs if the file was replaced by another one: the inode, or an ETag."""
+    """The inode or the ETag, which differs if the file was replaced by another one."""
     modified_ns: int
     changed_ns: int = 0
 
     def pins_content(self) -> bool:
-        """Whether what is made from the file now may be cached under this identity."""
+        """Tell whether any later change would show, so that results may be cached under this."""
         return bool(self.origin) and abs(time.time_ns() - self.modified_ns) > _SETTLED_NS
 
 
@@ -39,7 +39,7 @@ class SourceFile(abc.ABC):
 
     @abc.abstractmethod
     def identity(self) -> Identity:
-        """What the file is now. Raises `FileNotFoundError` if it is gone."""
+        """Return the file's present state, or raise `FileNotFoundError` if it is gone."""
 
     def is_still(self, identity: Identity) -> bool:
         try:

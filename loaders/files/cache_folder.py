@@ -1,4 +1,4 @@
-"""Where indexes and downloads are kept."""
+"""Locate the folder in which indexes and downloads are kept."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,6 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    """`$CROSSFEED_CACHE_DIR`, or the user's cache folder. It may not exist or be writable."""
+    """Return `$CROSSFEED_CACHE_DIR` or the user's cache folder, which may not exist yet."""
     chosen = os.environ.get("CROSSFEED_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("crossfeed")

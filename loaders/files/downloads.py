@@ -45,7 +45,7 @@ def download(url: str, path: Path, max_bytes: int) -> None:
 def download_all(
     files: Sequence["RemoteFile"], open_files: OpenFiles, by_range: bool
 ) -> list[SourceFile]:
-    """The copy of each file as it is now. `by_range` says that their server has range reads."""
+    """Return an up-to-date copy of each file. `by_range` says that the server has range reads."""
     identities = [file.identity() for file in files]
     copies: list[SourceFile] = []
     with progress_bar("Downloading", sum(max(each.size, 0) for each in identities), "B") as bar:
@@ -99,7 +99,7 @@ def _fetch(
 
 
 def _fetch_ranges(file: "RemoteFile", size: int, sink: IO[bytes], bar: Any) -> None:
-    """A failure costs one piece, not all that has come so far."""
+    """Download a file in pieces, so that a failure costs one piece and not all so far."""
     buffer = memoryview(bytearray(min(size, _PIECE_BYTES * _PIECES_AT_ONCE)))
     for start in range(0, size, max(1, len(buffer))):
         view = buffer[: size - start]

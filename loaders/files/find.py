@@ -36,7 +36,7 @@ def as_list(paths: Any) -> list[str]:
 def find_files(
     paths: Paths, suffixes: Collection[str], open_files: OpenFiles, remote: Remote | None = None
 ) -> list[SourceFile]:
-    """The files of each listed path in turn; those of a folder or glob in natural order.
+    """Return the files of each path in turn, with those of a folder or glob in natural order.
 
     `suffixes` are lower case, and select among a folder's files. A named file needs none.
     """
@@ -93,7 +93,7 @@ def _absolute(path: str) -> str:
 
 
 def _glob(pattern: str) -> list[str]:
-    """Like `glob.glob`, but existing folders are taken literally and `**` survives link loops."""
+    """Match as `glob.glob` does, but take existing folders literally and survive link loops."""
     parts = _absolute(pattern).split(os.sep)[1:]
     current = [os.sep]
     for part in parts:
@@ -110,7 +110,7 @@ def _glob(pattern: str) -> list[str]:
 
 
 def _folders_below(folder: str, visited: set[tuple[int, int]]) -> Iterator[str]:
-    """The folder and those under it, each once however many links lead there."""
+    """List the folder and those under it, each once however many links lead there."""
     status = os.stat(folder)
     if (status.st_dev, status.st_ino) in visited:
         return

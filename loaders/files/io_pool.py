@@ -24,7 +24,7 @@ Read = Callable[[slice], None]
 
 
 class IOPool:
-    """The threads of one loader that wait for storage. They start when first needed."""
+    """Holds the threads on which one loader waits for storage. They start when first needed."""
 
     def __init__(self, count: int | None = None) -> None:
         self.count = count or share_of_descriptors(
@@ -33,7 +33,7 @@ class IOPool:
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "crossfeed-read")
 
     def spread(self, read: Read, first: int, stop: int, step: int) -> None:
-        """If several parts fail, the first one's error is raised, as without threads."""
+        """Read the rows in parts, on threads. If several parts fail, raise the first's error."""
         size = min(step, -(-(stop - first) // self.count))
         edges = itertools.pairwise([*range(first, stop, size), stop])
         for _ in self._pool.map(read, itertools.starmap(slice, edges)):
@@ -41,7 +41,7 @@ class IOPool:
 
 
 class Overlap:
-    """Watches one kind of read. Thread-safe: a race can only change which thread does a read."""
+    """Times one kind of read, and spreads it over threads while it is slow. It is thread-safe."""
 
     def __init__(self, io_pool: IOPool | None) -> None:
         self._io_pool = io_pool if io_pool and io_pool.count > 1 else None
@@ -68,7 +68,7 @@ class Overlap:
 
 
 def _waiting_time(read: Read, rows: slice) -> float:
-    """How long a read waited, or 0 if that was too little to matter."""
+    """Do a read, and return how long it waited, or 0 if that was too little to matter."""
     start, busy = time.monotonic(), time.thread_time()
     read(rows)
     busy = time.thread_time() - busy

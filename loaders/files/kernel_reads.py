@@ -1,4 +1,4 @@
-"""Many reads in a single system call, through Linux's `io_submit`.
+"""Do many reads in a single system call, through Linux's `io_submit`.
 
 On ordinary files the call returns when the reads are done. The gain is that the GIL is given up
 once instead of once per read: with samples of a kilobyte, handing it over costs more than reading.
@@ -42,7 +42,7 @@ if _available:
 def read_many(
     descriptors: Numbers, offsets: Numbers, starts: Numbers, sizes: Numbers, out: memoryview
 ) -> bool:
-    """Fill each `out[start:start + size]` from its file and offset. False: use plain reads."""
+    """Fill each `out[start:start + size]` from its file, or return False to ask for plain reads."""
     global _available
     if not _available or starts.min() < 0 or (starts + sizes).max() > len(out):
         return False

@@ -1,4 +1,4 @@
-"""Positioned reads from local files, within a budget of open descriptors.
+"""Read local files by position, within a budget of open descriptors.
 
 Nothing is memory-mapped: a mapped file that shrinks kills the process with SIGBUS.
 """
@@ -28,13 +28,13 @@ _TRANSIENT = {
 
 
 def share_of_descriptors(parts: int, most: int) -> int:
-    """`ulimit -n` divided by `parts`, from 1 to `most`."""
+    """Return `ulimit -n` divided by `parts`, but at least 1 and at most `most`."""
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return most if allowed == resource.RLIM_INFINITY else max(1, min(most, allowed // parts))
 
 
 class _Descriptor:
-    """Closes when the last user lets go, so eviction never pulls it from under a read."""
+    """Closes a descriptor once its last user drops it, so that eviction never breaks a read."""
 
     number = -1
 
@@ -47,7 +47,7 @@ class _Descriptor:
 
 
 class OpenFiles:
-    """The most recently opened descriptors of one loader."""
+    """Keeps the descriptors that one loader opened most recently, up to a capacity."""
 
     def __init__(self, capacity: int | None = None) -> None:
         self._capacity = capacity or share_of_descriptors(8, _MAX_OPEN_FILES)
@@ -95,7 +95,7 @@ class LocalFile(SourceFile):
         )
 
     def descriptor(self) -> _Descriptor:
-        """Hold on to the result for as long as its `number` is in use."""
+        """Return the open descriptor. Keep the result for as long as its `number` is in use."""
         return self._open_files.get(self.local_path)
 
     def read_ranges(self, ranges: Ranges) -> None:

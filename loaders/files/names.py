@@ -1,4 +1,4 @@
-"""Which file names count, and how they sort."""
+"""Decide which file names count as data, and how they sort."""
 
 import re
 from collections.abc import Collection
@@ -8,14 +8,14 @@ _DIGITS = re.compile(r"([0-9]+)")
 
 
 def natural_key(path: str) -> tuple[Any, ...]:
-    """Sorts "run2/b" before "run10/a", and a folder's files before "folder-2"."""
+    """Return a key that sorts "run2/b" before "run10/a", and "folder/a" before "folder-2"."""
     parts: list[Any] = _DIGITS.split(path.replace("/", "\0"))
     parts[1::2] = map(int, parts[1::2])
     return parts, path
 
 
 def is_hidden(name: str) -> bool:
-    """Dot files, which include macOS's `._*` companions, and the folder that its zips add."""
+    """Tell whether a name is a dot file, such as macOS's `._*`, or the folder that its zips add."""
     return name.startswith(".") or name == "__MACOSX"
 
 

@@ -1,4 +1,4 @@
-"""A file behind an fsspec URL, read by byte range."""
+"""Read a file behind an fsspec URL by byte range."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class RemoteFile(SourceFile):
-    """`fixed` is the identity of a file that cannot change, which saves asking for it."""
+    """Reads one URL. If it cannot change, pass its identity as `fixed` to save asking for it."""
 
     local_path = None
 
@@ -96,7 +96,7 @@ class RemoteFile(SourceFile):
         return pieces
 
     def serves_ranges(self) -> bool:
-        """Some web servers answer a range request with the whole file."""
+        """Tell whether range requests work, as some web servers answer with the whole file."""
 
         def probe() -> bool:
             with self._system.open(self._path, block_size=1, cache_type="none") as stream:
@@ -109,7 +109,7 @@ class RemoteFile(SourceFile):
         return not is_web(self._system) or call(self.name, probe)
 
     def stream(self) -> Any:
-        """The whole file from a web server, as one response."""
+        """Open the whole file on a web server as one response."""
         return self._system.open(self._path, block_size=0)
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class RemoteFile(SourceFile):
 
 
 def identity_from(info: dict[str, Any]) -> Identity:
-    """The size is -1, and the origin empty, where the server does not tell."""
+    """Build an identity from fsspec's `info`. An untold size is -1, and an untold origin empty."""
     size = -1 if info.get("size") is None else int(info["size"])
     field = next((field for field in _VERSION_FIELDS + _TIME_FIELDS if info.get(field)), "")
     seconds = 0.0

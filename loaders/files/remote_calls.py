@@ -14,7 +14,7 @@ _FINAL_ERRORS = (DataError, FileNotFoundError, PermissionError)
 
 
 def call(name: str, attempt: Callable[[], T]) -> T:
-    """Raises `FileNotFoundError`, `PermissionError`, or a `DataError` once retries are used up."""
+    """Retry `attempt`. Any failure is a `FileNotFoundError`, `PermissionError` or `DataError`."""
 
     def translated() -> T:
         try:
@@ -59,7 +59,7 @@ def _is_from_web_client(error: BaseException | None) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """Names reach messages and the index cache, where passwords and signatures must not."""
+    """Remove a URL's password and hash its query, since names reach messages and the cache."""
     if url.partition(":")[0].lower() not in _SCHEMES_WITH_SECRETS:
         return url
     parts = urllib.parse.urlsplit(url)

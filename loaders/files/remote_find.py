@@ -24,7 +24,7 @@ Listing = dict[str, dict[str, Any]]
 
 
 class RemoteFinder:
-    """Serves one list of paths, so that all its URLs see the same commit of a repository."""
+    """Finds the files of one list of URLs, which all see the same commit of a repository."""
 
     def __init__(self, suffixes: Collection[str], open_files: OpenFiles, remote: Remote) -> None:
         self._suffixes, self._open_files, self._remote = suffixes, open_files, remote
@@ -65,7 +65,7 @@ class RemoteFinder:
         return system, path
 
     def _in_repository(self, system: Any, path: str) -> list[RemoteFile]:
-        """Files as of one commit. They cannot change, so the Hub need not be asked after each read.
+        """List the files of one commit, so that the Hub need not be asked whether they changed.
 
         It allows only a few such calls a second.
         """
@@ -121,7 +121,7 @@ class RemoteFinder:
 
 
 def _linked(system: Any, folder: str, depth: float = math.inf) -> Listing:
-    """What a web server lists under a folder. fsspec's own walk hides a subfolder's failure."""
+    """List a web server's folder. fsspec's own walk would hide the failure of a subfolder."""
     listing: Listing = {}
     for info in system.ls(f"{folder}/", detail=True):
         found = info["name"].rstrip("/")
@@ -144,7 +144,7 @@ def _web_glob(system: Any, top: str, pattern: str) -> Listing:
 
 
 def _is_folder(system: Any, info: dict[str, Any]) -> bool:
-    """A web server shows a folder as a page of links, at an address that ends in a slash."""
+    """Tell whether a path is a folder, which on the web is a page whose address ends in a slash."""
     is_page = is_web(system) and info.get("url", "").endswith("/")
     return bool(info["type"] == "directory" or (is_page and info.get("mimetype") == "text/html"))
 

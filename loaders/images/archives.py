@@ -36,7 +36,7 @@ class _Member(NamedTuple):
 
 
 def unpacked(archive: Archive, data_dir: Path, download: bool) -> Path:
-    """The archive's folder in `data_dir`. An archive that already lies there is not downloaded."""
+    """Return the archive's folder in `data_dir`, downloading and unpacking it only if needed."""
     final, given = data_dir / archive.folder, data_dir / PurePosixPath(archive.url).name
     if final.is_dir():
         return final

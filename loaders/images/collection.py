@@ -1,4 +1,4 @@
-"""What each kind of source provides: splits of encoded images with their labels."""
+"""Define what each kind of source provides: splits of encoded images with their labels."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class Encoded(NamedTuple):
     data: bytes
     label: int
     where: str
-    """Fit to start a message."""
+    """Names the image, in words that can start an error message."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Split:
 @dataclass(frozen=True)
 class Collection:
     splits: dict[str, Split]
-    """Has "train", and "test" if there is a labelled one."""
+    """Holds "train", and "test" if there is a labelled test split."""
     class_names: tuple[str, ...]
     declared_shape: tuple[int | None, int | None, int | None] = (None, None, None)
     upright: bool = False
@@ -41,7 +41,7 @@ class Collection:
 
 
 class Snapshot:
-    """The state of a collection's files, taken once any later change is sure to show."""
+    """Records the state of a collection's files, and waits until any later change would show."""
 
     def __init__(self, collection: Collection) -> None:
         splits = collection.splits

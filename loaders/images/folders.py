@@ -1,4 +1,4 @@
-"""Splits that are folders with one subfolder per class, and Tiny ImageNet's variant of them."""
+"""Open splits that have one subfolder for each class, or Tiny ImageNet's variant of that."""
 
 import codecs
 import os
@@ -53,14 +53,14 @@ def _named(root: Path, names: tuple[str, ...]) -> list[Path]:
 
 
 def _is_folder(entry: Path | os.DirEntry[str]) -> bool:
-    """A broken link may have been a folder, whose loss would drop images and renumber classes."""
+    """Tell whether this is a folder. Refuse a broken link, which may have been a whole class."""
     if entry.is_symlink() and not os.path.exists(entry):
         raise DataError(f"{os.fspath(entry)!r} is a broken link. Restore its target, or remove it.")
     return entry.is_dir()
 
 
 def _held_out(root: Path, known: set[str]) -> Labelled:
-    """The first labelled one. Published test folders are often flat, or have one dummy class."""
+    """List the first held-out split that has labels, which published test folders often lack."""
     candidates = _named(root, _HELD_OUT)
     for folder in candidates:
         classes = _classes(folder)
@@ -155,7 +155,7 @@ def _annotated(folder: Path) -> Labelled:
 
 
 def _composed(name: str) -> str:
-    """macOS spells accents as two characters, and most other systems as one."""
+    """Spell each accented letter as one character, since macOS spells it as two."""
     return unicodedata.normalize("NFC", name)
 
 

@@ -1,4 +1,4 @@
-"""Encoded images as float32 arrays of one shape, in [0, 1]. Needs no TensorFlow."""
+"""Turn encoded images into float32 arrays of one shape, in [0, 1], without TensorFlow."""
 
 import collections
 import contextlib
@@ -37,7 +37,7 @@ Batch = tuple[NDArray[np.float32], NDArray[np.int64]]
 def common_shape(
     collection: Collection, resolution: int | None, channels: int | None, limits: Limits
 ) -> Shape:
-    """Headers are read only for as long as they could change the answer."""
+    """Find the shape of all samples, reading headers only while they could change the answer."""
     height, width, declared_channels = collection.declared_shape
     size = (resolution, resolution) if resolution else (height, width) if height and width else None
     if channels is None and declared_channels:
@@ -67,7 +67,7 @@ def _all_encoded(collection: Collection) -> Iterator[Encoded]:
 
 @dataclass(frozen=True)
 class Pixels:
-    """One split, decoded on demand."""
+    """Decodes the images of one split on demand."""
 
     split: Split
     shape: Shape
@@ -148,7 +148,7 @@ def _square_resized(pixels: NDArray[Any], resolution: int) -> NDArray[np.float32
 
 @functools.lru_cache(maxsize=16)
 def _area_weights(side: int, resolution: int) -> NDArray[np.float32]:
-    """The share of each new pixel that each old one covers. Pillow's box filter only rounds it."""
+    """Compute the share of each new pixel that each old one covers, which Pillow would round."""
     old, new = np.arange(side + 1) * resolution, np.arange(resolution + 1)[:, None] * side
     overlap = np.minimum(old[1:], new[1:]) - np.maximum(old[:-1], new[:-1])
     return np.asarray(np.maximum(overlap, 0) / side, np.float32)

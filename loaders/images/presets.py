@@ -11,7 +11,7 @@ class Preset:
     preprocess: Literal["standard", "zca"] = "zca"
     resolution: int | None = None
     block_size: int | None = None
-    """Of checkerboard blocks that share one transform."""
+    """The size of the checkerboard blocks, which share one transform."""
 
 
 @dataclass(frozen=True)

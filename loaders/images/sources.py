@@ -13,7 +13,7 @@ from crossfeed.loaders.limits import Limits
 def open_source(
     source: Location, data_dir: Location | None, download: bool, limits: Limits
 ) -> tuple[str, Collection, presets.Preset | None]:
-    """Its name, its images and its preset. A user's own folder has none, whatever it is called."""
+    """Return a source's name, images and preset. A user's own folder never has a preset."""
     folder, name = tfds_builders.local_folder(source), str(source)
     if folder is None and name in presets.ARCHIVES:
         archive = presets.ARCHIVES[name]

@@ -1,4 +1,4 @@
-"""The cache of `load_images`: folders named after all that decides their content."""
+"""Cache the results of `load_images`, in folders named after all that decides their content."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ def digest(*parts: object) -> str:
 
 
 class Store:
-    """The entries for one state of one source. With no folder, nothing is kept."""
+    """Keeps the entries for one state of one source. With no folder, it keeps nothing."""
 
     def __init__(self, folder: Path | None, check_source: Callable[[], None]) -> None:
         self._folder, self._check_source = folder, check_source
@@ -36,7 +36,7 @@ class Store:
         write: Callable[[Path, T], object],
         read: Callable[[Path], T],
     ) -> T:
-        """The entry's value. One that is missing or damaged is made again."""
+        """Read an entry, or make and write it if it is missing or damaged."""
         if self._folder is None:
             return make()
         entry = self._folder / name

@@ -21,7 +21,7 @@ _switch = threading.RLock()
 
 @contextlib.contextmanager
 def tfds_offline() -> Iterator[Any]:
-    """TFDS, kept from asking its bucket about each dataset. It has no public switch for that."""
+    """Import TFDS, and keep it from asking its bucket about datasets. It has no switch for that."""
     try:
         tfds = importlib.import_module("tensorflow_datasets")
     except ModuleNotFoundError as error:
@@ -40,7 +40,7 @@ def tfds_offline() -> Iterator[Any]:
 
 
 def local_folder(source: Location) -> Path | None:
-    """The folder that `source` names, or None if it can only be a dataset's name."""
+    """Return the folder that `source` names, or None if it can only be a dataset's name."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise TypeError(f"source must be a dataset's name or a folder, got {source!r}")
     path = Path(os.path.abspath(os.path.expanduser(os.fsdecode(source))))
@@ -54,7 +54,7 @@ def local_folder(source: Location) -> Path | None:
 
 
 def prepared_in(folder: Path) -> Path | None:
-    """The folder itself, or the only version of a dataset below it."""
+    """Find the prepared dataset that is this folder, or is the only version below it."""
     for pattern in (_INFO, f"*/{_INFO}", f"*/*/{_INFO}"):
         found = sorted(p.parent for p in folder.glob(pattern) if "incomplete" not in p.parent.name)
         if len(found) > 1:

@@ -1,4 +1,4 @@
-"""A TFDS classification dataset as a `Collection`."""
+"""Open a TFDS classification dataset as a `Collection`."""
 
 import functools
 from typing import Any

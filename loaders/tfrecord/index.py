@@ -27,7 +27,7 @@ class RecordFile:
     identity: Identity
 
     def check_unchanged(self) -> None:
-        """A mere change of time passes: checksums guard the content, and `touch` is harmless."""
+        """Raise if the size or origin changed. A `touch` passes, since checksums guard the data."""
         try:
             same = self.source.identity()[:2] == self.identity[:2]
         except OSError:
@@ -51,7 +51,7 @@ class RecordFile:
 
 @dataclass(frozen=True)
 class Index:
-    """The files that hold any records, each with its scan, and the survey of them all."""
+    """Holds the files that have any records, the scan of each, and the survey of them all."""
 
     files: list[RecordFile]
     scans: list[Scan]

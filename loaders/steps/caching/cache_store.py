@@ -1,4 +1,4 @@
-"""Caches in a folder: each appears whole or not at all, whatever kills or races its writer.
+"""Keep caches in a folder. Each appears whole or not at all, whatever kills or races its writer.
 
 A cache is a subfolder with a manifest and the two files that `Dataset.cache` writes. It is filled
 under another name, and renamed when complete. The kernel drops a dead writer's lock, which is how
@@ -45,7 +45,7 @@ class CacheInfo:
 
 
 def list_caches(directory: Directory) -> list[CacheInfo]:
-    """The complete caches in a folder, oldest first."""
+    """List the complete caches in a folder, oldest first."""
     folder = checked_folder(directory)
     found = (
         CacheFolder(folder, name).info() for name in _names_in(folder) if _NAME.fullmatch(name)
@@ -83,18 +83,18 @@ def checked_folder(directory: Any) -> Path:
 
 
 def prefix_in(folder: Path) -> bytes:
-    """The name to give to `Dataset.cache`."""
+    """Return the file name to give to `Dataset.cache` for a cache in this folder."""
     return os.fsencode(folder / _PREFIX)
 
 
 class CacheFolder:
-    """The place of one cache, filled or not."""
+    """Checks, fills and removes the folder of one cache, which need not exist yet."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self.path = folder, name, folder / name
 
     def info(self) -> CacheInfo | None:
-        """None unless the cache is there as it was written."""
+        """Describe the cache, or return None unless it is there as it was written."""
         try:
             manifest = json.loads((self.path / _MANIFEST).read_bytes())
             if manifest["version"] != FORMAT_VERSION or manifest["seal"] != _seal(self.path):
@@ -113,7 +113,7 @@ class CacheFolder:
 
     @contextlib.contextmanager
     def staging(self, when: Literal["now", "pass"]) -> Iterator[Path | None]:
-        """An empty folder to fill, or None if a pass is already filling one.
+        """Yield an empty folder to fill, or None if a pass is already filling one.
 
         Those who fill "now" wait for each other. Nobody waits for a "pass", since its consumer
         may be waiting for them.
@@ -152,7 +152,7 @@ class CacheFolder:
 
 
 def _seal(folder: Path) -> dict[str, Any]:
-    """TensorFlow checks the elements as it reads them, but takes a damaged index for the end."""
+    """Record sizes and the index's checksum, as TensorFlow takes a damaged index for the end."""
     sizes = {path.name: path.stat().st_size for path in folder.glob(f"{_PREFIX}.*")}
     checksum = 0
     with (folder / _INDEX).open("rb") as file:

@@ -16,7 +16,7 @@ _MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
 
 
 def serialize(features: Mapping[str, tuple[str, Any]]) -> bytes:
-    """An Example from each feature's kind and values."""
+    """Serialize an Example from each feature's kind and values."""
     example = PackedExample()
     for name, (kind, values) in features.items():
         target = getattr(example.features.entries.add(key=name.encode()).value, kind)
@@ -30,7 +30,7 @@ def serialize(features: Mapping[str, tuple[str, Any]]) -> bytes:
 
 
 class ExampleEncoder:
-    """The first example fixes the names, dtypes and ranks. Sizes may differ between examples."""
+    """Encodes examples. The first fixes the names, dtypes and ranks, while sizes may differ."""
 
     def __init__(self) -> None:
         self._types: dict[str, ArrayType] = {}
@@ -111,7 +111,7 @@ class ExampleEncoder:
         return texts
 
     def _from_list(self, name: str, value: Any, array: NDArray[Any]) -> NDArray[Any]:
-        """NumPy picks float64 for an empty list, and for integers that it would then round."""
+        """Correct the float64 that NumPy picks for an empty list, or for very large integers."""
         if array.size == 0 and name in self._types:
             return array.astype(stored_format.NUMBERS.get(self._types[name].dtype, object))
         if array.dtype in (np.float64, np.complex128) and (np.abs(array) >= 2**53).any():

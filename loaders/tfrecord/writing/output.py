@@ -18,7 +18,7 @@ _MAX_BYTES_PER_SHARD = 2**20
 
 
 class _Draft:
-    """Opens its file only to append a full buffer, so shards need not fit `ulimit -n`."""
+    """Buffers one shard, and opens its file only to append, so shards need not fit `ulimit -n`."""
 
     def __init__(self, final: Path, compression: str | None) -> None:
         self.final = final
