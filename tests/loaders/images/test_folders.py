@@ -211,3 +211,11 @@ def test_the_example(tmp_path, monkeypatch):
     original, white, restored = np.split(np.asarray(Image.open(tmp_path / "rows.png"))[:, 64:], 3)
     assert_allclose(restored.astype(int), original, atol=1)
     assert np.abs(white.astype(int) - original).mean() > 20
+
+
+@once
+def test_an_image_needs_room_for_its_pixels_and_its_floats(tmp_path):
+    write_folder(tmp_path)
+    assert cf.load_images(tmp_path, limits=cf.Limits(item_bytes=256)).arrays()[0].shape[1] == 4
+    with pytest.raises(cf.DataError, match=r"declares \(4, 4\) pixels.*item_bytes"):
+        cf.load_images(tmp_path, limits=cf.Limits(item_bytes=255), cache=False)
