@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,29 +13,24 @@ import filelock
 _LONG_AGO = (10**9, 10**9)
 
 
-def draft_name() -> str:
-    return f".crossfeed-{secrets.token_hex(8)}.partial"
-
-
 @contextlib.contextmanager
 def atomic_write(final: Path) -> Iterator[Path]:
     """Yield the path of a draft file, which replaces `final` if the block ends without an error."""
-    final.parent.mkdir(parents=True, exist_ok=True)
-    with _discarding(final.with_name(draft_name())) as draft:
-        yield draft
-        publish({draft: final}, overwrite=True)
+    with drafts_beside(final.parent) as folder:
+        yield folder / final.name
+        publish({folder / final.name: final}, overwrite=True)
 
 
 @contextlib.contextmanager
 def drafts_beside(final: Path) -> Iterator[Path]:
     """Yield an empty folder on the file system of `final`, and remove it afterwards."""
     nearest = next(path for path in (final, *final.absolute().parents) if path.is_dir())
-    with _discarding(nearest / draft_name()) as folder:
-        try:
-            folder.mkdir(0o700)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(nearest)) from error
-        yield folder
+    try:
+        folder = tempfile.TemporaryDirectory(".partial", ".crossfeed-", nearest)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(nearest)) from error
+    with folder as name:
+        yield Path(name)
 
 
 @contextlib.contextmanager
@@ -56,18 +52,18 @@ def claim(stem: Path, *, wait: bool = True, keep_lock: bool = True) -> Iterator[
     stem.parent.mkdir(parents=True, exist_ok=True)
     # A soft lock would outlive a killed writer. Any thread may end the block.
     lock = filelock.FileLock(f"{stem}.lock", thread_local=False, fallback_to_soft=False)
+    draft, owner = Path(f"{stem}.partial-{secrets.token_hex(8)}"), os.getpid()
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(lock.acquire(blocking=wait))
-        except filelock.Timeout:
-            raise
-        except OSError:
-            pass  # If the folder cannot be written either, making the draft will say so.
-        else:
-            discard(stem.parent.glob(f"{stem.name}.partial*"), os.getpid())
+            discard(stem.parent.glob(f"{stem.name}.partial*"), owner)
             if not keep_lock:
-                stack.enter_context(_discarding(Path(lock.lock_file)))
-        yield stack.enter_context(_discarding(Path(f"{stem}.partial-{secrets.token_hex(8)}")))
+                stack.callback(discard, [Path(lock.lock_file)], owner)
+        except OSError as error:  # If the folder cannot be written, making the draft will say so.
+            if isinstance(error, filelock.Timeout):
+                raise
+        stack.callback(discard, [draft], owner)
+        yield draft
 
 
 def publish(finals: Mapping[Path, Path], overwrite: bool) -> None:
@@ -122,15 +118,6 @@ def refuse_existing(path: Path) -> None:
 def backdate(path: str | Path) -> None:
     """Make a file that will never change look old, since a young file's index is not cached."""
     os.utime(path, _LONG_AGO)
-
-
-@contextlib.contextmanager
-def _discarding(path: Path) -> Iterator[Path]:
-    owner = os.getpid()
-    try:
-        yield path
-    finally:
-        discard([path], owner)
 
 
 def _link_if_free(draft: Path, final: Path) -> None:

@@ -144,10 +144,8 @@ class CacheFolder:
         publish_folder(partial, self.path)
 
     def remove(self) -> None:
-        with (
-            claim(self.folder / f"{self.name}.gone", keep_lock=False) as partial,
-            contextlib.suppress(FileNotFoundError),
-        ):
+        gone = claim(self.folder / f"{self.name}.gone", keep_lock=False)
+        with gone as partial, contextlib.suppress(FileNotFoundError):
             self.path.rename(partial)
 
 
@@ -164,10 +162,8 @@ def _seal(folder: Path) -> dict[str, Any]:
 def _sweep(folder: Path) -> None:
     """Remove the locks and drafts that no live writer holds."""
     for stem in {match[1] for match in map(_LEFTOVER.fullmatch, _names_in(folder)) if match}:
-        with (
-            contextlib.suppress(filelock.Timeout),
-            claim(folder / stem, wait=False, keep_lock=False),
-        ):
+        abandoned = claim(folder / stem, wait=False, keep_lock=False)
+        with contextlib.suppress(filelock.Timeout), abandoned:
             pass
 
 

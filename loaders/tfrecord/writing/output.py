@@ -1,6 +1,7 @@
 """Write records to hidden drafts, which get their final names only once all are complete."""
 
 import os
+import secrets
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from isal import isal_zlib
 
-from crossfeed.loaders.files.atomic_write import discard, draft_name, refuse_existing
+from crossfeed.loaders.files.atomic_write import discard, refuse_existing
 from crossfeed.loaders.files.atomic_write import publish as publish
 from crossfeed.loaders.tfrecord.compression import WINDOW_BITS
 from crossfeed.loaders.tfrecord.framing import framed
@@ -22,7 +23,7 @@ class _Draft:
 
     def __init__(self, final: Path, compression: str | None) -> None:
         self.final = final
-        self.path = final.with_name(draft_name())
+        self.path = final.with_name(f".crossfeed-{secrets.token_hex(8)}.partial")
         self.pending = bytearray()
         self._deflater: Any = compression and isal_zlib.compressobj(wbits=WINDOW_BITS[compression])
 
