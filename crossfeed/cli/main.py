@@ -13,8 +13,8 @@ from typing import Any
 import click
 
 from crossfeed import __version__
-from crossfeed.cli import cache as stored
 from crossfeed.cli import options
+from crossfeed.cli.commands import cache as stored
 from crossfeed.cli.terminal import RefusalError, complain
 from crossfeed.errors import DataError, DataWarning
 from crossfeed.loaders.progress import hidden_bars
@@ -38,7 +38,7 @@ def crossfeed() -> None:
 @options.as_json
 def inspect(data: Any, keys: Sequence[str], axis: int | None, as_json: bool) -> None:
     """List keys, shapes and storage, and the Python call that loads them."""
-    from crossfeed.cli.inspect import inspect
+    from crossfeed.cli.commands.inspect import inspect
 
     inspect(data, keys, axis, as_json)
 
@@ -54,7 +54,7 @@ def inspect(data: Any, keys: Sequence[str], axis: int | None, as_json: bool) -> 
 @click.option("--dtype", type=options.dtype, default="uint8", help="Of raw bytes (uint8).")
 def preview(data: Any, output: Path, **request: Any) -> None:
     """Draw a labelled grid of images or clips."""
-    from crossfeed.cli.preview import Request, preview
+    from crossfeed.cli.commands.preview import Request, preview
 
     preview(data, output, Request(**request))
 
@@ -64,7 +64,7 @@ def preview(data: Any, output: Path, **request: Any) -> None:
 @options.keys("Read only this HDF5 key.")
 def verify(data: Any, keys: Sequence[str]) -> int:
     """Read everything, and list each damaged file. Exits with 1 if there is one."""
-    from crossfeed.cli.verify import verify
+    from crossfeed.cli.commands.verify import verify
 
     return 0 if verify(data, keys) else _FAILED
 
@@ -79,7 +79,7 @@ def bench(
     data: Any, keys: Sequence[str], axis: int | None, batch_size: int, seconds: float
 ) -> None:
     """Measure loading, name the bottleneck, and say what to change."""
-    from crossfeed.cli.bench import bench
+    from crossfeed.cli.commands.bench import bench
 
     bench(data, keys, axis, batch_size, seconds)
 
@@ -101,7 +101,7 @@ def bench(
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 def convert(src: str, dst: str, format: Any, **request: Any) -> None:
     """Rechunk HDF5 for shuffled reading, or convert between HDF5 and TFRecord."""
-    from crossfeed.cli.convert import Request, convert
+    from crossfeed.cli.commands.convert import Request, convert
     from crossfeed.cli.formats import find_data
 
     convert(find_data([src], format), dst, Request(**request))

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.cli import hdf5_output, to_tfrecord
+from crossfeed.cli.hdf5 import to_tfrecord, writing
 from crossfeed.loaders.tfrecord.writing import encoding
 from tests.cli.common import flip_byte, write_examples, write_rows
 from tests.cli.test_rechunk import everything
@@ -29,7 +29,7 @@ def names(folder):
 
 def test_there_and_back(run, tmp_path, monkeypatch):
     monkeypatch.setattr(to_tfrecord, "_MAX_SAMPLES_READ", 2)
-    monkeypatch.setattr("crossfeed.cli.to_hdf5._MAX_RECORDS_AT_ONCE", 2)
+    monkeypatch.setattr("crossfeed.cli.tfrecord.to_hdf5._MAX_RECORDS_AT_ONCE", 2)
     datasets = {
         "a/images": counting(5, 3, 2, dtype="uint8"),
         "big": counting(5, dtype="uint64", start=2**60),
@@ -104,8 +104,8 @@ def test_only_a_verified_file_replaces_another_and_only_on_request(
     (tmp_path / target).write_text("mine")
     assert "exists. Pass --overwrite" in refusal("convert", source, target)
     with monkeypatch.context() as faulty:
-        write, serialize = hdf5_output.write, encoding.serialize
-        faulty.setattr(hdf5_output, "write", lambda to, piece, values: write(to, piece, values + 1))
+        write, serialize = writing.write, encoding.serialize
+        faulty.setattr(writing, "write", lambda to, piece, values: write(to, piece, values + 1))
         wrong = {"x": ("float_list", [0, 0])}
         faulty.setattr(encoding, "serialize", lambda features: serialize(features | wrong))
         assert "reads back with other values" in refusal("convert", source, target, "--overwrite")

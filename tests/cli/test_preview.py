@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 import crossfeed as cf
-from crossfeed.cli import pictures
+from crossfeed.cli.commands import pictures
 from tests.cli.common import encoded_image, write_byte_rows, write_examples
 from tests.support import write_h5
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from crossfeed.cli import hdf5_output, hdf5_values
+from crossfeed.cli.hdf5 import reading, writing
 from tests.cli.common import damage_chunk, write_rows
 from tests.support import SAMPLES, counting, load_all, needs_samples, write_h5
 
@@ -37,7 +37,7 @@ def everything(path):
             found[name] = repr(link)
             return
         item = file[name]
-        names = [each for each in item.attrs if each != hdf5_output.MARK]
+        names = [each for each in item.attrs if each != writing.MARK]
         found[name] = [
             {each: plain(item.attrs[each], file) for each in names},
             {each: item.attrs.get_id(each).get_type().get_size() for each in names},
@@ -94,9 +94,9 @@ def test_any_shape_in_small_pieces(run, tmp_path, monkeypatch, data):
         data.draw(st.slices(size).filter(lambda s: (s.step or 1) > 0)) for size in shape
     )
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
-    for module in (hdf5_values, hdf5_output):
+    for module in (reading, writing):
         monkeypatch.setattr(module, "PIECE_BYTES", data.draw(st.integers(4, 200)))
-    monkeypatch.setattr(hdf5_output, "NEGLIGIBLE_BYTES", 8)
+    monkeypatch.setattr(writing, "NEGLIGIBLE_BYTES", 8)
     with h5py.File(tmp_path / "old.h5", "w") as file:
         x = file.create_dataset("x", shape, "f4", chunks=chunks, fillvalue=-1)
         x[written] = counting(*shape)[written]

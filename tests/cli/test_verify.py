@@ -2,7 +2,7 @@ import h5py
 import numpy as np
 import pytest
 
-from crossfeed.cli import hdf5_values
+from crossfeed.cli.hdf5 import reading
 from tests.cli.common import damage_chunk, flip_byte, write_examples
 from tests.support import aged, counting, write_h5
 
@@ -20,7 +20,7 @@ def listed(result):
     ids=["gzip", "fletcher32", "through h5py"],
 )
 def test_every_damaged_hdf5_file_is_listed(run, tmp_path, monkeypatch, storage):
-    monkeypatch.setattr(hdf5_values, "PIECE_BYTES", 100)
+    monkeypatch.setattr(reading, "PIECE_BYTES", 100)
     datasets = {"x": counting(9, 50, dtype="int32"), "deep/y": counting(9, 50, dtype="int32")}
     paths = [write_h5(tmp_path / f"{n}.h5", datasets, chunks=(2, 30), **storage) for n in range(5)]
     assert run("verify", ".").out.endswith("10 datasets read\nNo damage found.\n")

@@ -12,7 +12,7 @@ import hdf5plugin
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.cli.hdf5_values import PIECE_BYTES, Piece
+from crossfeed.cli.hdf5.reading import PIECE_BYTES, Piece
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import NEGLIGIBLE_BYTES

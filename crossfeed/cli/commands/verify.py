@@ -6,12 +6,12 @@ from typing import Any
 
 import h5py
 
-from crossfeed.cli import hdf5_walk
 from crossfeed.cli.formats import Data
-from crossfeed.cli.hdf5_choice import find_key
-from crossfeed.cli.hdf5_contents import filter_names, read_contents
-from crossfeed.cli.hdf5_values import Values, pieces
-from crossfeed.cli.patterns import matcher
+from crossfeed.cli.hdf5 import walk
+from crossfeed.cli.hdf5.contents import filter_names, read_contents
+from crossfeed.cli.hdf5.patterns import matcher
+from crossfeed.cli.hdf5.reading import Values, pieces
+from crossfeed.cli.hdf5.selection import find_key
 from crossfeed.cli.terminal import RefusalError, counted, say, section, short_path
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.files.base import SourceFile
@@ -109,7 +109,7 @@ class _Hdf5Checker:
     def problems(self, source: SourceFile, advance: Advance) -> Iterator[str]:
         done = 0.0
         with opened(source) as file:
-            for entry in hdf5_walk.walk(file, source):
+            for entry in walk.walk(file, source):
                 if not self._is_wanted(entry):
                     continue
                 if entry.problem:
@@ -125,13 +125,13 @@ class _Hdf5Checker:
                 except H5PY_ERRORS as error:
                     yield f"{entry.name or '/'!r} is damaged: {printable(error)}"
 
-    def _is_wanted(self, entry: hdf5_walk.FoundDataset) -> bool:
+    def _is_wanted(self, entry: walk.FoundDataset) -> bool:
         if not self._wanted:
             return not entry.is_alias
         # What cannot be opened may be a group that holds the key.
         return bool(entry.problem) or any(each.fullmatch(entry.name) for each in self._wanted)
 
-    def _read(self, entry: hdf5_walk.FoundDataset) -> Iterator[float]:
+    def _read(self, entry: walk.FoundDataset) -> Iterator[float]:
         """Yields about how many stored bytes each piece stands for."""
         dataset = entry.item
         stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)

@@ -11,8 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from crossfeed.cli import hdf5_walk, patterns
-from crossfeed.cli.hdf5_keys import Key, Member
+from crossfeed.cli.hdf5 import patterns, walk
+from crossfeed.cli.hdf5.keys import Key, Member
 from crossfeed.errors import DataError, printable, report_all
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files.base import SourceFile
@@ -109,7 +109,7 @@ def attributes_of(item: Any) -> dict[str, Any]:
                     value = _plain(item.attrs[name])
             except H5PY_ERRORS:
                 value = "<unreadable>"
-            found[hdf5_walk.decoded(name)] = value
+            found[walk.decoded(name)] = value
     return found
 
 
@@ -130,7 +130,7 @@ class _Describer:
 
     def members(self, file: h5py.File, source: SourceFile, problems: list[str]) -> list[Member]:
         found = []
-        for entry in hdf5_walk.walk(file, source):
+        for entry in walk.walk(file, source):
             if entry.problem:
                 problems.append(entry.problem)
             elif isinstance(entry.item, h5py.Dataset):
@@ -143,7 +143,7 @@ class _Describer:
                     problems.append(f"{entry.name!r} in {source.name!r}: {printable(error)}")
         return found
 
-    def _member(self, entry: hdf5_walk.FoundDataset, source: SourceFile) -> Member:
+    def _member(self, entry: walk.FoundDataset, source: SourceFile) -> Member:
         dataset = entry.item
         sizes = zip(dataset.shape or (), dataset.chunks or (), strict=False)
         count = math.prod(-(-size // chunk) for size, chunk in sizes)

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from crossfeed.cli.digests import digest_of, mismatch
-from crossfeed.cli.hdf5_walk import address, decoded, encoded
+from crossfeed.cli.hdf5.walk import address, decoded, encoded
 
 
 def holds_references(type_id: Any) -> bool:

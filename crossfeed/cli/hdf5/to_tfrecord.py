@@ -10,7 +10,7 @@ import optree
 import crossfeed as cf
 from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5_choice import Choice, read_samples
+from crossfeed.cli.hdf5.selection import Choice, read_samples
 from crossfeed.cli.terminal import RefusalError
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.progress import progress_bar

@@ -9,12 +9,12 @@ from typing import Any
 
 import h5py
 
-from crossfeed.cli import hdf5_output
 from crossfeed.cli.digests import Digest, mismatch
-from crossfeed.cli.hdf5_contents import compressors, filter_names
-from crossfeed.cli.hdf5_metadata import Carrier, holds_references
-from crossfeed.cli.hdf5_values import Piece, Values, pieces
-from crossfeed.cli.hdf5_walk import address, decoded, encoded
+from crossfeed.cli.hdf5 import writing
+from crossfeed.cli.hdf5.contents import compressors, filter_names
+from crossfeed.cli.hdf5.metadata import Carrier, holds_references
+from crossfeed.cli.hdf5.reading import Piece, Values, pieces
+from crossfeed.cli.hdf5.walk import address, decoded, encoded
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
@@ -39,16 +39,16 @@ class Rechunking:
 def rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
     """Write and verify the draft. Returns how many datasets were rechunked."""
     with opened(source) as old:
-        hdf5_output.check_mark(old, source.name)
+        writing.check_mark(old, source.name)
         block = old.userblock_size
-        settings = {"libver": hdf5_output.LIBRARY_VERSIONS, "track_order": _tracks_order(old["/"])}
+        settings = {"libver": writing.LIBRARY_VERSIONS, "track_order": _tracks_order(old["/"])}
         with h5py.File(draft, "x", userblock_size=block or None, **settings) as new:
             copy = _Copy(source, old, new, options)
             copy.run()
-            hdf5_output.mark(new, "hdf5")
+            writing.mark(new, "hdf5")
     with draft.open("r+b") as file:  # MATLAB knows its files by their user block.
         file.write(source.read_bytes(0, block))
-    hdf5_output.sync(draft)
+    writing.sync(draft)
     copy.verify(LocalFile(str(draft), OpenFiles(1)))
     return copy.rechunked
 
@@ -75,7 +75,7 @@ class _Copy:
                 carrier.attributes(old, new)
                 if name in self._with_references:
                     whole = tuple(map(range, old.shape))
-                    hdf5_output.write(new, whole, carrier.repointed(old[...]))
+                    writing.write(new, whole, carrier.repointed(old[...]))
         except H5PY_ERRORS as error:
             if isinstance(error, OSError) and error.errno:  # The disk is full, say.
                 raise
@@ -140,7 +140,7 @@ class _Copy:
         for piece in boxes:
             digest.add(some := values.read(piece))
             if new is not None:
-                hdf5_output.write(new, piece, some)
+                writing.write(new, piece, some)
             self._options.advance(size / len(boxes))
         self._written[name] = boxes, digest.value, size
         self.rechunked += rewrite
@@ -157,7 +157,7 @@ class _Copy:
         options: dict[str, Any] = {"track_order": _tracks_order(dataset)}
         if dataset.ndim:
             axis = self._options.axis if _has_axis(dataset, self._options.axis) else None
-            options["chunks"] = hdf5_output.chunks_for(dataset.shape, dataset.dtype.itemsize, axis)
+            options["chunks"] = writing.chunks_for(dataset.shape, dataset.dtype.itemsize, axis)
             options["maxshape"] = dataset.maxshape
         if dataset.ndim and not dataset.dtype.hasobject:
             options |= self._filters(dataset)
@@ -170,9 +170,9 @@ class _Copy:
         used = filter_names(dataset)
         own = compressors(used) or ["none"]
         # gzip stands in for those that only h5py decodes, and for the lossy ones among them.
-        kept = own[-1] if own[-1] in hdf5_output.CODEC_NAMES else "gzip"
+        kept = own[-1] if own[-1] in writing.CODEC_NAMES else "gzip"
         codec = self._options.compression or kept
-        options = hdf5_output.codec_options(codec)
+        options = writing.codec_options(codec)
         if codec == "gzip" and dataset.compression == "gzip":
             options["compression_opts"] = dataset.compression_opts
         return options | {

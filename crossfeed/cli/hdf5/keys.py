@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from crossfeed.cli.hdf5_values import PIECE_BYTES, Values
+from crossfeed.cli.hdf5.reading import PIECE_BYTES, Values
 from crossfeed.cli.images import Look, look_at
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError

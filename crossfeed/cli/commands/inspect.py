@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from crossfeed.cli import calls, hdf5_choice, terminal
+from crossfeed.cli import calls, terminal
 from crossfeed.cli.formats import Data
-from crossfeed.cli.hdf5_contents import read_contents
-from crossfeed.cli.hdf5_keys import Key, type_text
+from crossfeed.cli.hdf5 import selection
+from crossfeed.cli.hdf5.contents import read_contents
+from crossfeed.cli.hdf5.keys import Key, type_text
 from crossfeed.cli.splits import splits_among
 from crossfeed.cli.terminal import counted, say, section, size_text
 from crossfeed.errors import listing
@@ -15,7 +16,7 @@ from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.limits import Limits
 
 if TYPE_CHECKING:
-    from crossfeed.cli.tfrecord_contents import Feature
+    from crossfeed.cli.tfrecord.contents import Feature
 
 Report = dict[str, Any]
 
@@ -57,11 +58,11 @@ def inspect(data: Data, wanted: Sequence[str], axis: int | None, as_json: bool) 
 
 def _hdf5(data: Data, wanted: Sequence[str], axis: int | None) -> Report:
     contents = read_contents(data.files, axis)
-    keys = [hdf5_choice.find_key(contents, name) for name in wanted] or [*contents.keys.values()]
+    keys = [selection.find_key(contents, name) for name in wanted] or [*contents.keys.values()]
     obstacles = [f"{key.name} cannot be loaded: {key.obstacle}." for key in keys if key.obstacle]
     call, notes = None, []
-    if not obstacles if wanted else hdf5_choice.loadable(contents):
-        choice = hdf5_choice.choose(data, contents, wanted)
+    if not obstacles if wanted else selection.loadable(contents):
+        choice = selection.choose(data, contents, wanted)
         call, notes = calls.program(choice.call()), _annotations(choice, bool(wanted))
     return {
         "keys": [_dataset(key) for key in keys],
@@ -94,7 +95,7 @@ def _dataset(key: Key) -> Report:
     }
 
 
-def _annotations(choice: hdf5_choice.Choice, were_named: bool) -> list[str]:
+def _annotations(choice: selection.Choice, were_named: bool) -> list[str]:
     notes = []
     if slow := [key.name for key in choice.keys if not key.is_fast]:
         notes.append(f"Read through h5py, one read at a time: {listing(slow)}.")
@@ -117,7 +118,7 @@ def _annotations(choice: hdf5_choice.Choice, were_named: bool) -> list[str]:
 
 
 def _tfrecord(data: Data, wanted: Sequence[str]) -> Report:
-    from crossfeed.cli.tfrecord_contents import read_records  # ml_dtypes takes a second to import.
+    from crossfeed.cli.tfrecord.contents import read_records  # ml_dtypes takes a second to import.
 
     records = read_records(data)
     chosen = records.choose(wanted)

@@ -7,11 +7,12 @@ from typing import Any
 
 import optree
 
-from crossfeed.cli import calls, patterns
+from crossfeed.cli import calls
 from crossfeed.cli.calls import Call
 from crossfeed.cli.formats import Data
-from crossfeed.cli.hdf5_contents import Contents
-from crossfeed.cli.hdf5_keys import Key
+from crossfeed.cli.hdf5 import patterns
+from crossfeed.cli.hdf5.contents import Contents
+from crossfeed.cli.hdf5.keys import Key
 from crossfeed.cli.splits import split_of
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import listing

@@ -5,22 +5,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from crossfeed.cli import hdf5_choice, hdf5_output
 from crossfeed.cli.drafts import drafts_beside
 from crossfeed.cli.formats import Data, Format, format_by_name
 from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5_contents import read_contents
-from crossfeed.cli.rechunk import Rechunking, rechunk
+from crossfeed.cli.hdf5 import selection, writing
+from crossfeed.cli.hdf5.contents import read_contents
+from crossfeed.cli.hdf5.rechunk import Rechunking, rechunk
+from crossfeed.cli.hdf5.to_tfrecord import to_tfrecord
 from crossfeed.cli.terminal import RefusalError, counted, say, size_text
-from crossfeed.cli.tfrecord_contents import read_records
-from crossfeed.cli.to_tfrecord import to_tfrecord
+from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.errors import DataError, listing, report_all
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.names import shard_names
 from crossfeed.loaders.tfrecord.writing.output import publish
 
-_COMPRESSIONS = {"hdf5": hdf5_output.CODEC_NAMES, "tfrecord": ("none", "gzip", "zlib")}
+_COMPRESSIONS = {"hdf5": writing.CODEC_NAMES, "tfrecord": ("none", "gzip", "zlib")}
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _rechunked(data: Data, target: Path, is_folder: bool, request: Request) -> _
     chosen = None
     if request.keys:
         contents = read_contents(data.files, request.axis)
-        keys = [hdf5_choice.find_key(contents, name) for name in request.keys]
+        keys = [selection.find_key(contents, name) for name in request.keys]
         chosen = {member.name for key in keys for member in key.members}
 
     def write(folder: Path) -> list[str]:
@@ -157,8 +157,8 @@ def _as_tfrecord(data: Data, target: Path, request: Request) -> _Plan:
             raise report_all(contents.unopened)
         for file in data.files:
             with opened(file) as handle:
-                hdf5_output.check_mark(handle, file.name)
-        choice = hdf5_choice.choose(data, contents, request.keys)
+                writing.check_mark(handle, file.name)
+        choice = selection.choose(data, contents, request.keys)
         if lacking := sorted({*contents.files} - {*choice.keys[0].files}):
             key = choice.keys[0].name
             raise RefusalError(f"{key!r} is not in {listing(lacking)}. Leave those out of SRC.")
@@ -181,7 +181,7 @@ def _as_hdf5(data: Data, target: Path, request: Request) -> _Plan:
             raise RefusalError("The records are no Examples, or have no features to convert.")
         features = records.choose(request.keys or list(records.features))
         import_tensorflow()
-        from crossfeed.cli.to_hdf5 import to_hdf5
+        from crossfeed.cli.tfrecord.to_hdf5 import to_hdf5
 
         to_hdf5(records, features, folder / "draft", request.compression, request.pad)
         return [f"{counted(records.count, 'row')} of {listing([each.name for each in features])}."]

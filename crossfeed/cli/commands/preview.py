@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.cli import hdf5_choice, images, pictures
+from crossfeed.cli import images
+from crossfeed.cli.commands import pictures
 from crossfeed.cli.drafts import drafts_beside
 from crossfeed.cli.formats import Data
 from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5_contents import read_contents
+from crossfeed.cli.hdf5 import selection
+from crossfeed.cli.hdf5.contents import read_contents
 from crossfeed.cli.terminal import RefusalError, complain, counted, say
-from crossfeed.cli.tfrecord_contents import read_records
+from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.errors import listing, report_all
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
@@ -68,18 +70,18 @@ def _from_hdf5(data: Data, request: Request) -> tuple[list[str], Samples]:
     contents = read_contents(data.files, request.axis)
     if contents.unopened:
         complain("warning", report_all(contents.unopened))
-    candidates = hdf5_choice.loadable(contents)
-    keys = list(hdf5_choice.choose(data, contents, request.keys).keys)
+    candidates = selection.loadable(contents)
+    keys = list(selection.choose(data, contents, request.keys).keys)
     if not request.keys:
         shown = [key for key in candidates if key.images or _may_be_picture(key, request)]
         if not shown:
             raise _nothing_to_show({key.name: key.sample_shape for key in candidates})
         keys = shown[:1]
     if len(keys) == 1:
-        others = hdf5_choice.with_companions(keys[0], candidates)[1:]
+        others = selection.with_companions(keys[0], candidates)[1:]
         labels = {key.name: key for key in others if _is_label(key)}
         keys += [labels[name] for name in _best_labels(list(labels))]
-    choice = hdf5_choice.Choice(data, contents, keys)
+    choice = selection.Choice(data, contents, keys)
     reader = choice.reader()
     count = min(request.count, reader.size)
     ids = np.arange(count)
@@ -88,7 +90,7 @@ def _from_hdf5(data: Data, request: Request) -> tuple[list[str], Samples]:
 
     def samples() -> Samples:
         for number in ids.tolist():  # One at a time, since only a few frames of each are kept.
-            (sample,) = hdf5_choice.read_samples(reader, np.array([number]))
+            (sample,) = selection.read_samples(reader, np.array([number]))
             yield number, [sample[name] for name in choice.names]
 
     return [key.name for key in keys], samples()

@@ -10,14 +10,15 @@ import numpy as np
 import optree
 
 import crossfeed as cf
-from crossfeed.cli import calls, hdf5_choice, terminal
-from crossfeed.cli.bottleneck import Storage, Timing, diagnose
+from crossfeed.cli import calls, terminal
 from crossfeed.cli.calls import Call
+from crossfeed.cli.commands.bottleneck import Storage, Timing, diagnose
 from crossfeed.cli.formats import Data
 from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5_contents import compressors, read_contents
+from crossfeed.cli.hdf5 import selection
+from crossfeed.cli.hdf5.contents import compressors, read_contents
 from crossfeed.cli.terminal import counted, say, section, size_text
-from crossfeed.cli.tfrecord_contents import read_records
+from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.loaders.cpus import usable_cpus
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar
@@ -77,7 +78,7 @@ def _cells(timing: Timing) -> list[str]:
 
 
 def _hdf5(data: Data, wanted: Sequence[str], axis: int | None) -> tuple[Call, Storage]:
-    choice = hdf5_choice.choose(data, read_contents(data.files, axis), wanted)
+    choice = selection.choose(data, read_contents(data.files, axis), wanted)
     largest = max(choice.keys, key=lambda key: key.size)
     return choice.call(), Storage(
         format="hdf5",

@@ -13,11 +13,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 import crossfeed as cf
-from crossfeed.cli import hdf5_output
 from crossfeed.cli.digests import Digest, mismatch
-from crossfeed.cli.hdf5_values import Piece, Values
+from crossfeed.cli.hdf5 import writing
+from crossfeed.cli.hdf5.reading import Piece, Values
 from crossfeed.cli.terminal import RefusalError
-from crossfeed.cli.tfrecord_contents import Feature, Records
+from crossfeed.cli.tfrecord.contents import Feature, Records
 from crossfeed.errors import listing
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
@@ -103,8 +103,8 @@ def to_hdf5(
                 column.look_at(batch[column.name])
             bar.update()
         digests: dict[str, Digest] = collections.defaultdict(Digest)
-        with h5py.File(draft, "x", libver=hdf5_output.LIBRARY_VERSIONS) as file:
-            hdf5_output.mark(file, "tfrecord")
+        with h5py.File(draft, "x", libver=writing.LIBRARY_VERSIONS) as file:
+            writing.mark(file, "tfrecord")
             datasets = {}
             for start, batch in zip(itertools.count(0, size), loader):
                 for column in columns:
@@ -113,10 +113,10 @@ def to_hdf5(
                     ):
                         if name not in datasets:
                             datasets[name] = _create(file, name, records.count, values, compression)
-                        hdf5_output.write(datasets[name], _piece(start, values.shape), values)
+                        writing.write(datasets[name], _piece(start, values.shape), values)
                         digests[name].add(values)
                 bar.update()
-        hdf5_output.sync(draft)
+        writing.sync(draft)
         _verify(draft, digests, size, lambda: bar.update(1 / len(digests)))
 
 
@@ -139,8 +139,8 @@ def _create(
 ) -> h5py.Dataset:
     shape, options = (count, *first.shape[1:]), {}
     if compression not in (None, "none") and first.size and not first.dtype.hasobject:
-        options = hdf5_output.codec_options(str(compression))
-        options["chunks"] = hdf5_output.chunks_for(shape, first.itemsize, 0)
+        options = writing.codec_options(str(compression))
+        options["chunks"] = writing.chunks_for(shape, first.itemsize, 0)
     return file.create_dataset(name, shape, first.dtype, **options)
 
 

@@ -1,0 +1,1 @@
+"""The part of each command that is the same for every format."""
