@@ -36,11 +36,11 @@ def crossfeed() -> None:
 @options.keys("Report only this key, and load it in the call.")
 @options.axis
 @options.as_json
-def inspect(data: Any, keys: Sequence[str], axis: int | None, as_json: bool) -> None:
+def inspect(data: Any, as_json: bool) -> None:
     """List keys, shapes and storage, and the Python call that loads them."""
     from crossfeed.cli.commands.inspect import inspect
 
-    inspect(data, keys, axis, as_json)
+    inspect(data, as_json)
 
 
 @crossfeed.command()
@@ -62,11 +62,11 @@ def preview(data: Any, output: Path, **request: Any) -> None:
 @crossfeed.command()
 @options.data
 @options.keys("Read only this HDF5 key.")
-def verify(data: Any, keys: Sequence[str]) -> int:
+def verify(data: Any) -> int:
     """Read everything, and list each damaged file. Exits with 1 if there is one."""
     from crossfeed.cli.commands.verify import verify
 
-    return 0 if verify(data, keys) else _FAILED
+    return 0 if verify(data) else _FAILED
 
 
 @crossfeed.command()
@@ -75,20 +75,18 @@ def verify(data: Any, keys: Sequence[str]) -> int:
 @options.axis
 @click.option("--batch-size", type=click.IntRange(1), default=32, help="Samples in a batch (32).")
 @click.option("--seconds", type=options.seconds, default=2.0, help="Of each of 4 to 6 runs (2).")
-def bench(
-    data: Any, keys: Sequence[str], axis: int | None, batch_size: int, seconds: float
-) -> None:
+def bench(data: Any, batch_size: int, seconds: float) -> None:
     """Measure loading, name the bottleneck, and say what to change."""
     from crossfeed.cli.commands.bench import bench
 
-    bench(data, keys, axis, batch_size, seconds)
+    bench(data, batch_size, seconds)
 
 
 @crossfeed.command()
 @click.argument("src")
 @click.argument("dst")
 @options.format
-@click.option("--to", type=options.FORMATS, help="The format of DST, if its name does not tell.")
+@click.option("--to", type=options.formats, help="The format of DST, if its name does not tell.")
 @options.keys("Rechunk or convert only this key.")
 @options.axis
 @click.option(
@@ -99,12 +97,12 @@ def bench(
 @click.option("--num-shards", type=click.IntRange(1, 99_999), default=1, help="TFRecord files (1).")
 @click.option("--pad", is_flag=True, help="Fill up ragged features, and store their lengths.")
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
-def convert(src: str, dst: str, format: Any, **request: Any) -> None:
+def convert(src: str, format: Any, keys: Sequence[str], axis: int | None, **request: Any) -> None:
     """Rechunk HDF5 for shuffled reading, or convert between HDF5 and TFRecord."""
     from crossfeed.cli.commands.convert import Request, convert
-    from crossfeed.cli.formats import find_data
+    from crossfeed.cli.data import find_data
 
-    convert(find_data([src], format), dst, Request(**request))
+    convert(find_data([src], format, keys, axis), Request(**request))
 
 
 @crossfeed.group(invoke_without_command=True)

@@ -2,12 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-FORMATS = click.Choice(["hdf5", "tfrecord"])
+from crossfeed.cli.formats import FORMATS
+
+formats = click.Choice(list(FORMATS))
 
 Command = Callable[..., Any]
 
@@ -42,7 +44,7 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-format = click.option("--format", type=FORMATS, help="Which files to take from a mixed folder.")
+format = click.option("--format", type=formats, help="Which files to take from a mixed folder.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 axis = click.option(
     "--axis",
@@ -63,9 +65,9 @@ def data(command: Command) -> Command:
     @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
     @format
     @functools.wraps(command)
-    def with_data(paths: Sequence[str], format: Any, **others: Any) -> Any:
-        from crossfeed.cli.formats import find_data
+    def with_data(paths: Any, format: Any, keys: Any, axis: Any = 0, **others: Any) -> Any:
+        from crossfeed.cli.data import find_data
 
-        return command(find_data(paths, format), **others)
+        return command(find_data(paths, format, keys, axis), **others)
 
     return with_data

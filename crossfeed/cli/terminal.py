@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 import click
@@ -40,9 +40,18 @@ def section(title: str, lines: Sequence[str], most: int | None = None) -> None:
             say(f"  and {len(lines) - most} more")
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def code(title: str, text: str) -> None:
+    """Prints a section without indenting it, so that it can be pasted."""
+    say()
+    say(title, bold=True)
+    for line in text.rstrip("\n").split("\n"):
+        say(line)
+
+
+def table(rows: Sequence[Mapping[str, str]]) -> None:
     """A row is never wrapped or cut, so that it can be searched and copied."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    say()
+    lines = [[*rows[0]], *([*map(printable, row.values())] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         cells = (

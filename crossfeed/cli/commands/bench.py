@@ -1,9 +1,9 @@
 """`crossfeed bench`: time the suggested call on the user's own data, and some changes to it."""
 
+import dataclasses
 import resource
 import time
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,10 @@ import optree
 import crossfeed as cf
 from crossfeed.cli import calls, terminal
 from crossfeed.cli.calls import Call
-from crossfeed.cli.commands.bottleneck import Storage, Timing, diagnose
-from crossfeed.cli.formats import Data
+from crossfeed.cli.commands.bottleneck import Timing, diagnose
+from crossfeed.cli.data import Data
 from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5 import selection
-from crossfeed.cli.hdf5.contents import compressors, read_contents
 from crossfeed.cli.terminal import counted, say, section, size_text
-from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.loaders.cpus import usable_cpus
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar
@@ -27,10 +24,9 @@ _BLOCK_BYTES = 512  # The unit of `ru_inblock`.
 _LARGEST_BATCH_TO_GROW = 2**20
 
 
-def bench(
-    data: Data, wanted: Sequence[str], axis: int | None, batch_size: int, seconds: float
-) -> None:
-    call, storage = _hdf5(data, wanted, axis) if data.format == "hdf5" else _tfrecord(data, wanted)
+def bench(data: Data, batch_size: int, seconds: float) -> None:
+    call, storage = data.workload()
+    storage = dataclasses.replace(storage, is_remote=any(not f.local_path for f in data.files))
     call = call.with_options(batch_size=batch_size, shuffle=True)
     import_tensorflow()
     changes: dict[str, dict[str, Any]] = {"shuffle=False": {"shuffle": False}}
@@ -52,58 +48,23 @@ def bench(
         again = _time(call, seconds)
 
     say(f"{data}, {counted(storage.samples, 'sample')}, {counted(usable_cpus(), 'CPU')}", bold=True)
-    say()
     runs = {f"batch_size={batch_size}, shuffle=True": first, **others, "the first again": again}
-    terminal.table(
-        ["run", "samples/s", "MB/s", "CPUs busy", "from disk", "first batch"],
-        [[name, *_cells(timing)] for name, timing in runs.items()],
-    )
+    terminal.table([_row(name, timing) for name, timing in runs.items()])
     bottleneck, advice = diagnose(storage, first, again, others, usable_cpus())
     section("Bottleneck", [bottleneck])
     section("What to change", advice)
-    say()
-    say("The first run", bold=True)
-    for line in calls.source(call).split("\n"):
-        say(line)
+    terminal.code("The first run", calls.source(call))
 
 
-def _cells(timing: Timing) -> list[str]:
-    return [
-        f"{timing.rate:,.0f}" if timing.rate >= 10 else f"{timing.rate:.2f}",
-        f"{timing.delivered_bytes / timing.seconds / 1e6:,.1f}",
-        f"{timing.busy_cpus:.1f}",
-        f"{size_text(timing.disk_bytes / timing.seconds)}/s",
-        f"{timing.first_batch_seconds:.2f} s",
-    ]
-
-
-def _hdf5(data: Data, wanted: Sequence[str], axis: int | None) -> tuple[Call, Storage]:
-    choice = selection.choose(data, read_contents(data.files, axis), wanted)
-    largest = max(choice.keys, key=lambda key: key.size)
-    return choice.call(), Storage(
-        format="hdf5",
-        samples=max(sum(key.lengths) for key in choice.keys if key.is_framed or key is largest),
-        is_remote=any(file.local_path is None for file in data.files),
-        compression=", ".join(compressors(largest.usual.filters)),
-        decodes_images=any(key.images for key in choice.keys),
-        has_blocks=any(key.over_read(0) > 1 for key in choice.keys),
-        over_read=choice.over_read,
-        slow_keys=[key.name for key in choice.keys if not key.is_fast],
-    )
-
-
-def _tfrecord(data: Data, wanted: Sequence[str]) -> tuple[Call, Storage]:
-    records = read_records(data)
-    features = records.choose(wanted)
-    compressions = sorted(set(records.compressions) - {"none"})
-    return records.call(features), Storage(
-        format="tfrecord",
-        samples=records.count,
-        is_remote=any(file.local_path is None for file in data.files),
-        compression=", ".join(compressions),
-        decodes_images=any(feature.images for feature in features),
-        has_blocks=not compressions,
-    )
+def _row(name: str, timing: Timing) -> dict[str, str]:
+    return {
+        "run": name,
+        "samples/s": f"{timing.rate:,.0f}" if timing.rate >= 10 else f"{timing.rate:.2f}",
+        "MB/s": f"{timing.delivered_bytes / timing.seconds / 1e6:,.1f}",
+        "CPUs busy": f"{timing.busy_cpus:.1f}",
+        "from disk": f"{size_text(timing.disk_bytes / timing.seconds)}/s",
+        "first batch": f"{timing.first_batch_seconds:.2f} s",
+    }
 
 
 def _time(call: Call, seconds: float) -> Timing:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from crossfeed.errors import listing
+from crossfeed.cli.calls import Call
+from crossfeed.cli.formats import FORMATS
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 
 _GAIN_ABOVE_NOISE = 1.3
 _IDLE_CPUS = 0.7  # With less than this busy, not even one thread was always at work.
 _MAX_TIME_STARTING = 0.25
 _SHORT_PASS_SECONDS = 0.05
-_SLOW_CODECS = ("gzip", "GZIP", "ZLIB")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,9 @@ class Storage:
     """Whether `shuffle="blocks"` differs from a uniform shuffle."""
     over_read: float = 1.0
     slow_keys: Sequence[str] = ()
+
+
+Workload = tuple[Call, Storage]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,19 +106,5 @@ def _cause(
         )
     if batches_are_small:
         return f"The fixed cost of each batch: one holds only {first.batch_bytes:,.0f} bytes.", ""
-    if storage.slow_keys:
-        return (
-            f"h5py, which reads {listing(storage.slow_keys)} one read at a time: {busy}.",
-            "crossfeed convert SRC DST rewrites arrays for parallel reading. For strings and "
-            "variable-length rows, convert to TFRecord.",
-        )
-    if storage.compression:
-        remedy = "Use more CPUs, or spend disk: crossfeed convert SRC DST --compression none."
-        if storage.format == "tfrecord":
-            remedy = "Unpack the files. Plain ones also get a uniform shuffle."
-        elif storage.compression in _SLOW_CODECS:
-            remedy = f"{remedy[:-1]} (or lz4)."
-        return f"Decompressing {storage.compression}: {busy}.", remedy
-    if storage.format == "tfrecord":
-        return f"Checking and parsing records: {busy}.", "Name only the features that you need."
-    return f"Copying bytes: {busy}. The data is stored as well as it can be.", ""
+    cause: tuple[str, str] = FORMATS[storage.format].data_class.cpu_bottleneck(storage, busy)
+    return cause

@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from crossfeed.cli import terminal
+from crossfeed.cli.formats import FORMATS
 from crossfeed.cli.terminal import say, size_text
 from crossfeed.loaders.files.cache_folder import cache_folder
 
 KINDS = {
-    "hdf5-index": "Where the datasets of HDF5 files lie",
-    "tfrecord-index": "Where TFRecord records lie, and their schema",
+    **{f"{row.name}-index": row.index for row in FORMATS.values() if row.index},
     "downloads": "Copies of remote files",
     "archives": "Downloaded image sets",
     "images": "Decoded images, their statistics and ZCA",
@@ -33,11 +33,11 @@ def list_cache(as_json: bool) -> None:
         terminal.say_json({"version": 1, "folder": str(cache_folder()), "kinds": kinds})
         return
     say(f"{cache_folder()}: {size_text(sum(size for _, size in found.values()))}", bold=True)
-    say()
     rows = [
-        [kind, f"{count:,}", size_text(size), KINDS[kind]] for kind, (count, size) in found.items()
+        {"kind": kind, "files": f"{count:,}", "size": size_text(size), "holds": KINDS[kind]}
+        for kind, (count, size) in found.items()
     ]
-    terminal.table(["kind", "files", "size", "holds"], rows)
+    terminal.table(rows)
 
 
 def clear_cache(kinds: Collection[str]) -> None:

@@ -9,25 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import crossfeed as cf
 from crossfeed.cli import images
 from crossfeed.cli.commands import pictures
+from crossfeed.cli.data import Data
 from crossfeed.cli.drafts import drafts_beside
-from crossfeed.cli.formats import Data
-from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5 import selection
-from crossfeed.cli.hdf5.contents import read_contents
-from crossfeed.cli.terminal import RefusalError, complain, counted, say
-from crossfeed.cli.tfrecord.contents import read_records
-from crossfeed.errors import listing, report_all
-from crossfeed.loaders.arrays import dtypes
+from crossfeed.cli.terminal import RefusalError, counted, say
+from crossfeed.errors import listing
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.tfrecord.writing.output import publish
 
 _ENDINGS = (".png", ".jpg", ".jpeg")
 _MAX_LABELS = 2
 _LABEL_WORDS = ("label", "class", "target", "digit")
-_LONGEST_LABEL = 200
+MAX_LABEL_BYTES = 200
 
 Samples = Iterator[tuple[int | None, list[Any]]]
 """Each sample's number, if known, and its values: the picture's first."""
@@ -35,19 +30,29 @@ Samples = Iterator[tuple[int | None, list[Any]]]
 
 @dataclass(frozen=True)
 class Request:
-    keys: Sequence[str]
-    """The picture's, then the labels'."""
-    axis: int | None
     count: int
     seed: int | None
     shape: tuple[int, ...] | None
     dtype: str
 
+    @property
+    def raw_bytes(self) -> int:
+        return math.prod(self.shape or ()) * np.dtype(self.dtype).itemsize
+
+    def numbers(self, size: int) -> Sequence[int]:
+        """Chooses which of `size` samples to show."""
+        count = min(self.count, size)
+        if self.seed is None:
+            return range(count)
+        return sorted(np.random.default_rng(self.seed).choice(size, count, replace=False).tolist())
+
 
 def preview(data: Data, output: Path, request: Request) -> None:
+    from crossfeed.loaders.tfrecord.writing.output import publish
+
     if output.suffix.lower() not in _ENDINGS:
         raise RefusalError(f"The output must end in {listing(_ENDINGS)}, got {str(output)!r}.")
-    names, samples = (_from_hdf5 if data.format == "hdf5" else _from_tfrecord)(data, request)
+    names, samples = data.samples(request)
     tiles, described = [], set()
     for number, (value, *labels) in samples:
         sample = _as_array(value, names[0], request)
@@ -66,109 +71,15 @@ def preview(data: Data, output: Path, request: Request) -> None:
     say(f"Wrote {output}: {counted(len(tiles), 'sample')} of {title}")
 
 
-def _from_hdf5(data: Data, request: Request) -> tuple[list[str], Samples]:
-    contents = read_contents(data.files, request.axis)
-    if contents.unopened:
-        complain("warning", report_all(contents.unopened))
-    candidates = selection.loadable(contents)
-    keys = list(selection.choose(data, contents, request.keys).keys)
-    if not request.keys:
-        shown = [key for key in candidates if key.images or _may_be_picture(key, request)]
-        if not shown:
-            raise _nothing_to_show({key.name: key.sample_shape for key in candidates})
-        keys = shown[:1]
-    if len(keys) == 1:
-        others = selection.with_companions(keys[0], candidates)[1:]
-        labels = {key.name: key for key in others if _is_label(key)}
-        keys += [labels[name] for name in _best_labels(list(labels))]
-    choice = selection.Choice(data, contents, keys)
-    reader = choice.reader()
-    count = min(request.count, reader.size)
-    ids = np.arange(count)
-    if request.seed is not None:
-        ids = np.sort(np.random.default_rng(request.seed).choice(reader.size, count, replace=False))
-
-    def samples() -> Samples:
-        for number in ids.tolist():  # One at a time, since only a few frames of each are kept.
-            (sample,) = selection.read_samples(reader, np.array([number]))
-            yield number, [sample[name] for name in choice.names]
-
-    return [key.name for key in keys], samples()
-
-
-def _may_be_picture(key: Any, request: Request) -> bool:
-    is_complex = key.convention == "MATLAB" and key.dtype.names == ("real", "imag")
-    if request.shape:
-        is_flat = len(key.sample_shape) < 2
-        holds_many = dtypes.is_text(key.dtype) or key.dtype.hasobject
-        return is_flat and (holds_many or key.sample_shape == (math.prod(request.shape),))
-    is_number = key.dtype.kind in "biufc" or is_complex
-    return is_number and pictures.arrangement(key.sample_shape) is not None
-
-
-def _is_label(key: Any) -> bool:
-    is_plain = dtypes.is_text(key.dtype) or key.dtype.kind in "biuf"
-    return is_plain and not key.images and key.sample_shape in ((), (1,))
-
-
-def _from_tfrecord(data: Data, request: Request) -> tuple[list[str], Samples]:
-    records = read_records(data)
-    if records.damaged:
-        complain("warning", report_all(records.damaged))
-    if not records.features:
-        raise RefusalError("The records are no Examples, or have no features to show.")
-    types = {each.name: each.type for each in records.choose(()) if each.type}
-    names = [feature.name for feature in records.choose(request.keys)]
-    if not request.keys:
-        names = [name for name in types if _feature_may_be_picture(records.features[name], request)]
-        if not names:
-            raise _nothing_to_show({name: each.shape for name, each in types.items()})
-        names = [max(names, key=lambda name: bool(records.features[name].images))]
-    if len(names) == 1:
-        sizes = {name: max(records.features[name].value_bytes, default=0) for name in types}
-        short = [name for name in types if types[name].shape == () and sizes[name] < _LONGEST_LABEL]
-        names += _best_labels([name for name in short if name != names[0]])
-    import_tensorflow()
-    from crossfeed import Loader, Ragged, load_tfrecord
-
-    dataset = load_tfrecord(
-        data.paths,
-        features=names,
-        shuffle=request.seed is not None,
-        seed=request.seed,
-        skip_damaged=bool(records.damaged),
-    )
-
-    def samples() -> Samples:
-        for number, sample in enumerate(Loader(dataset.take(request.count), "numpy")):
-            values = [sample[name] for name in names]
-            if isinstance(values[0], Ragged):
-                raise _no_picture(names[0], "rows of different lengths")
-            yield number if request.seed is None else None, values
-
-    return names, samples()
-
-
-def _feature_may_be_picture(feature: Any, request: Request) -> bool:
-    dtype, shape = feature.type[:2]
-    if feature.images or not request.shape:
-        return bool(feature.images) or (dtype != "string" and bool(pictures.arrangement(shape)))
-    if dtype == "string":
-        return set(feature.value_bytes) == {_raw_bytes(request)}
-    return bool(shape[-1:] == (math.prod(request.shape),))
-
-
-def _raw_bytes(request: Request) -> int:
-    return math.prod(request.shape or ()) * np.dtype(request.dtype).itemsize
-
-
-def _best_labels(names: list[str]) -> list[str]:
+def best_labels(names: list[str]) -> list[str]:
     """Those that are called so; or else all, if they are few."""
     called = [name for name in names if any(word in name.lower() for word in _LABEL_WORDS)]
     return called[:_MAX_LABELS] or names * (len(names) <= _MAX_LABELS)
 
 
 def _as_array(value: Any, name: str, request: Request) -> NDArray[Any]:
+    if isinstance(value, cf.Ragged):
+        raise _no_picture(name, "rows of different lengths")
     if isinstance(value, dict):
         raise _no_picture(name, "a compound")
     sample = np.asarray(value, object if isinstance(value, bytes) else None)
@@ -188,7 +99,7 @@ def _as_array(value: Any, name: str, request: Request) -> NDArray[Any]:
 
 
 def _from_bytes(data: bytes, name: str, request: Request) -> NDArray[Any]:
-    if request.shape and len(data) == _raw_bytes(request):
+    if request.shape and len(data) == request.raw_bytes:
         return np.frombuffer(data, request.dtype).reshape(request.shape)
     if not images.image_format(data):
         raise _no_picture(name, f"{len(data)} bytes that are neither JPEG nor PNG")
@@ -202,9 +113,9 @@ def _label(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     if isinstance(value, bytes):
-        return value[:_LONGEST_LABEL].decode(errors="backslashreplace")
+        return value[:MAX_LABEL_BYTES].decode(errors="backslashreplace")
     if isinstance(value, np.ndarray):
-        return " ".join(map(_label, value.flat[:_LONGEST_LABEL]))
+        return " ".join(map(_label, value.flat[:MAX_LABEL_BYTES]))
     return f"{value:.7g}" if isinstance(value, float | np.floating) else str(value)
 
 
@@ -217,6 +128,6 @@ def _no_picture(name: str, what: str) -> RefusalError:
     return RefusalError(f"A sample of {name!r} is no picture, but {what}. {_HOW}.")
 
 
-def _nothing_to_show(shapes: dict[str, Any]) -> RefusalError:
+def nothing_to_show(shapes: dict[str, Any]) -> RefusalError:
     known = listing([f"{name!r} {shape}" for name, shape in shapes.items()], most=6) or "none"
     return RefusalError(f"No key holds pictures. The samples are: {known}. {_HOW}.")

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from crossfeed.cli.hdf5 import patterns, walk
 from crossfeed.cli.hdf5.keys import Key, Member
-from crossfeed.errors import DataError, printable, report_all
+from crossfeed.cli.terminal import RefusalError
+from crossfeed.errors import DataError, listing, printable, report_all
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import natural_key
@@ -58,6 +59,24 @@ class Contents:
     """Why each of the other files could not be opened."""
     problems: list[str] = field(default_factory=list)
     """With single datasets."""
+
+    def find(self, names: Iterable[str]) -> list[Key]:
+        """Looks up listed keys, or any other names or patterns that `load_hdf5` would take."""
+        return [self._find(name) for name in names]
+
+    def _find(self, name: str) -> Key:
+        name = "/".join(filter(None, name.split("/")))
+        if name in self.keys:
+            return self.keys[name]
+        regex = patterns.matcher(name)
+        members = [m for key in self.keys.values() for m in key.members if regex.fullmatch(m.name)]
+        if not members:
+            why = next((problem for problem in self.problems if repr(name) in problem), None)
+            known = listing([*map(repr, self.keys)], most=30) or "none"
+            raise RefusalError(why or f"There is no dataset {name!r}. The keys are: {known}.")
+        order = {file: place for place, file in enumerate(self.files)}
+        members.sort(key=lambda member: order[member.file])
+        return Key(name, members, next(iter(self.keys.values())).axis)
 
 
 def read_contents(sources: Sequence[SourceFile], axis: int | None = 0) -> Contents:

@@ -1,5 +1,6 @@
 """Copy an HDF5 file, with datasets chunked by sample and everything else as it was."""
 
+import functools
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterator
@@ -9,18 +10,24 @@ from typing import Any
 
 import h5py
 
+from crossfeed.cli.commands.convert import Plan, Request, mirrored
+from crossfeed.cli.data import Data
 from crossfeed.cli.digests import Digest, mismatch
 from crossfeed.cli.hdf5 import writing
-from crossfeed.cli.hdf5.contents import compressors, filter_names
+from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
 from crossfeed.cli.hdf5.metadata import Carrier, holds_references
 from crossfeed.cli.hdf5.reading import Piece, Values, pieces
 from crossfeed.cli.hdf5.walk import address, decoded, encoded
+from crossfeed.cli.terminal import counted
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
+from crossfeed.loaders.progress import progress_bar
+
+COMPRESSIONS = writing.CODEC_NAMES
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,36 @@ class Rechunking:
     """Takes the stored bytes that were copied or read back."""
 
 
-def rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
+def plan(data: Data, request: Request) -> Plan:
+    finals = mirrored(data, request)
+    moved = {file.name: final for file, final in zip(data.files, finals, strict=True)}
+    chosen = None
+    if data.wanted:
+        keys = read_contents(data.files, data.axis).find(data.wanted)
+        chosen = {member.name for key in keys for member in key.members}
+
+    def write(folder: Path) -> list[str]:
+        count = 0
+        with progress_bar("Converting", 2 * data.size, "B", at_once=True) as bar:
+            for number, file in enumerate(data.files):
+                relink = functools.partial(_relink, file.name, moved)
+                options = Rechunking(chosen, data.axis, request.compression, relink, bar.update)
+                count += _rechunk(file, folder / str(number), options)
+        return [f"Rechunked {counted(count, 'dataset')}, and kept everything else as it was."]
+
+    return Plan({str(number): final for number, final in enumerate(finals)}, write)
+
+
+def _relink(source: str, moved: dict[str, Path], link: str) -> str:
+    """Points an external link at its target's copy if there is one, and else at the target."""
+    old = os.path.normpath(os.path.join(os.path.dirname(source), link))
+    if old not in moved and (os.path.isabs(link) or not os.path.exists(old)):
+        return link
+    start = os.path.realpath(moved[source].parent)
+    return os.path.relpath(os.path.realpath(moved.get(old, old)), start)
+
+
+def _rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
     """Write and verify the draft. Returns how many datasets were rechunked."""
     with opened(source) as old:
         writing.check_mark(old, source.name)

@@ -9,13 +9,11 @@ import optree
 
 from crossfeed.cli import calls
 from crossfeed.cli.calls import Call
-from crossfeed.cli.formats import Data
-from crossfeed.cli.hdf5 import patterns
+from crossfeed.cli.data import Data
 from crossfeed.cli.hdf5.contents import Contents
 from crossfeed.cli.hdf5.keys import Key
 from crossfeed.cli.splits import split_of
 from crossfeed.cli.terminal import RefusalError, short_path
-from crossfeed.errors import listing
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.reader import ArrayReader
@@ -97,10 +95,10 @@ class Choice:
         return Call("Field", [key.name], options) if options else key.name
 
 
-def choose(data: Data, contents: Contents, wanted: Sequence[str]) -> Choice:
+def choose(data: Data, contents: Contents) -> Choice:
     """The `wanted` keys; or else the largest one, and those that have a value for each sample."""
-    if wanted:
-        keys = [find_key(contents, name) for name in dict.fromkeys(wanted)]
+    if data.wanted:
+        keys = contents.find(dict.fromkeys(data.wanted))
         for key in keys:
             if key.obstacle:
                 raise RefusalError(f"{key.name!r} cannot be loaded: {key.obstacle}.")
@@ -130,22 +128,6 @@ def with_companions(first: Key, candidates: Sequence[Key]) -> list[Key]:
     wanted = outline(first)
     others = [key for key in candidates if key is not first and key.lengths == first.lengths]
     return [first, *(key for key in others if outline(key) == wanted)]
-
-
-def find_key(contents: Contents, name: str) -> Key:
-    """`name` is a key as listed, or any other name or pattern that `load_hdf5` would take."""
-    name = "/".join(filter(None, name.split("/")))
-    if name in contents.keys:
-        return contents.keys[name]
-    regex = patterns.matcher(name)
-    members = [m for key in contents.keys.values() for m in key.members if regex.fullmatch(m.name)]
-    if not members:
-        why = next((problem for problem in contents.problems if repr(name) in problem), None)
-        known = listing([*map(repr, contents.keys)], most=30) or "none"
-        raise RefusalError(why or f"There is no dataset {name!r}. The keys are: {known}.")
-    order = {file: place for place, file in enumerate(contents.files)}
-    members.sort(key=lambda member: order[member.file])
-    return Key(name, members, next(iter(contents.keys.values())).axis)
 
 
 def read_samples(reader: ArrayReader, ids: Any) -> list[dict[str, Any]]:

@@ -8,17 +8,51 @@ import numpy as np
 import optree
 
 import crossfeed as cf
+from crossfeed.cli.commands.convert import Plan, Request
+from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.hdf5.selection import Choice, read_samples
-from crossfeed.cli.terminal import RefusalError
+from crossfeed.cli.hdf5.contents import read_contents
+from crossfeed.cli.hdf5.selection import Choice, choose, read_samples
+from crossfeed.cli.hdf5.writing import check_mark
+from crossfeed.cli.terminal import RefusalError, counted
+from crossfeed.errors import listing, report_all
 from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
+from crossfeed.loaders.tfrecord.names import shard_names
 
+COMPRESSIONS = ("none", "gzip", "zlib")
 _READ_BYTES, _MAX_SAMPLES_READ = 2**24, 256
 
 
-def to_tfrecord(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
+def plan(data: Data, request: Request) -> Plan:
+    stem, shards = request.target.name, request.num_shards
+    names = shard_names(stem, shards) if shards > 1 else [stem]
+    compression = request.compression or ("gzip" if stem.lower().endswith(".gz") else "none")
+
+    def write(folder: Path) -> list[str]:
+        contents = read_contents(data.files, data.axis)
+        if contents.unopened:
+            raise report_all(contents.unopened)
+        for file in data.files:
+            with opened(file) as handle:
+                check_mark(handle, file.name)
+        choice = choose(data, contents)
+        if lacking := sorted({*contents.files} - {*choice.keys[0].files}):
+            key = choice.keys[0].name
+            raise RefusalError(f"{key!r} is not in {listing(lacking)}. Leave those out of SRC.")
+        codec = None if compression == "none" else compression
+        count = _write(choice, folder / stem, codec, shards)
+        told = [f"{counted(count, 'record')} of {listing(choice.names)}."]
+        if choice.left_out and not data.wanted:
+            told.append(f"Left out, as they do not pair with those: {listing(choice.left_out)}.")
+        return told + [f"Left out: {problem}" for problem in contents.problems if not data.wanted]
+
+    return Plan({name: request.target.with_name(name) for name in names}, write)
+
+
+def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
     """Returns the number of records."""
     reader = choice.reader()
     leaves = _flat(reader.structure)

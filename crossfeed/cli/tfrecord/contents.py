@@ -9,7 +9,7 @@ from typing import Any
 
 from crossfeed.cli import calls
 from crossfeed.cli.calls import Call
-from crossfeed.cli.formats import Data
+from crossfeed.cli.data import Data
 from crossfeed.cli.images import LOOKED_AT, Look, look_at
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DamageError, DataError, listing, report_all

@@ -9,20 +9,23 @@ from typing import Any
 
 import h5py
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
 import crossfeed as cf
+from crossfeed.cli.commands.convert import Plan, Request
+from crossfeed.cli.data import Data
 from crossfeed.cli.digests import Digest, mismatch
+from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.reading import Piece, Values
-from crossfeed.cli.terminal import RefusalError
-from crossfeed.cli.tfrecord.contents import Feature, Records
-from crossfeed.errors import listing
+from crossfeed.cli.terminal import RefusalError, counted
+from crossfeed.cli.tfrecord.contents import read_records
+from crossfeed.errors import listing, report_all
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.progress import progress_bar
 
+COMPRESSIONS = writing.CODEC_NAMES
 _BATCH_BYTES, _MAX_RECORDS_AT_ONCE = 2**24, 1024
 
 
@@ -47,8 +50,8 @@ class _Column:
         return [self.name, *(f"{self.name}.lengths{axis}" for axis in axes * self.needs_padding)]
 
     def look_at(self, batch: Any) -> None:
-        is_ragged = isinstance(batch, tf.RaggedTensor)
-        sizes = (batch.bounding_shape() if is_ragged else tf.shape(batch)).numpy().tolist()[1:]
+        is_ragged = None in self.shape
+        sizes = (batch.bounding_shape().numpy().tolist() if is_ragged else list(batch.shape))[1:]
         self.largest = [*map(max, zip(sizes, self.largest or sizes, strict=True))]
         if self.dtype == "string" and self.is_text:
             strings = (batch.flat_values if is_ragged else batch).numpy()
@@ -80,21 +83,28 @@ class _Column:
         return _rows(rows, np.uint8, values.shape)
 
 
-def to_hdf5(
-    records: Records, features: Sequence[Feature], draft: Path, compression: str | None, pad: bool
-) -> None:
+def plan(data: Data, request: Request) -> Plan:
+    return Plan({"draft": request.target}, lambda folder: _write(data, folder / "draft", request))
+
+
+def _write(data: Data, draft: Path, request: Request) -> list[str]:
+    records, compression = read_records(data), request.compression
+    if records.damaged:
+        raise report_all(records.damaged)
+    if not records.features:
+        raise RefusalError("The records are no Examples, or have no features to convert.")
+    features = records.choose(data.wanted or list(records.features))
     columns = [_Column(each.name, *each.type[:2]) for each in features if each.type]
     _check_names([name for column in columns for name in column.names])
-    if not pad and (ragged := [repr(each.name) for each in columns if each.needs_padding]):
+    if (ragged := [repr(each.name) for each in columns if each.needs_padding]) and not request.pad:
         raise RefusalError(
             f"No HDF5 dataset holds the ragged {listing(ragged)}. Pass --pad to fill them up and "
             "store their lengths, or choose the other features with --key."
         )
     size = max(1, min(_MAX_RECORDS_AT_ONCE, _BATCH_BYTES // max(records.largest, 1)))
     names = [column.name for column in columns]
-    loader = cf.Loader(
-        cf.load_tfrecord(records.data.paths, features=names, batch_size=size), "tensorflow"
-    )
+    import_tensorflow()
+    loader = cf.Loader(cf.load_tfrecord(data.paths, features=names, batch_size=size), "tensorflow")
     unknown = [column for column in columns if column.needs_padding or column.dtype == "string"]
     total = (2 + bool(unknown)) * len(loader)
     with progress_bar("Converting", total, "batches", at_once=True) as bar:
@@ -118,6 +128,7 @@ def to_hdf5(
                 bar.update()
         writing.sync(draft)
         _verify(draft, digests, size, lambda: bar.update(1 / len(digests)))
+    return [f"{counted(records.count, 'row')} of {listing(names)}."]
 
 
 def _verify(draft: Path, digests: dict[str, Digest], size: int, advance: Any) -> None:
@@ -148,7 +159,7 @@ def _piece(start: int, shape: Sequence[int]) -> Piece:
     return range(start, start + shape[0]), *map(range, shape[1:])
 
 
-def _last_splits(batch: tf.RaggedTensor) -> NDArray[Any]:
+def _last_splits(batch: Any) -> NDArray[Any]:
     splits: NDArray[Any] = batch.nested_row_splits[-1].numpy()[1:-1]
     return splits
 

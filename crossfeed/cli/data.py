@@ -1,0 +1,132 @@
+"""Find the files that paths lead to, tell their format, and define what commands ask of it."""
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from crossfeed.cli.formats import FORMATS, Format
+from crossfeed.cli.terminal import RefusalError, counted, size_text
+from crossfeed.errors import DataError
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.local import OpenFiles
+
+if TYPE_CHECKING:
+    from crossfeed.cli.commands import bottleneck, preview, verify
+
+Report = dict[str, Any]
+
+_ANY_ENDING = ("",)
+_HEAD_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Data(ABC):
+    """The files that a command was given. Each format subclasses it with its part of the work."""
+
+    format: Format
+    paths: Sequence[str]  # As they were typed.
+    files: Sequence[SourceFile]
+    wanted: Sequence[str]  # The values of `--key`.
+    axis: int | None
+
+    @property
+    def size(self) -> int:
+        return sum(file.identity().size for file in self.files)
+
+    def __str__(self) -> str:
+        return f"{counted(len(self.files), f'{self.format.title} file')}, {size_text(self.size)}"
+
+    @abstractmethod
+    def report(self) -> Report:
+        """Returns the "keys", "differences", "problems", "notes" and "call" for `inspect`."""
+
+    @abstractmethod
+    def row(self, key: Report) -> dict[str, str]:
+        """Returns the cells of `inspect`'s table for one of the report's keys, by column."""
+
+    @abstractmethod
+    def samples(self, request: "preview.Request") -> "tuple[list[str], preview.Samples]":
+        """Returns the keys that `preview` shows, the picture's first, and their samples."""
+
+    @abstractmethod
+    def checker(self) -> "verify.Checker":
+        """Returns what `verify` checks each file with."""
+
+    @abstractmethod
+    def workload(self) -> "bottleneck.Workload":
+        """Returns the call that `bench` times, and how its data is stored."""
+
+    @staticmethod
+    @abstractmethod
+    def cpu_bottleneck(storage: "bottleneck.Storage", busy: str) -> tuple[str, str]:
+        """Tells `bench` what keeps the CPUs busy when no general cause does, and the remedy."""
+
+
+def find_data(
+    paths: Sequence[str], format: str | None, keys: Sequence[str], axis: int | None
+) -> Data:
+    """Finds the files that the format's loader would read. The format is detected if it is None."""
+    open_files = OpenFiles()
+    found = {format} if format else set().union(*(_formats_under(p, open_files) for p in paths))
+    row, *others = rows = [row for row in FORMATS.values() if row.name in found]
+    if others:
+        titles = "both " * (len(rows) == 2) + " and ".join(row.title for row in rows)
+        flags = " or ".join(f"--format {row.name}" for row in rows)
+        raise RefusalError(
+            f"There are {titles} files. Name those of one kind, or give their folder with {flags}."
+        )
+    data: Data = row.data_class(row, paths, row.detector.find(paths, open_files), keys, axis)
+    return data
+
+
+def format_by_name(name: str) -> str | None:
+    return next((row.name for row in FORMATS.values() if row.detector.has_name(name)), None)
+
+
+def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
+    try:
+        files = find_files(path, _ANY_ENDING, open_files)
+    except FileNotFoundError as error:
+        if "@" in path:  # Perhaps a set of shards, which only its own loader expands.
+            return {row.name for row in FORMATS.values() if row.has_shards}
+        if str(error).startswith("Found no files"):
+            raise FileNotFoundError(f"There are no files under {path!r}.") from None
+        raise
+    if len(files) == 1:
+        if (local := files[0].local_path) and os.path.exists(local) and not os.path.isfile(local):
+            raise DataError(f"{local!r} is a pipe or a device. Save its content to a file first.")
+        if shown := _format_by_content(files[0]):
+            return {shown}
+    if named := {format for file in files if (format := format_by_name(file.name))}:
+        return named
+    if shown := next(filter(None, map(_format_by_content, files)), None):
+        return {shown}
+    titles = [row.title for row in FORMATS.values()]
+    if len(files) > 1:
+        raise DataError(f"None of the {len(files)} files under {path!r} is {' or '.join(titles)}.")
+    from crossfeed.loaders.tfrecord.foreign_files import recognise
+
+    head = _head(files[0])
+    what, remedy = recognise(head) or ("damaged or of another format" if head else "empty", "")
+    raise DataError(f"{files[0].name!r} is neither {' nor '.join(titles)}: it is {what}. {remedy}")
+
+
+def _format_by_content(file: SourceFile) -> str | None:
+    with contextlib.suppress(DataError):  # Whoever reads the file reports it.
+        head = _head(file)
+        for row in FORMATS.values():
+            if row.signature and head.startswith(row.signature):
+                return row.name
+        # Formats without a signature go first, since a record may hold a whole file that has one.
+        for row in sorted(FORMATS.values(), key=lambda row: bool(row.signature)):
+            if row.detector.has_content(file):
+                return row.name
+    return None
+
+
+def _head(file: SourceFile) -> bytes:
+    return bytes(file.read_bytes(0, min(file.identity().size, _HEAD_BYTES)))
