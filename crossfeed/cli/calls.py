@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import optree
+
 import crossfeed as cf
 
 _LINE = 100
@@ -39,11 +41,7 @@ class HasKey:
 
 
 def evaluated(value: Any) -> Any:
-    if isinstance(value, Call):
-        return value.run()
-    if isinstance(value, dict):
-        return {name: evaluated(each) for name, each in value.items()}
-    return type(value)(map(evaluated, value)) if isinstance(value, list | tuple) else value
+    return optree.tree_map(lambda each: each.run() if isinstance(each, Call) else each, value)
 
 
 def source(value: Any, indent: str = "", taken: int = 0) -> str:

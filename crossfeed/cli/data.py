@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from crossfeed.cli.formats import FORMATS, Format
 from crossfeed.cli.terminal import RefusalError, counted, size_text
@@ -15,6 +15,7 @@ from crossfeed.loaders.files.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 
 if TYPE_CHECKING:
+    from crossfeed.cli.calls import Call
     from crossfeed.cli.commands import bottleneck, preview, verify
 
 Report = dict[str, Any]
@@ -32,6 +33,7 @@ class Data(ABC):
     files: Sequence[SourceFile]
     wanted: Sequence[str]  # The values of `--key`.
     axis: int | None
+    checker: ClassVar["type[verify.Checker]"]
 
     @property
     def size(self) -> int:
@@ -53,11 +55,7 @@ class Data(ABC):
         """Returns the keys that `preview` shows, the picture's first, and their samples."""
 
     @abstractmethod
-    def checker(self) -> "verify.Checker":
-        """Returns what `verify` checks each file with."""
-
-    @abstractmethod
-    def workload(self) -> "bottleneck.Workload":
+    def workload(self) -> "tuple[Call, bottleneck.Storage]":
         """Returns the call that `bench` times, and how its data is stored."""
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Fingerprints of values, to compare what was read back with what was written."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,43 +9,30 @@ import numpy as np
 from crossfeed.errors import DataError
 
 
-class Digest:
-    """Of a sequence of arrays: their shapes, types and bits."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-
-    def add(self, value: Any) -> None:
-        if isinstance(value, Mapping):
-            for name in sorted(value):
-                self.add(name)
-                self.add(value[name])
-        elif isinstance(value, str | bytes):
-            data = value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
-            self._hash.update(b"%d:%b" % (len(data), data))
-        else:
-            self._add_array(np.asarray(value))
-
-    @property
-    def value(self) -> int:
-        return int.from_bytes(self._hash.digest())
-
-    def _add_array(self, array: Any) -> None:
-        if array.dtype.names:  # The padding between members may differ.
-            self.add({name: array[name] for name in array.dtype.names})
-        elif array.dtype.hasobject:
-            self._hash.update(repr(array.shape).encode() if array.ndim else b"")
-            for each in array.flat:
-                self.add(each)
-        else:
-            self._hash.update(f"{array.dtype.str}{array.shape}".encode())
-            self._hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-
 def digest_of(value: Any) -> int:
-    digest = Digest()
-    digest.add(value)
-    return digest.value
+    """Hashes the shapes, types and bits of an array, a string, or a dict of those."""
+    digest = hashlib.sha256()
+    for part in _parts(value):
+        digest.update(part)
+    return int.from_bytes(digest.digest())
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        for name in sorted(value):
+            yield from (*_parts(name), *_parts(value[name]))
+    elif isinstance(value, str | bytes):
+        data = value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
+        yield b"%d:%b" % (len(data), data)
+    elif (array := np.asarray(value)).dtype.names:  # The padding between members may differ.
+        yield from _parts({name: array[name] for name in array.dtype.names})
+    elif array.dtype.hasobject:
+        yield repr(array.shape).encode() if array.ndim else b""
+        for each in array.flat:
+            yield from _parts(each)
+    else:
+        yield f"{array.dtype.str}{array.shape}".encode()
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def mismatch(what: str) -> DataError:

@@ -25,7 +25,7 @@ def image_format(data: bytes) -> str | None:
 
 
 def look_at(strings: Iterable[bytes]) -> Look | None:
-    formats, sizes, channels, dtypes = set(), set(), set(), set()
+    found = []
     for data in itertools.islice(strings, LOOKED_AT):
         if (format := image_format(data)) is None:
             return None
@@ -33,11 +33,9 @@ def look_at(strings: Iterable[bytes]) -> Look | None:
             image = decode_image(data, None, Limits().item_bytes)
         except ImageError:
             return None
-        formats.add(format)
-        sizes.add((image.shape[0], image.shape[1]))
-        channels.add(image.shape[2])
-        dtypes.add(image.dtype.name)
-    if len(dtypes) != 1:
+        found.append((format, image.shape[:2], image.shape[2], image.dtype.name))
+    if len({dtype for *_, dtype in found}) != 1:
         return None
+    formats, sizes, channels, dtypes = map(set, zip(*found, strict=True))
     size = sizes.pop() if len(sizes) == 1 else None
     return Look(" and ".join(sorted(formats)), size, 3 if max(channels) > 2 else 1, dtypes.pop())

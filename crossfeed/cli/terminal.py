@@ -30,22 +30,14 @@ def say_json(content: Any) -> None:
     click.echo(json.dumps(content, indent=2, allow_nan=False))
 
 
-def section(title: str, lines: Sequence[str], most: int | None = None) -> None:
+def section(title: str, lines: Sequence[str], most: int | None = None, indent: str = "  ") -> None:
     if lines:
         say()
         say(title, bold=True)
         for line in lines[:most]:
-            say(f"  {line}".rstrip())
+            say(f"{indent}{line}".rstrip())
         if most is not None and len(lines) > most:
             say(f"  and {len(lines) - most} more")
-
-
-def code(title: str, text: str) -> None:
-    """Prints a section without indenting it, so that it can be pasted."""
-    say()
-    say(title, bold=True)
-    for line in text.rstrip("\n").split("\n"):
-        say(line)
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> None:

@@ -53,7 +53,7 @@ def bench(data: Data, batch_size: int, seconds: float) -> None:
     bottleneck, advice = diagnose(storage, first, again, others, usable_cpus())
     section("Bottleneck", [bottleneck])
     section("What to change", advice)
-    terminal.code("The first run", calls.source(call))
+    section("The first run", calls.source(call).split("\n"), indent="")
 
 
 def _row(name: str, timing: Timing) -> dict[str, str]:
@@ -72,24 +72,20 @@ def _time(call: Call, seconds: float) -> Timing:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*reading will decode about")  # The report tells it.
         dataset = call.run()
-    samples = size = batches = 0
+    samples = size = 0
     with cf.Loader(dataset.repeat(), "numpy") as loader:
         before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
         for batch in loader:
             leaves = optree.tree_leaves(batch, is_leaf=lambda each: isinstance(each, cf.Ragged))
-            samples += (
-                len(leaves[0].row_splits) - 1
-                if isinstance(leaves[0], cf.Ragged)
-                else len(leaves[0])
-            )
+            first = leaves[0]
+            samples += len(first.row_splits) - 1 if isinstance(first, cf.Ragged) else len(first)
             size += sum(map(_size, leaves))
-            batches += 1
             if (elapsed := time.perf_counter() - start) >= seconds:
                 break
         after = resource.getrusage(resource.RUSAGE_SELF)
     return Timing(
         samples=samples,
-        batches=batches,
+        batches=loader.stats.batches,
         delivered_bytes=size,
         seconds=elapsed,
         cpu_seconds=after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,

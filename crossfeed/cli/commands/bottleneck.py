@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from crossfeed.cli.calls import Call
 from crossfeed.cli.formats import FORMATS
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 
@@ -25,9 +24,6 @@ class Storage:
     """Whether `shuffle="blocks"` differs from a uniform shuffle."""
     over_read: float = 1.0
     slow_keys: Sequence[str] = ()
-
-
-Workload = tuple[Call, Storage]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,26 +23,22 @@ _OWN_NAME = re.compile(rf"({'|'.join(KINDS)})-v[0-9]+(\.sqlite(-journal|-wal|-sh
 
 
 def list_cache(as_json: bool) -> None:
-    found = {kind: [0, 0] for kind in KINDS}
-    for kind, path in _entries(KINDS):
-        for size in _sizes(path):
-            found[kind][0] += 1
-            found[kind][1] += size
+    sizes = {kind: [n for path in _entries([kind]) for n in _sizes(path)] for kind in KINDS}
     if as_json:
-        kinds = {kind: {"files": count, "bytes": size} for kind, (count, size) in found.items()}
+        kinds = {kind: {"files": len(each), "bytes": sum(each)} for kind, each in sizes.items()}
         terminal.say_json({"version": 1, "folder": str(cache_folder()), "kinds": kinds})
         return
-    say(f"{cache_folder()}: {size_text(sum(size for _, size in found.values()))}", bold=True)
+    say(f"{cache_folder()}: {size_text(sum(map(sum, sizes.values())))}", bold=True)
     rows = [
-        {"kind": kind, "files": f"{count:,}", "size": size_text(size), "holds": KINDS[kind]}
-        for kind, (count, size) in found.items()
+        {"kind": kind, "files": f"{len(n):,}", "size": size_text(sum(n)), "holds": KINDS[kind]}
+        for kind, n in sizes.items()
     ]
     terminal.table(rows)
 
 
 def clear_cache(kinds: Collection[str]) -> None:
     freed = 0
-    for _, path in _entries(kinds):
+    for path in _entries(kinds):
         freed += sum(_sizes(path))
         # A link to a larger disk stays, and so keeps doing its job.
         for each in list(path.iterdir()) if path.is_symlink() and path.is_dir() else [path]:
@@ -53,10 +49,9 @@ def clear_cache(kinds: Collection[str]) -> None:
     say(f"Freed {size_text(freed)} in {cache_folder()}.")
 
 
-def _entries(kinds: Collection[str]) -> list[tuple[str, Path]]:
+def _entries(kinds: Collection[str]) -> list[Path]:
     paths = sorted(cache_folder().iterdir()) if cache_folder().is_dir() else []
-    named = [(_OWN_NAME.fullmatch(path.name), path) for path in paths]
-    return [(match[1], path) for match, path in named if match and match[1] in kinds]
+    return [path for path in paths if (own := _OWN_NAME.fullmatch(path.name)) and own[1] in kinds]
 
 
 def _sizes(path: Path) -> Iterator[int]:

@@ -36,8 +36,8 @@ def inspect(data: Data, as_json: bool) -> None:
     section("Differences", report["differences"], _MAX_LINES)
     section("Problems", report["problems"], _MAX_LINES)
     section("Notes", report["notes"])
-    if report["call"]:
-        terminal.code("To load it", report["call"])
+    if report["call"]:  # Not indented, so that it can be pasted.
+        section("To load it", report["call"].rstrip("\n").split("\n"), indent="")
 
 
 def shape_and_type(key: Report) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """`crossfeed verify`: read every byte of data, and trust no cache."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,8 +20,9 @@ Advance = Callable[[float], None]
 class Checker(ABC):
     """Checks the files of one format in turn. Its `str` tells how much it has read."""
 
-    count = 0  # The datasets or records that were read.
-    unguarded = 0  # Those among them that no checksum covers.
+    def __init__(self, data: Data) -> None:
+        self.count = 0  # The datasets or records that were read.
+        self.unguarded = 0  # Those among them that no checksum covers.
 
     @abstractmethod
     def problems(self, source: SourceFile, advance: Advance) -> Iterator[str]:
@@ -29,19 +31,19 @@ class Checker(ABC):
 
 def verify(data: Data) -> bool:
     """Whether every file is sound."""
-    checker = data.checker()
+    checker = data.checker(data)
     bad: dict[str, list[str]] = {}
     with progress_bar("Verifying", data.size, "B", at_once=True) as bar:
         for source in data.files:
-            start, size = bar.n, source.identity().size
-            advance = _advancing(bar, size)
+            size = source.identity().size
+            advance = functools.partial(_advance, bar, bar.n, size)
             try:
                 problems = list(checker.problems(source, advance))
             except (DataError, OSError) as error:
                 problems = [str(error)]
             if problems:
                 bad[source.name] = problems
-            bar.update(start + size - bar.n)
+            advance(size)
     say(f"{data}: {checker}", bold=True)
     for name, problems in bad.items():
         section(short_path(name), problems, _MAX_PROBLEMS_OF_A_FILE)
@@ -55,6 +57,5 @@ def verify(data: Data) -> bool:
     return not bad
 
 
-def _advancing(bar: Any, size: int) -> Advance:
-    start = bar.n
-    return lambda done: bar.update(max(0, start + min(int(done), size) - bar.n))
+def _advance(bar: Any, start: int, size: int, done: float) -> None:
+    bar.update(max(0, start + min(int(done), size) - bar.n))

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import h5py
-import numpy as np
 
 from crossfeed.cli import calls
 from crossfeed.cli.commands import inspect, pictures, preview, verify
-from crossfeed.cli.commands.bottleneck import Storage, Workload
+from crossfeed.cli.commands.bottleneck import Storage
 from crossfeed.cli.data import Data, Report
 from crossfeed.cli.hdf5 import patterns, selection, walk
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
@@ -27,7 +26,54 @@ from crossfeed.loaders.limits import Limits
 _CHECKSUMS = {"fletcher32", "gzip", "bzip2"}
 
 
+class _Checker(verify.Checker):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        keys = read_contents(data.files).find(data.wanted) if data.wanted else []
+        self._wanted = [patterns.matcher(key.name) for key in keys]
+
+    def __str__(self) -> str:
+        return f"{counted(self.count, 'dataset')} read"
+
+    def problems(self, source: SourceFile, advance: verify.Advance) -> Iterator[str]:
+        done = 0.0
+        with opened(source) as file:
+            for entry in walk.walk(file, source):
+                if not self._is_wanted(entry):
+                    continue
+                if entry.problem:
+                    yield entry.problem
+                    continue
+                try:
+                    _read_attributes(entry.item)
+                    if isinstance(entry.item, h5py.Dataset) and entry.item.shape is not None:
+                        for size in self._read(entry):
+                            advance(done := done + size)
+                except DataError as error:
+                    yield str(error)
+                except H5PY_ERRORS as error:
+                    yield f"{entry.name or '/'!r} is damaged: {printable(error)}"
+
+    def _is_wanted(self, entry: walk.FoundDataset) -> bool:
+        if not self._wanted:
+            return not entry.is_alias
+        # What cannot be opened may be a group that holds the key.
+        return bool(entry.problem) or any(each.fullmatch(entry.name) for each in self._wanted)
+
+    def _read(self, entry: walk.FoundDataset) -> Iterator[float]:
+        """Yields about how many stored bytes each piece stands for."""
+        dataset = entry.item
+        stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)
+        values, size = Values(stored, entry.holder), dataset.id.get_storage_size()
+        for piece in pieces(dataset, stored, stored.chunks):
+            yield values.read(piece).size / math.prod(stored.shape) * size
+        self.count += 1
+        self.unguarded += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
+
+
 class Hdf5Data(Data):
+    checker = _Checker
+
     def report(self) -> Report:
         contents = read_contents(self.files, self.axis)
         keys = contents.find(self.wanted) or [*contents.keys.values()]
@@ -75,18 +121,12 @@ class Hdf5Data(Data):
             keys += [labels[name] for name in preview.best_labels(list(labels))]
         choice = selection.Choice(self, contents, keys)
         reader = choice.reader()
+        numbers = request.numbers(reader.size)
+        samples = selection.read_samples(reader, numbers, 1)  # Only a few frames of each are kept.
+        values = ([sample[name] for name in choice.names] for sample in samples)
+        return [key.name for key in keys], zip(numbers, values, strict=True)
 
-        def samples() -> preview.Samples:
-            for number in request.numbers(reader.size):  # Singly, as few frames of each are kept.
-                (sample,) = selection.read_samples(reader, np.array([number]))
-                yield number, [sample[name] for name in choice.names]
-
-        return [key.name for key in keys], samples()
-
-    def checker(self) -> verify.Checker:
-        return _Checker(self)
-
-    def workload(self) -> Workload:
+    def workload(self) -> tuple[calls.Call, Storage]:
         choice = selection.choose(self, read_contents(self.files, self.axis))
         largest = max(choice.keys, key=lambda key: key.size)
         return choice.call(), Storage(
@@ -170,52 +210,6 @@ def _may_be_picture(key: Any, request: preview.Request) -> bool:
 def _is_label(key: Any) -> bool:
     is_plain = dtypes.is_text(key.dtype) or key.dtype.kind in "biuf"
     return is_plain and not key.images and key.sample_shape in ((), (1,))
-
-
-class _Checker(verify.Checker):
-    def __init__(self, data: Data) -> None:
-        self._wanted = []
-        if data.wanted:
-            contents = read_contents(data.files)
-            self._wanted = [patterns.matcher(key.name) for key in contents.find(data.wanted)]
-
-    def __str__(self) -> str:
-        return f"{counted(self.count, 'dataset')} read"
-
-    def problems(self, source: SourceFile, advance: verify.Advance) -> Iterator[str]:
-        done = 0.0
-        with opened(source) as file:
-            for entry in walk.walk(file, source):
-                if not self._is_wanted(entry):
-                    continue
-                if entry.problem:
-                    yield entry.problem
-                    continue
-                try:
-                    _read_attributes(entry.item)
-                    if isinstance(entry.item, h5py.Dataset) and entry.item.shape is not None:
-                        for size in self._read(entry):
-                            advance(done := done + size)
-                except DataError as error:
-                    yield str(error)
-                except H5PY_ERRORS as error:
-                    yield f"{entry.name or '/'!r} is damaged: {printable(error)}"
-
-    def _is_wanted(self, entry: walk.FoundDataset) -> bool:
-        if not self._wanted:
-            return not entry.is_alias
-        # What cannot be opened may be a group that holds the key.
-        return bool(entry.problem) or any(each.fullmatch(entry.name) for each in self._wanted)
-
-    def _read(self, entry: walk.FoundDataset) -> Iterator[float]:
-        """Yields about how many stored bytes each piece stands for."""
-        dataset = entry.item
-        stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)
-        values, size = Values(stored, entry.holder), dataset.id.get_storage_size()
-        for piece in pieces(dataset, stored, stored.chunks):
-            yield values.read(piece).size / math.prod(stored.shape) * size
-        self.count += 1
-        self.unguarded += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
 
 
 def _read_attributes(item: Any) -> None:

@@ -1,8 +1,8 @@
 """The datasets that one key matches over all files, and how well they would load."""
 
-import collections
 import contextlib
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,11 +34,6 @@ class Member(NamedTuple):
     layout: str
     filters: tuple[str, ...]
     is_alias: bool
-
-    @property
-    def storage(self) -> str:
-        place = f"chunks {self.stored.chunks}" if self.stored.chunks else self.layout
-        return ", ".join([place, *self.filters])
 
 
 @dataclass(frozen=True)
@@ -90,8 +85,8 @@ class Key:
     @property
     def usual(self) -> Member:
         """One that is stored as most are."""
-        storage = collections.Counter(each.storage for each in self.members).most_common(1)[0][0]
-        return next(member for member in self.members if member.storage == storage)
+        storages = [(each.stored.chunks, each.layout, each.filters) for each in self.members]
+        return self.members[storages.index(statistics.mode(storages))]
 
     @cached_property
     def obstacle(self) -> str:
@@ -116,10 +111,11 @@ class Key:
         """The most bytes that a uniform shuffle decodes for each one that it delivers."""
         miss_rate = max(0.0, 1 - cache_bytes / max(self.size, 1))
         budget = cache_bytes or math.inf  # Nothing is too large for a cache that always misses.
+        itemsize = self.members[0].stored.dtype.itemsize
         unlike = {
             (id(cut), member.stored.chunks): (member.stored, cut)
             for member, cut in zip(self.members, self._cuts, strict=True)
-            if _size(member.stored) and cut.cell_size * self._itemsize <= Limits().item_bytes
+            if _size(member.stored) and cut.cell_size * itemsize <= Limits().item_bytes
         }
         order = Order(shuffle=True)
         ratios = [
@@ -149,17 +145,13 @@ class Key:
             "storage ": [", ".join([each.layout, *each.filters]) for each in self.members],
         }
         for trait, values in traits.items():
-            usual = collections.Counter(values).most_common(1)[0][0]
+            usual = statistics.mode(values)
             found += [
                 f"{short_path(member.file)}: {member.name} has {trait}{value}, not {usual}"
                 for member, value in zip(self.members, values, strict=True)
                 if value != usual
             ]
         return found
-
-    @property
-    def _itemsize(self) -> int:
-        return self.members[0].stored.dtype.itemsize
 
     @cached_property
     def _cuts(self) -> list[geometry.Geometry]:

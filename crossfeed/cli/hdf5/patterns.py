@@ -55,10 +55,8 @@ def _stand_ins(below: dict[str, set[str]]) -> dict[str, str]:
     same_content = collections.Counter(map(frozenset, below.values()))
     stand_ins = {}
     for child, inside in below.items():
-        if same_name[numbered[child]] >= (2 if inside else _MIN_ALIKE):
-            stand_ins[child] = numbered[child][0]
-        else:
-            stand_ins[child] = child
+        is_repeated = same_name[numbered[child]] >= (2 if inside else _MIN_ALIKE)
+        stand_ins[child] = numbered[child][0] if is_repeated else child
     for content, count in same_content.items():
         if content and count >= _MIN_ALIKE:
             alike = [child for child, inside in below.items() if inside == content]

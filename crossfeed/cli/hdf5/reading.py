@@ -45,15 +45,11 @@ def pieces(
 def _corners(
     dataset: h5py.Dataset, stored: DatasetLayout, extents: list[int]
 ) -> Iterator[Sequence[int]]:
-    chunks = stored.chunks
-    if chunks is None:
-        if stored.access == "linked" or dataset.id.get_storage_size():
+    chunks, corners = stored.chunks, set[tuple[int, ...]]()
+    grid = math.prod(-(-size // n) for size, n in zip(stored.shape, chunks or (), strict=False))
+    if chunks is None or dataset.id.get_num_chunks() >= grid:
+        if chunks or stored.access == "linked" or dataset.id.get_storage_size():
             yield from itertools.product(*map(range, itertools.repeat(0), stored.shape, extents))
-        return
-    corners: set[tuple[int, ...]] = set()
-    grid = math.prod(-(-size // chunk) for size, chunk in zip(stored.shape, chunks, strict=True))
-    if dataset.id.get_num_chunks() >= grid:
-        yield from itertools.product(*map(range, itertools.repeat(0), stored.shape, extents))
         return
 
     def add(chunk: Any) -> None:

@@ -12,22 +12,21 @@ import h5py
 
 from crossfeed.cli.commands.convert import Plan, Request, mirrored
 from crossfeed.cli.data import Data
-from crossfeed.cli.digests import Digest, mismatch
+from crossfeed.cli.digests import digest_of
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
 from crossfeed.cli.hdf5.metadata import Carrier, holds_references
-from crossfeed.cli.hdf5.reading import Piece, Values, pieces
+from crossfeed.cli.hdf5.reading import Values, pieces
 from crossfeed.cli.hdf5.walk import address, decoded, encoded
 from crossfeed.cli.terminal import counted
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 from crossfeed.loaders.progress import progress_bar
 
-COMPRESSIONS = writing.CODEC_NAMES
+COMPRESSIONS = tuple(writing.CODECS)
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,8 @@ def _rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
     with draft.open("r+b") as file:  # MATLAB knows its files by their user block.
         file.write(source.read_bytes(0, block))
     writing.sync(draft)
-    copy.verify(LocalFile(str(draft), OpenFiles(1)))
+    for name in writing.read_back(draft, copy.written, source.name):
+        options.advance(copy.piece_bytes[name])
     return copy.rechunked
 
 
@@ -93,7 +93,8 @@ class _Copy:
     def __init__(self, source: SourceFile, old: Any, new: Any, options: Rechunking) -> None:
         self._source, self._old, self._new, self._options = source, old, new, options
         self._names = {address(old["/"]): ""}
-        self._written: dict[str, tuple[list[Piece], int, float]] = {}
+        self.written: writing.Written = {}
+        self.piece_bytes: dict[str, float] = {}  # The stored bytes in a piece of each dataset.
         self._with_references: set[str] = set()
         self._current = ""
         self.rechunked = 0
@@ -119,17 +120,6 @@ class _Copy:
                 f"{self._current or '/'!r} in {self._source.name!r} cannot be copied: "
                 f"{printable(error)}. Check the file with `crossfeed verify`."
             ) from error
-
-    def verify(self, draft: SourceFile) -> None:
-        with opened(draft) as file:
-            for name, (boxes, expected, size) in self._written.items():
-                stored = layout.describe(file[encoded(name)], name, draft, False)
-                values, digest = Values(stored, draft), Digest()
-                for piece in boxes:
-                    digest.add(values.read(piece))
-                    self._options.advance(size / len(boxes))
-                if digest.value != expected:
-                    raise mismatch(f"The copy of {name!r} in {self._source.name!r}")
 
     def _copy_children(self, group: str) -> Iterator[str]:
         """Yields the groups among them."""
@@ -172,13 +162,13 @@ class _Copy:
         new = self._create(dataset, name) if rewrite else None
         unit = stored.chunks if new is None else new.chunks and new.chunks + dataset.dtype.shape
         boxes, size = list(pieces(dataset, stored, unit)), dataset.id.get_storage_size()
-        values, digest = Values(stored, self._source), Digest()
+        values, self.written[name] = Values(stored, self._source), {}
+        self.piece_bytes[name] = size / max(len(boxes), 1)
         for piece in boxes:
-            digest.add(some := values.read(piece))
+            self.written[name][piece] = digest_of(some := values.read(piece))
             if new is not None:
                 writing.write(new, piece, some)
-            self._options.advance(size / len(boxes))
-        self._written[name] = boxes, digest.value, size
+            self._options.advance(self.piece_bytes[name])
         self.rechunked += rewrite
         return rewrite
 
@@ -206,9 +196,9 @@ class _Copy:
         used = filter_names(dataset)
         own = compressors(used) or ["none"]
         # gzip stands in for those that only h5py decodes, and for the lossy ones among them.
-        kept = own[-1] if own[-1] in writing.CODEC_NAMES else "gzip"
+        kept = own[-1] if own[-1] in writing.CODECS else "gzip"
         codec = self._options.compression or kept
-        options = writing.codec_options(codec)
+        options = dict(writing.CODECS[codec])
         if codec == "gzip" and dataset.compression == "gzip":
             options["compression_opts"] = dataset.compression_opts
         return options | {

@@ -1,10 +1,11 @@
 """Choose the keys that belong together, and the options that `load_hdf5` needs for them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import optree
 
 from crossfeed.cli import calls
@@ -74,15 +75,12 @@ class Choice:
         fields = calls.evaluated([self._field(key, decode=False) for key in self.keys])
         keys = Keys(dict(zip(self.names, fields, strict=True)), {})
         windows = Windows(span=1, step=1)
-        files = self.keys[0].files if self._is_local else self.data.paths
+        # The name of a remote file leaves out its credentials, and so may not open it.
+        is_local = all(file.name == file.local_path for file in self.data.files)
+        files = self.keys[0].files if is_local else self.data.paths
         return open_reader(
             files, keys, windows, Order(), Limits(), shapes_vary=True, conventions=True
         )
-
-    @property
-    def _is_local(self) -> bool:
-        """The name of a remote file leaves out its credentials, and so may not open it."""
-        return all(file.name == file.local_path for file in self.data.files)
 
     def _field(self, key: Key, decode: bool) -> str | Call:
         options: dict[str, Any] = {}
@@ -130,11 +128,12 @@ def with_companions(first: Key, candidates: Sequence[Key]) -> list[Key]:
     return [first, *(key for key in others if outline(key) == wanted)]
 
 
-def read_samples(reader: ArrayReader, ids: Any) -> list[dict[str, Any]]:
+def read_samples(reader: ArrayReader, numbers: Sequence[int], step: int) -> Iterator[Any]:
+    """Yields each of the samples as a dict, reading `step` of them at a time."""
     tree = optree.tree_structure(reader.structure)
-    leaves = reader.read(ids)
-    samples: list[Any] = [tree.unflatten(values) for values in zip(*leaves, strict=True)]
-    return samples
+    for start in range(0, len(numbers), step):
+        leaves = reader.read(np.array(numbers[start : start + step]))
+        yield from map(tree.unflatten, zip(*leaves, strict=True))
 
 
 def _matched(key: Key, name: str) -> list[str]:

@@ -1,10 +1,9 @@
 """Write the samples of HDF5 files as TFRecord, and read them back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import optree
 
 import crossfeed as cf
@@ -17,7 +16,6 @@ from crossfeed.cli.hdf5.selection import Choice, choose, read_samples
 from crossfeed.cli.hdf5.writing import check_mark
 from crossfeed.cli.terminal import RefusalError, counted
 from crossfeed.errors import listing, report_all
-from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.names import shard_names
@@ -64,11 +62,12 @@ def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
                 f"A sample of {name!r} has rows of different lengths, which is no array. "
                 "Choose the other keys with --key."
             )
+    step = max(1, min(_MAX_SAMPLES_READ, _READ_BYTES // max(reader.sample_bytes, 1)))
     # A sum, because shards are read back in another order.
     written = 0
     with progress_bar("Converting", 2 * reader.size, "samples", at_once=True) as bar:
         with cf.TFRecordWriter(draft, compression=compression, num_shards=shards) as writer:
-            for example in _examples(reader):
+            for example in map(_flat, read_samples(reader, range(reader.size), step)):
                 writer.write(example)
                 written += digest_of(example)
                 bar.update()
@@ -79,14 +78,6 @@ def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
     if written:
         raise mismatch("The TFRecord")
     return reader.size
-
-
-def _examples(reader: ArrayReader) -> Iterator[dict[str, Any]]:
-    step = max(1, min(_MAX_SAMPLES_READ, _READ_BYTES // max(reader.sample_bytes, 1)))
-    for start in range(0, reader.size, step):
-        yield from map(
-            _flat, read_samples(reader, np.arange(start, min(start + step, reader.size)))
-        )
 
 
 def _flat(tree: Any) -> dict[str, Any]:

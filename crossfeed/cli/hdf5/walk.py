@@ -63,9 +63,8 @@ def walk(file: h5py.File, source: SourceFile) -> Iterator[FoundDataset]:
                     (pending.appendleft if is_hard else pending.append)(path)
         except H5PY_ERRORS as error:
             where = f"{name or '/'!r} in {source.name!r}{_link_text(file, name)}"
-            yield FoundDataset(
-                name, None, source, problem=f"{where} cannot be opened: {printable(error)}"
-            )
+            problem = f"{where} cannot be opened: {printable(error)}"
+            yield FoundDataset(name, None, source, problem=problem)
         else:
             yield FoundDataset(name, item, holder, is_alias, is_elsewhere=holder is not source)
 

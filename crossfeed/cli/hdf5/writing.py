@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,22 @@ import hdf5plugin
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.cli.hdf5.reading import PIECE_BYTES, Piece
+from crossfeed.cli.digests import digest_of, mismatch
+from crossfeed.cli.hdf5.reading import PIECE_BYTES, Piece, Values
+from crossfeed.cli.hdf5.walk import encoded
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import NEGLIGIBLE_BYTES
+from crossfeed.loaders.files.local import LocalFile, OpenFiles
+from crossfeed.loaders.hdf5 import layout
+from crossfeed.loaders.hdf5.opening import opened
 
 VERSION = 1
 MARK = "__crossfeed__"
 LIBRARY_VERSIONS = ("v108", "v110")
 """The first that has attributes over 64 kB, and no later one than is widely installed."""
 
-_CODECS: dict[str, Any] = {
+CODECS: dict[str, Any] = {
     "none": {},
     "gzip": {"compression": "gzip"},
     "lzf": {"compression": "lzf"},
@@ -30,11 +35,7 @@ _CODECS: dict[str, Any] = {
     "zstd": hdf5plugin.Zstd(),
     "blosc": hdf5plugin.Blosc(),
 }
-CODEC_NAMES = tuple(_CODECS)
-
-
-def codec_options(name: str) -> dict[str, Any]:
-    return dict(_CODECS[name])
+Written = dict[str, dict[Piece, int]]  # The digest of each piece of each dataset.
 
 
 def chunks_for(shape: Sequence[int], itemsize: int, axis: int | None) -> tuple[int, ...]:
@@ -55,6 +56,18 @@ def write(dataset: h5py.Dataset, piece: Piece, values: NDArray[Any]) -> None:
         dataset[where] = values
     else:  # Assignment takes rows that happen to have one length for a further axis.
         dataset.write_direct(values, dest_sel=where)
+
+
+def read_back(draft: Path, written: Written, origin: str = "") -> Iterator[str]:
+    """Compares each piece with its digest, and then yields the name of its dataset."""
+    source = LocalFile(str(draft), OpenFiles(1))
+    with opened(source) as file:
+        for name, digests in written.items():
+            values = Values(layout.describe(file[encoded(name)], name, source, False), source)
+            for piece, digest in digests.items():
+                if digest_of(values.read(piece)) != digest:
+                    raise mismatch(f"The copy of {name!r} in {origin!r}" if origin else repr(name))
+                yield name
 
 
 def mark(file: h5py.File, source_format: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import crossfeed as cf
 from crossfeed.cli import calls
 from crossfeed.cli.commands import inspect, pictures, preview, verify
-from crossfeed.cli.commands.bottleneck import Storage, Workload
+from crossfeed.cli.commands.bottleneck import Storage
 from crossfeed.cli.data import Data, Report
 from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.terminal import RefusalError, complain, counted
@@ -19,7 +19,36 @@ from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfrecord.scan import scan_file
 
 
+class _Checker(verify.Checker):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        if data.wanted:
+            raise RefusalError("A record is checked as a whole, so --key applies only to HDF5.")
+
+    def __str__(self) -> str:
+        return counted(self.count, "sound record")
+
+    def problems(self, source: SourceFile, advance: verify.Advance) -> Iterator[str]:
+        scan = scan_file(
+            source,
+            source.identity().size,
+            most_bytes=Limits().item_bytes,
+            with_survey=False,
+            skip_damaged=True,
+            on_read=advance,
+        )
+        self.count += scan.count
+        if scan.losses.examples:
+            lost = [counted(scan.losses.records, "record")] * bool(scan.losses.records)
+            lost += ["the rest of the file"] * scan.losses.file_ends
+            yield f"Lost: {' and '.join(lost)}. Still readable: {counted(scan.count, 'record')}."
+        for damage in scan.losses.examples:
+            yield f"Record {damage.place.number} at offset {damage.place.offset}: {damage.reason}."
+
+
 class TFRecordData(Data):
+    checker = _Checker
+
     def report(self) -> Report:
         records = read_records(self)
         chosen = records.choose(self.wanted)
@@ -73,12 +102,7 @@ class TFRecordData(Data):
             for number, sample in samples
         )
 
-    def checker(self) -> verify.Checker:
-        if self.wanted:
-            raise RefusalError("A record is checked as a whole, so --key applies only to HDF5.")
-        return _Checker()
-
-    def workload(self) -> Workload:
+    def workload(self) -> tuple[calls.Call, Storage]:
         records = read_records(self)
         features = records.choose(self.wanted)
         compressions = sorted(set(records.compressions) - {"none"})
@@ -134,25 +158,3 @@ def _may_be_picture(feature: Any, request: preview.Request) -> bool:
     if dtype == "string":
         return set(feature.value_bytes) == {request.raw_bytes}
     return bool(shape[-1:] == (math.prod(request.shape),))
-
-
-class _Checker(verify.Checker):
-    def __str__(self) -> str:
-        return counted(self.count, "sound record")
-
-    def problems(self, source: SourceFile, advance: verify.Advance) -> Iterator[str]:
-        scan = scan_file(
-            source,
-            source.identity().size,
-            most_bytes=Limits().item_bytes,
-            with_survey=False,
-            skip_damaged=True,
-            on_read=advance,
-        )
-        self.count += scan.count
-        if scan.losses.examples:
-            lost = [counted(scan.losses.records, "record")] * bool(scan.losses.records)
-            lost += ["the rest of the file"] * scan.losses.file_ends
-            yield f"Lost: {' and '.join(lost)}. Still readable: {counted(scan.count, 'record')}."
-        for damage in scan.losses.examples:
-            yield f"Record {damage.place.number} at offset {damage.place.offset}: {damage.reason}."

@@ -1,8 +1,8 @@
 """What a set of TFRecord files holds, feature by feature, from the loader's own index."""
 
-import collections
 import contextlib
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +15,8 @@ from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DamageError, DataError, listing, report_all
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import hidden_bars, progress_bar
-from crossfeed.loaders.tfrecord.index import Index, RecordFile, build_index
-from crossfeed.loaders.tfrecord.parsing.inference import (
-    FeatureType,
-    feature_names,
-    infer,
-    infer_values,
-)
+from crossfeed.loaders.tfrecord.index import RecordFile, build_index
+from crossfeed.loaders.tfrecord.parsing import inference
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
 from crossfeed.loaders.tfrecord.protos import parse_example
 
@@ -30,7 +25,7 @@ from crossfeed.loaders.tfrecord.protos import parse_example
 class Feature:
     name: str
     key: Key
-    type: FeatureType | None
+    type: inference.FeatureType | None
     """None if its records disagree, as `obstacle` then says."""
     obstacle: str = ""
     value_bytes: tuple[int, ...] = ()
@@ -80,53 +75,46 @@ def read_records(data: Data) -> Records:
     records, survey = Records(data), Survey()
     sound: list[RecordFile] = []
     traits: list[dict[str, Any]] = []
-    for file, index in _indexes(records):
-        if not index.files:
-            records.differences.append(f"{short_path(file.source.name)}: is empty")
-            continue
-        sound.append(file)
-        records.count += index.counts[0]
-        records.largest = max(records.largest, index.scans[0].largest)
-        records.compressions.append(index.scans[0].compression or "none")
-        survey.merge(index.survey)
-        names = feature_names(index.survey)
-        traits.append({name: _typed(index.survey, name, key).type for name, key in names.items()})
+    with progress_bar("Indexing", len(data.files), "files") as bar:
+        for source in data.files:
+            file = RecordFile(source, source.identity())
+            try:  # File by file, since an index of them all no longer tells which has what.
+                with hidden_bars() if len(data.files) > 1 else contextlib.nullcontext():
+                    index = build_index([file], Limits(), with_survey=True, skip_damaged=False)
+            except DamageError as error:
+                records.damaged.append(str(error))
+                continue
+            finally:
+                bar.update()
+            if not index.files:
+                records.differences.append(f"{short_path(source.name)}: is empty")
+                continue
+            sound.append(file)
+            records.count += index.counts[0]
+            records.largest = max(records.largest, index.scans[0].largest)
+            records.compressions.append(index.scans[0].compression or "none")
+            survey.merge(index.survey)
+            names = inference.feature_names(index.survey).items()
+            traits.append({name: _typed(index.survey, name, key).type for name, key in names})
     if not sound:
         raise report_all(records.damaged or ["The files hold no records. Check the paths."])
     records.are_examples = not survey.foreign
     if records.are_examples:
         examples = _first_examples(sound)
-        for name, key in feature_names(survey).items():
+        for name, key in inference.feature_names(survey).items():
             records.features[name] = _typed(survey, name, key, examples)
-    names_shown = [short_path(file.source.name) for file in sound]
-    records.differences += _differences(names_shown, traits, records)
+    records.differences += _differences(sound, traits, records)
     return records
-
-
-def _indexes(records: Records) -> Iterator[tuple[RecordFile, Index]]:
-    """One for each file, since an index of them all no longer tells which has what."""
-    sources = records.data.files
-    with progress_bar("Indexing", len(sources), "files") as bar:
-        for source in sources:
-            file = RecordFile(source, source.identity())
-            try:
-                with hidden_bars() if len(sources) > 1 else contextlib.nullcontext():
-                    index = build_index([file], Limits(), with_survey=True, skip_damaged=False)
-            except DamageError as error:
-                records.damaged.append(str(error))
-            else:
-                yield file, index
-            bar.update()
 
 
 def _typed(survey: Survey, name: str, key: Key, examples: Sequence[Any] = ()) -> Feature:
     try:
-        inferred = infer(survey, key)
+        inferred = inference.infer(survey, key)
     except DataError as error:
         return Feature(name, key, None, str(error))
     sizes = tuple(size for size, _ in survey.facts(key).extremes("bytes"))
     look = look_at(_strings(examples, key))
-    strings = infer_values(survey, key).shape
+    strings = inference.infer_values(survey, key).shape
     # Several images in a record are decoded only if they have one size.
     if look and strings and not look.size:
         look = None
@@ -161,8 +149,8 @@ def _spec(feature: Feature) -> Call | None:
     return Call("EncodedImage", [size] if size else [], options)
 
 
-def _differences(files: list[str], traits: list[dict[str, Any]], records: Records) -> Iterator[str]:
-    yield from _unlike_most(files, [f"compression {each}" for each in records.compressions])
+def _differences(files: list[RecordFile], traits: list[Any], records: Records) -> Iterator[str]:
+    compared = [[f"compression {each}" for each in records.compressions]]
     for name in records.features:
         types = [each.get(name) for each in traits]
         # A feature that is ragged somewhere may well be of one length in a small file.
@@ -171,11 +159,9 @@ def _differences(files: list[str], traits: list[dict[str, Any]], records: Record
             f"no {name}" if each is None else f"{name} of {each.dtype}{f' {each.shape}' * shaped}"
             for each in types
         ]
-        yield from _unlike_most(files, texts)
-
-
-def _unlike_most(files: list[str], texts: list[str]) -> Iterator[str]:
-    usual = collections.Counter(texts).most_common(1)[0][0]
-    for file, text in zip(files, texts, strict=True):
-        if text != usual:
-            yield f"{file}: has {text}, where others have {usual}"
+        compared.append(texts)
+    for texts in compared:
+        usual = statistics.mode(texts)
+        for file, text in zip(files, texts, strict=True):
+            if text != usual:
+                yield f"{short_path(file.source.name)}: has {text}, where others have {usual}"

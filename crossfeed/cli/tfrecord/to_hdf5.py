@@ -14,18 +14,15 @@ from numpy.typing import NDArray
 import crossfeed as cf
 from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
-from crossfeed.cli.digests import Digest, mismatch
+from crossfeed.cli.digests import digest_of
 from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.hdf5 import writing
-from crossfeed.cli.hdf5.reading import Piece, Values
 from crossfeed.cli.terminal import RefusalError, counted
 from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.errors import listing, report_all
-from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.progress import progress_bar
 
-COMPRESSIONS = writing.CODEC_NAMES
+COMPRESSIONS = tuple(writing.CODECS)
 _BATCH_BYTES, _MAX_RECORDS_AT_ONCE = 2**24, 1024
 
 
@@ -62,7 +59,8 @@ class _Column:
         if None not in self.shape:
             yield self._storable(batch.numpy())
         elif not self.needs_padding:
-            rows = np.split(self._storable(batch.flat_values.numpy()), _last_splits(batch))
+            splits = batch.nested_row_splits[-1].numpy()[1:-1]
+            rows = np.split(self._storable(batch.flat_values.numpy()), splits)
             yield _rows(rows, rows[0].dtype, (int(batch.nrows()), *self.shape[:-1]))
         else:
             yield self._storable(batch.to_tensor(shape=[None, *self.largest]).numpy())
@@ -95,7 +93,7 @@ def _write(data: Data, draft: Path, request: Request) -> list[str]:
         raise RefusalError("The records are no Examples, or have no features to convert.")
     features = records.choose(data.wanted or list(records.features))
     columns = [_Column(each.name, *each.type[:2]) for each in features if each.type]
-    _check_names([name for column in columns for name in column.names])
+    _check_names(stored_names := [name for column in columns for name in column.names])
     if (ragged := [repr(each.name) for each in columns if each.needs_padding]) and not request.pad:
         raise RefusalError(
             f"No HDF5 dataset holds the ragged {listing(ragged)}. Pass --pad to fill them up and "
@@ -112,37 +110,23 @@ def _write(data: Data, draft: Path, request: Request) -> list[str]:
             for column in unknown:
                 column.look_at(batch[column.name])
             bar.update()
-        digests: dict[str, Digest] = collections.defaultdict(Digest)
+        written: writing.Written = collections.defaultdict(dict)
         with h5py.File(draft, "x", libver=writing.LIBRARY_VERSIONS) as file:
             writing.mark(file, "tfrecord")
             datasets = {}
             for start, batch in zip(itertools.count(0, size), loader):
-                for column in columns:
-                    for name, values in zip(
-                        column.names, column.arrays(batch[column.name]), strict=True
-                    ):
-                        if name not in datasets:
-                            datasets[name] = _create(file, name, records.count, values, compression)
-                        writing.write(datasets[name], _piece(start, values.shape), values)
-                        digests[name].add(values)
+                arrays = (each for column in columns for each in column.arrays(batch[column.name]))
+                for name, values in zip(stored_names, arrays, strict=True):
+                    if name not in datasets:
+                        datasets[name] = _create(file, name, records.count, values, compression)
+                    piece = range(start, start + len(values)), *map(range, values.shape[1:])
+                    writing.write(datasets[name], piece, values)
+                    written[name][piece] = digest_of(values)
                 bar.update()
         writing.sync(draft)
-        _verify(draft, digests, size, lambda: bar.update(1 / len(digests)))
+        for _ in writing.read_back(draft, written):
+            bar.update(1 / len(written))
     return [f"{counted(records.count, 'row')} of {listing(names)}."]
-
-
-def _verify(draft: Path, digests: dict[str, Digest], size: int, advance: Any) -> None:
-    source = LocalFile(str(draft), OpenFiles(1))
-    with h5py.File(draft, "r") as file:
-        for name, expected in digests.items():
-            stored = layout.describe(file[name], name, source, False)
-            values, digest = Values(stored, source), Digest()
-            count, *shape = stored.shape
-            for start in range(0, count, size):
-                digest.add(values.read(_piece(start, (min(size, count - start), *shape))))
-                advance()
-            if digest.value != expected.value:
-                raise mismatch(repr(name))
 
 
 def _create(
@@ -150,18 +134,9 @@ def _create(
 ) -> h5py.Dataset:
     shape, options = (count, *first.shape[1:]), {}
     if compression not in (None, "none") and first.size and not first.dtype.hasobject:
-        options = writing.codec_options(str(compression))
+        options = dict(writing.CODECS[str(compression)])
         options["chunks"] = writing.chunks_for(shape, first.itemsize, 0)
     return file.create_dataset(name, shape, first.dtype, **options)
-
-
-def _piece(start: int, shape: Sequence[int]) -> Piece:
-    return range(start, start + shape[0]), *map(range, shape[1:])
-
-
-def _last_splits(batch: Any) -> NDArray[Any]:
-    splits: NDArray[Any] = batch.nested_row_splits[-1].numpy()[1:-1]
-    return splits
 
 
 def _rows(rows: Sequence[NDArray[Any]], dtype: Any, shape: Sequence[Any]) -> NDArray[Any]:
