@@ -16,7 +16,7 @@ from crossfeed.loaders.files.local import OpenFiles
 
 if TYPE_CHECKING:
     from crossfeed.cli.calls import Call
-    from crossfeed.cli.commands import bottleneck, preview, verify
+    from crossfeed.cli.commands import bench, preview, verify
 
 Report = dict[str, Any]
 
@@ -55,12 +55,12 @@ class Data(ABC):
         """Returns the keys that `preview` shows, the picture's first, and their samples."""
 
     @abstractmethod
-    def workload(self) -> "tuple[Call, bottleneck.Storage]":
+    def workload(self) -> "tuple[Call, bench.Storage]":
         """Returns the call that `bench` times, and how its data is stored."""
 
     @staticmethod
     @abstractmethod
-    def cpu_bottleneck(storage: "bottleneck.Storage", busy: str) -> tuple[str, str]:
+    def cpu_bottleneck(storage: "bench.Storage", busy: str) -> tuple[str, str]:
         """Tells `bench` what keeps the CPUs busy when no general cause does, and the remedy."""
 
 

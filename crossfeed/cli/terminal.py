@@ -1,5 +1,6 @@
 """Everything that the commands print goes through here, so that text from files stays text."""
 
+import importlib
 import json
 import os
 import sys
@@ -10,6 +11,8 @@ from typing import Any, TextIO
 import click
 
 from crossfeed.errors import printable
+
+_STDERR = 2
 
 
 class RefusalError(Exception):
@@ -67,6 +70,25 @@ def size_text(size: float) -> str:
 def short_path(name: str) -> str:
     """Relative to the current folder, if it lies below."""
     return name.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def import_tensorflow() -> None:
+    """A user who has set `TF_CPP_MIN_LOG_LEVEL` gets those lines."""
+    if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        importlib.import_module("tensorflow")
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Some come from C++ before its logging is set up, and so heed no setting.
+    sys.stderr.flush()
+    saved = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+        importlib.import_module("tensorflow").config.list_physical_devices()
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, _STDERR)
+        os.close(saved)
 
 
 def _width(text: str) -> int:

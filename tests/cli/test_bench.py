@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import crossfeed as cf
-from crossfeed.cli.commands.bottleneck import Storage, Timing, diagnose
+from crossfeed.cli.commands.bench import Storage, Timing, diagnose
 from tests.support import write_h5
 
 pytestmark = pytest.mark.one_backend("numpy")

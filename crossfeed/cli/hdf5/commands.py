@@ -8,7 +8,7 @@ import h5py
 
 from crossfeed.cli import calls
 from crossfeed.cli.commands import inspect, pictures, preview, verify
-from crossfeed.cli.commands.bottleneck import Storage
+from crossfeed.cli.commands.bench import Storage
 from crossfeed.cli.data import Data, Report
 from crossfeed.cli.hdf5 import patterns, selection, walk
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents

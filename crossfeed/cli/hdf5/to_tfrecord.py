@@ -10,11 +10,10 @@ import crossfeed as cf
 from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of, mismatch
-from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.hdf5.contents import read_contents
 from crossfeed.cli.hdf5.selection import Choice, choose, read_samples
 from crossfeed.cli.hdf5.writing import check_mark
-from crossfeed.cli.terminal import RefusalError, counted
+from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow
 from crossfeed.errors import listing, report_all
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar

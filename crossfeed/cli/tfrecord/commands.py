@@ -7,10 +7,9 @@ from typing import Any
 import crossfeed as cf
 from crossfeed.cli import calls
 from crossfeed.cli.commands import inspect, pictures, preview, verify
-from crossfeed.cli.commands.bottleneck import Storage
+from crossfeed.cli.commands.bench import Storage
 from crossfeed.cli.data import Data, Report
-from crossfeed.cli.frameworks import import_tensorflow
-from crossfeed.cli.terminal import RefusalError, complain, counted
+from crossfeed.cli.terminal import RefusalError, complain, counted, import_tensorflow
 from crossfeed.cli.tfrecord.contents import Feature, Records, read_records
 from crossfeed.errors import listing, report_all
 from crossfeed.loaders.files.base import SourceFile

@@ -15,9 +15,8 @@ import crossfeed as cf
 from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of
-from crossfeed.cli.frameworks import import_tensorflow
 from crossfeed.cli.hdf5 import writing
-from crossfeed.cli.terminal import RefusalError, counted
+from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow
 from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.errors import listing, report_all
 from crossfeed.loaders.progress import progress_bar
