@@ -15,8 +15,7 @@ _INDENT = "    "
 
 @dataclass(frozen=True)
 class Call:
-    name: str
-    """A public name of crossfeed."""
+    name: str  # A public name of crossfeed.
     arguments: Sequence[Any] = ()
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -29,7 +28,7 @@ class Call:
 
 @dataclass(frozen=True)
 class HasKey:
-    """A `file_filter`."""
+    """A `file_filter` that keeps the files that hold `key`, and prints as a lambda."""
 
     key: str
 
@@ -45,7 +44,7 @@ def evaluated(value: Any) -> Any:
 
 
 def source(value: Any, indent: str = "", taken: int = 0) -> str:
-    """Python for the value, broken into lines where needed. `taken` columns precede it."""
+    """Returns the value as Python, wrapped to fit after `taken` columns of the first line."""
     if isinstance(value, Call):
         named = [(f"{name}=", each) for name, each in value.options.items()]
         start, items, end = f"cf.{value.name}(", [("", a) for a in value.arguments] + named, ")"
@@ -66,7 +65,7 @@ def source(value: Any, indent: str = "", taken: int = 0) -> str:
 
 
 def program(call: Call) -> str:
-    """A whole script that loops over the batches."""
+    """Returns a whole script that makes the call and loops over its batches."""
     head = "dataset = "
     return (
         f"import crossfeed as cf\n\n{head}{source(call, taken=len(head))}\n"

@@ -1,4 +1,4 @@
-"""Fingerprints of values, to compare what was read back with what was written."""
+"""Hash values, to compare what was read back with what was written."""
 
 import hashlib
 from collections.abc import Iterator, Mapping

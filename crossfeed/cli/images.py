@@ -7,16 +7,14 @@ from typing import NamedTuple
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
 from crossfeed.loaders.limits import Limits
 
-LOOKED_AT = 8
+IMAGES_PROBED = 8
 _SIGNATURES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG"}
 
 
-class Look(NamedTuple):
+class ImageInfo(NamedTuple):
     format: str
-    size: tuple[int, int] | None
-    """None if they differ."""
-    channels: int
-    """3 for colour, 1 for grey."""
+    size: tuple[int, int] | None  # None if the images differ in size.
+    channels: int  # 3 for colour, 1 for grey.
     dtype: str
 
 
@@ -24,9 +22,9 @@ def image_format(data: bytes) -> str | None:
     return next((name for start, name in _SIGNATURES.items() if data.startswith(start)), None)
 
 
-def look_at(strings: Iterable[bytes]) -> Look | None:
+def probe_images(strings: Iterable[bytes]) -> ImageInfo | None:
     found = []
-    for data in itertools.islice(strings, LOOKED_AT):
+    for data in itertools.islice(strings, IMAGES_PROBED):
         if (format := image_format(data)) is None:
             return None
         try:
@@ -38,4 +36,6 @@ def look_at(strings: Iterable[bytes]) -> Look | None:
         return None
     formats, sizes, channels, dtypes = map(set, zip(*found, strict=True))
     size = sizes.pop() if len(sizes) == 1 else None
-    return Look(" and ".join(sorted(formats)), size, 3 if max(channels) > 2 else 1, dtypes.pop())
+    return ImageInfo(
+        " and ".join(sorted(formats)), size, 3 if max(channels) > 2 else 1, dtypes.pop()
+    )

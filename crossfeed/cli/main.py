@@ -162,12 +162,12 @@ def _explained(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _tidy_streams() -> Iterator[None]:
-    """A warning is one line and comes once. Progress bars go only to a terminal."""
-    told: set[str] = set()
+    """Prints each warning once, as one line, and shows progress bars only on a terminal."""
+    shown: set[str] = set()
 
     def show(message: Any, *details: Any) -> None:
-        if str(message) not in told:
-            told.add(str(message))
+        if str(message) not in shown:
+            shown.add(str(message))
             complain("warning", message)
 
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
@@ -180,7 +180,7 @@ def _tidy_streams() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stopping_cleanly() -> Iterator[None]:
-    """A scheduler's SIGTERM unwinds the stack as Ctrl-C does, which removes the drafts."""
+    """Makes SIGTERM unwind the stack as Ctrl-C does, so that partial files are removed."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

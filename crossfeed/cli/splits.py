@@ -7,13 +7,13 @@ _SPLIT = re.compile("(?<![a-z])(train|test|val|eval|dev)(?:ing|id|idation)?(?![a
 
 
 def split_of(name: str) -> str:
-    """Empty if the name tells of none."""
+    """Returns the split that a name mentions, such as "train", or "" if there is none."""
     found = _SPLIT.search(name)
     return found[1].lower() if found else ""
 
 
 def splits_among(files: Sequence[str]) -> list[str]:
-    """Folders that all files share tell nothing."""
+    """Returns the splits that the paths mention, apart from folders that they all share."""
     paths = [file.split("/") for file in files]
     shared = set(paths[0][:-1]).intersection(*paths)
     own = ("/".join(part for part in path if part not in shared) for path in paths)

@@ -1,4 +1,4 @@
-"""Everything that the commands print goes through here, so that text from files stays text."""
+"""Print the commands' output, escaping any control characters that come from files."""
 
 import importlib
 import json
@@ -24,7 +24,7 @@ def say(text: str = "", *, bold: bool = False) -> None:
 
 
 def complain(kind: str, message: object) -> None:
-    """One line on stderr."""
+    """Prints an error or a warning as one line on stderr."""
     text = " ".join(line.strip() for line in str(message).split("\n"))
     _write(sys.stderr, f"{kind}: {text}", {"fg": "red" if kind == "error" else "yellow"})
 
@@ -44,7 +44,7 @@ def section(title: str, lines: Sequence[str], most: int | None = None, indent: s
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> None:
-    """A row is never wrapped or cut, so that it can be searched and copied."""
+    """Prints rows under their keys. None is wrapped or cut, so each can be searched for."""
     say()
     lines = [[*rows[0]], *([*map(printable, row.values())] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
@@ -68,12 +68,12 @@ def size_text(size: float) -> str:
 
 
 def short_path(name: str) -> str:
-    """Relative to the current folder, if it lies below."""
+    """Returns the path relative to the current folder, if it lies in that folder."""
     return name.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def import_tensorflow() -> None:
-    """A user who has set `TF_CPP_MIN_LOG_LEVEL` gets those lines."""
+    """Imports TensorFlow without its log lines, unless `TF_CPP_MIN_LOG_LEVEL` is set."""
     if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         importlib.import_module("tensorflow")
         return

@@ -37,8 +37,7 @@ class Storage:
     is_remote: bool = False
     compression: str = ""
     decodes_images: bool = False
-    has_blocks: bool = False
-    """Whether `shuffle="blocks"` differs from a uniform shuffle."""
+    has_blocks: bool = False  # Whether `shuffle="blocks"` differs from a uniform shuffle.
     over_read: float = 1.0
     slow_keys: Sequence[str] = ()
 
@@ -110,7 +109,7 @@ def _row(name: str, timing: Timing) -> dict[str, str]:
 
 
 def _time(call: Call, seconds: float) -> Timing:
-    """From asking for the first batch, so that nothing is read before the clock starts."""
+    """Times the call from the request for its first batch, before which nothing is read."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*reading will decode about")  # The report tells it.
         dataset = call.run()
@@ -145,7 +144,7 @@ def _size(leaf: Any) -> int:
 def diagnose(
     storage: Storage, first: Timing, again: Timing, changes: Mapping[str, Timing], cpus: int
 ) -> tuple[str, list[str]]:
-    """The bottleneck, and what to change: first what was measured to help."""
+    """Returns the bottleneck and the advice, which starts with the changes that were faster."""
     if again.first_batch_seconds > _MAX_TIME_STARTING * again.seconds:
         return (
             f"Unknown: the first batch took {again.first_batch_seconds:.2f} s of a run of "

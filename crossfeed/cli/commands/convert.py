@@ -44,7 +44,7 @@ def convert(data: Data, request: Request) -> None:
 
     identities = [file.identity() for file in data.files]
     with drafts_beside(request.target) as folder:
-        told = plan.write(folder)
+        lines = plan.write(folder)
         for file, identity in zip(data.files, identities, strict=True):
             if not file.is_still(identity):
                 raise DataError(f"{file.name!r} changed meanwhile. Convert it once it is complete.")
@@ -52,7 +52,7 @@ def convert(data: Data, request: Request) -> None:
     size = size_text(sum(final.stat().st_size for final in plan.finals.values()))
     name = request.dst + f"@{request.num_shards}" * (request.num_shards > 1)
     say(f"Wrote and verified {name}: {counted(len(plan.finals), 'file')}, {size}", bold=True)
-    for line in told:
+    for line in lines:
         say(line)
 
 

@@ -1,4 +1,4 @@
-"""`crossfeed inspect`: one report, as JSON or as text."""
+"""`crossfeed inspect`: describe the files and the call that loads them, as text or JSON."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Arrays as pictures, and pictures as a labelled grid."""
+"""Turn arrays into pictures, and lay pictures out as a labelled grid."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,12 @@ _LARGEST_CLASS_ID = 63  # Below this, uint8 is more likely a mask than a dark pi
 
 
 class Tile(NamedTuple):
-    frames: NDArray[Any]
-    """(frames, height, width, channels)."""
+    frames: NDArray[Any]  # (frames, height, width, channels).
     label: str
 
 
 def arrangement(shape: Sequence[int | None]) -> str | None:
-    """The axes of a sample as letters: Time, Height, Width, Channel. None if it is no picture."""
+    """Guesses the axes, as letters for Time, Height, Width and Channel. None means no picture."""
     sizes = [math.inf if size is None else size for size in shape if size != 1]
     if len(sizes) == 2:
         letters = "HW"
@@ -45,7 +44,7 @@ def arrangement(shape: Sequence[int | None]) -> str | None:
 
 
 def as_frames(sample: NDArray[Any]) -> tuple[NDArray[Any], str] | None:
-    """(frames, height, width, channels), and a remark if that leaves some frames out."""
+    """Returns (frames, height, width, channels), and a remark if some frames were left out."""
     letters = arrangement(sample.shape)
     if letters is None:
         return None
@@ -96,7 +95,7 @@ def _real(frames: NDArray[Any]) -> NDArray[Any]:
 
 
 def _range(values: Sequence[NDArray[Any]]) -> tuple[float, float]:
-    """One for all tiles, so that they can be compared."""
+    """Returns the values of black and white, which all tiles share so that they compare."""
     finite = [some for each in values if (some := each[np.isfinite(each)]).size]
     low = min((float(each.min()) for each in finite), default=0.0)
     high = max((float(each.max()) for each in finite), default=1.0)
@@ -129,7 +128,7 @@ def _rgb(frame: NDArray[Any], low: float, high: float) -> NDArray[np.uint8]:
 
 
 def _fitted(text: str, font: Any, width: int) -> str:
-    """Pillow's own font has few letters beyond ASCII."""
+    """Cuts the text to the width, and escapes what is not ASCII, which Pillow's font lacks."""
     text = printable(text[:300]).encode("ascii", "backslashreplace").decode()
     if font.getlength(text) <= width:
         return text

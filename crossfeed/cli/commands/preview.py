@@ -1,4 +1,4 @@
-"""`crossfeed preview`: the first samples, or random ones, as a labelled grid."""
+"""`crossfeed preview`: draw the first samples, or random ones, as a labelled grid."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,8 +24,7 @@ _MAX_LABELS = 2
 _LABEL_WORDS = ("label", "class", "target", "digit")
 MAX_LABEL_BYTES = 200
 
-Samples = Iterator[tuple[int | None, list[Any]]]
-"""Each sample's number, if known, and its values: the picture's first."""
+Samples = Iterator[tuple[int | None, list[Any]]]  # Each number, if known, with its values.
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ def preview(data: Data, output: Path, request: Request) -> None:
             raise _no_picture(names[0], f"{sample.dtype} of shape {sample.shape}")
         described.add(f"{sample.dtype} {sample.shape}")
         frames, remark = arranged
-        told = ", ".join(filter(None, [*map(_label, labels), remark]))
-        caption = told if number is None else f"#{number}: {told}" if told else f"#{number}"
+        text = ", ".join(filter(None, [*map(_label, labels), remark]))
+        caption = text if number is None else f"#{number}: {text}" if text else f"#{number}"
         tiles.append(pictures.Tile(frames, caption))
     title = f"{names[0]}: {described.pop() if len(described) == 1 else 'of several shapes'}"
     title += f"; labels: {', '.join(names[1:])}" * (len(names) > 1)
@@ -72,7 +71,7 @@ def preview(data: Data, output: Path, request: Request) -> None:
 
 
 def best_labels(names: list[str]) -> list[str]:
-    """Those that are called so; or else all, if they are few."""
+    """Chooses the keys that are named like labels, or else all of them if they are few."""
     called = [name for name in names if any(word in name.lower() for word in _LABEL_WORDS)]
     return called[:_MAX_LABELS] or names * (len(names) <= _MAX_LABELS)
 

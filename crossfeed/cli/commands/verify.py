@@ -13,8 +13,7 @@ from crossfeed.loaders.progress import progress_bar
 
 _MAX_PROBLEMS_OF_A_FILE = 10
 
-Advance = Callable[[float], None]
-"""Takes how many bytes of the file are done."""
+Advance = Callable[[float], None]  # Takes the number of bytes of the file that have been read.
 
 
 class Checker(ABC):
@@ -22,7 +21,7 @@ class Checker(ABC):
 
     def __init__(self, data: Data) -> None:
         self.count = 0  # The datasets or records that were read.
-        self.unguarded = 0  # Those among them that no checksum covers.
+        self.unchecked = 0  # Those among them that no checksum covers.
 
     @abstractmethod
     def problems(self, source: SourceFile, advance: Advance) -> Iterator[str]:
@@ -30,7 +29,7 @@ class Checker(ABC):
 
 
 def verify(data: Data) -> bool:
-    """Whether every file is sound."""
+    """Checks each file, prints the report, and returns whether all are sound."""
     checker = data.checker(data)
     bad: dict[str, list[str]] = {}
     with progress_bar("Verifying", data.size, "B", at_once=True) as bar:
@@ -51,9 +50,9 @@ def verify(data: Data) -> bool:
         say()
         say(f"Damaged or unreadable: {len(bad):,} of {counted(len(data.files), 'file')}.")
     else:
-        which = f"{checker.unguarded:,} of them" if checker.unguarded < checker.count else "them"
+        which = f"{checker.unchecked:,} of them" if checker.unchecked < checker.count else "them"
         caveat = f" No checksum covers {which}, so a changed value there would go unnoticed."
-        say("No damage found." + caveat * bool(checker.unguarded))
+        say("No damage found." + caveat * bool(checker.unchecked))
     return not bad
 
 

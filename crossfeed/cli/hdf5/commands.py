@@ -13,7 +13,7 @@ from crossfeed.cli.data import Data, Report
 from crossfeed.cli.hdf5 import patterns, selection, walk
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
 from crossfeed.cli.hdf5.keys import Key, type_text
-from crossfeed.cli.hdf5.reading import Values, pieces
+from crossfeed.cli.hdf5.reading import DatasetReader, pieces
 from crossfeed.cli.terminal import complain, counted, size_text
 from crossfeed.errors import DataError, listing, printable, report_all
 from crossfeed.loaders.arrays import dtypes
@@ -64,11 +64,11 @@ class _Checker(verify.Checker):
         """Yields about how many stored bytes each piece stands for."""
         dataset = entry.item
         stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)
-        values, size = Values(stored, entry.holder), dataset.id.get_storage_size()
+        values, size = DatasetReader(stored, entry.holder), dataset.id.get_storage_size()
         for piece in pieces(dataset, stored, stored.chunks):
             yield values.read(piece).size / math.prod(stored.shape) * size
         self.count += 1
-        self.unguarded += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
+        self.unchecked += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
 
 
 class Hdf5Data(Data):

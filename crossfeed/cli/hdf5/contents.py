@@ -1,4 +1,4 @@
-"""What a set of HDF5 files holds, key by key. It reads metadata, and no values to speak of."""
+"""List what a set of HDF5 files holds, key by key, from their metadata."""
 
 import collections
 import contextlib
@@ -50,15 +50,11 @@ _FILTER_NAMES = {
 
 @dataclass
 class Contents:
-    files: list[str] = field(default_factory=list)
-    """Those that could be opened."""
+    files: list[str] = field(default_factory=list)  # The files that opened.
     keys: dict[str, Key] = field(default_factory=dict)
-    attributes: dict[str, Any] = field(default_factory=dict)
-    """Of the first file's root."""
-    unopened: list[str] = field(default_factory=list)
-    """Why each of the other files could not be opened."""
-    problems: list[str] = field(default_factory=list)
-    """With single datasets."""
+    attributes: dict[str, Any] = field(default_factory=dict)  # The first file's root attributes.
+    unopened: list[str] = field(default_factory=list)  # Why each other file did not open.
+    problems: list[str] = field(default_factory=list)  # Why single datasets cannot be read.
 
     def find(self, names: Iterable[str]) -> list[Key]:
         """Looks up listed keys, or any other names or patterns that `load_hdf5` would take."""
@@ -80,7 +76,7 @@ class Contents:
 
 
 def read_contents(sources: Sequence[SourceFile], axis: int | None = 0) -> Contents:
-    """`axis` is the stored axis along which samples lie. None makes each dataset a sample."""
+    """Describes the datasets, with samples along `axis`. With None, each is one sample."""
     contents, members, describer = Contents(), [], _Describer()
     with progress_bar("Opening", len(sources), "files") as bar:
         for source in sources:
@@ -111,12 +107,12 @@ def filter_names(dataset: h5py.Dataset) -> tuple[str, ...]:
 
 
 def compressors(names: Sequence[str]) -> list[str]:
-    """Those among the `filter_names` that are there to save space."""
+    """Returns those of the `filter_names` that compress."""
     return [name for name in names if name not in ("shuffle", "fletcher32")]
 
 
 def attributes_of(item: Any) -> dict[str, Any]:
-    """As JSON values. Large ones are only described."""
+    """Returns the attributes as JSON values, with only the type and shape of large ones."""
     found = {}
     with contextlib.suppress(*H5PY_ERRORS):
         for name in item.attrs:

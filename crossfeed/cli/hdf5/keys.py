@@ -1,4 +1,4 @@
-"""The datasets that one key matches over all files, and how well they would load."""
+"""Describe the datasets that one key matches in all files, and how well they would load."""
 
 import contextlib
 import math
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from crossfeed.cli.hdf5.reading import PIECE_BYTES, Values
-from crossfeed.cli.images import Look, look_at
+from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader
+from crossfeed.cli.images import ImageInfo, probe_images
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes, geometry, locality
@@ -48,12 +48,12 @@ class Key:
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
-        """The samples of each member."""
+        """The number of samples in each dataset."""
         return tuple(math.prod(cut.counts) for cut in self._cuts)
 
     @cached_property
     def sample_shape(self) -> Shape | None:
-        """None on the axes where members differ, and altogether if their ranks do."""
+        """The shape of a sample. A size that varies is None, as is the whole if ranks vary."""
         shapes = {cut.cell_shape for cut, n in zip(self._cuts, self.lengths, strict=True) if n}
         shapes = shapes or {self._cuts[0].cell_shape}
         if len(set(map(len, shapes))) > 1:
@@ -84,13 +84,13 @@ class Key:
 
     @property
     def usual(self) -> Member:
-        """One that is stored as most are."""
+        """A dataset with the key's most common layout, chunks and filters."""
         storages = [(each.stored.chunks, each.layout, each.filters) for each in self.members]
         return self.members[storages.index(statistics.mode(storages))]
 
     @cached_property
     def obstacle(self) -> str:
-        """Why it cannot be loaded as it is, if it cannot."""
+        """The reason why the key cannot be loaded, or "" if it can."""
         if self.axis is not None and any(m.stored.shape for m in self.members) > self.is_framed:
             return f"some of its datasets have no axis {self.axis}"
         if self.sample_shape is None:
@@ -108,7 +108,7 @@ class Key:
         return "a sample is over 2 GiB" if largest > Limits().item_bytes else ""
 
     def over_read(self, cache_bytes: int) -> float:
-        """The most bytes that a uniform shuffle decodes for each one that it delivers."""
+        """Returns the most bytes that a uniform shuffle decodes for each byte it delivers."""
         miss_rate = max(0.0, 1 - cache_bytes / max(self.size, 1))
         budget = cache_bytes or math.inf  # Nothing is too large for a cache that always misses.
         itemsize = self.members[0].stored.dtype.itemsize
@@ -124,14 +124,14 @@ class Key:
         return max(ratios, default=1.0)
 
     @cached_property
-    def images(self) -> Look | None:
-        """What the first few samples are like, if they are JPEG or PNG files."""
+    def images(self) -> ImageInfo | None:
+        """The format and size of the first few samples, if they are JPEG or PNG files."""
         with contextlib.suppress(DataError):
-            return look_at(self._first_strings())
+            return probe_images(self._first_strings())
         return None
 
     def differences(self, files: list[str]) -> list[str]:
-        """How some files or groups differ from most."""
+        """Returns a line for each way in which a file or a dataset differs from most."""
         holding = set(self.files)
         found = []
         if 2 * len(holding) >= len(files):
@@ -172,7 +172,7 @@ class Key:
         for member, cut, length in zip(self.members, self._cuts, self.lengths, strict=True):
             if max(cut.cell_size, math.prod(member.stored.chunks or ())) > PIECE_BYTES:
                 return
-            values = Values(member.stored, member.holder)
+            values = DatasetReader(member.stored, member.holder)
             for sample in range(length):
                 box: Any = cut.hyperslab([range(sample, sample + 1)] * len(cut.varying))
                 value = values.read(box).ravel()

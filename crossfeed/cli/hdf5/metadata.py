@@ -1,4 +1,4 @@
-"""Carry attributes and references from one HDF5 file to another that has the same names."""
+"""Copy attributes and references from one HDF5 file to another that has the same names."""
 
 import posixpath
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ def holds_references(type_id: Any) -> bool:
     return bool(type_id.detect_class(h5py.h5t.REFERENCE))
 
 
-class Carrier:
-    """`names` has the name of each of the source's objects, by its address."""
+class MetadataCopier:
+    """Copies metadata between two files. `names` maps the source's addresses to their names."""
 
     def __init__(self, source: h5py.File, target: h5py.File, names: Mapping[Any, str]) -> None:
         self._source, self._target, self._names = source, target, names
 
     def attributes(self, old: Any, new: Any) -> None:
-        """With their own types, down to the padding of strings, on which netCDF relies."""
+        """Copies attributes with their exact types: netCDF relies on the padding of strings."""
         for name in map(decoded, old.attrs):
             before = h5py.h5a.open(old.id, encoded(name))
             type_id = before.get_type().copy()
@@ -33,7 +33,9 @@ class Carrier:
             if before.shape is None or 0 in before.shape:
                 continue
             if holds_references(type_id):
-                after.write(self.repointed(_values(before)), h5py.h5t.py_create(before.dtype))
+                after.write(
+                    self.remap_references(_values(before)), h5py.h5t.py_create(before.dtype)
+                )
                 continue
             raw_type = None if _is_variable(type_id) else type_id
             values = _values(before, raw_type)
@@ -41,8 +43,8 @@ class Carrier:
             if digest_of(_values(after, raw_type)) != digest_of(values):
                 raise mismatch(f"Attribute {name!r} of {old.name!r}")
 
-    def repointed(self, values: Any) -> Any:
-        """The same values, with references to the target's objects."""
+    def remap_references(self, values: Any) -> Any:
+        """Returns the values with each reference pointing to the target's copy of its object."""
         if isinstance(values, h5py.Reference) and values:
             old = self._source[values]
             name = encoded(posixpath.join("/", self._names[address(old)]))
@@ -54,10 +56,10 @@ class Carrier:
             return values
         result = values.copy()
         for name in values.dtype.names or ():
-            result[name] = self.repointed(values[name])
+            result[name] = self.remap_references(values[name])
         if not values.dtype.names:
             for index, each in np.ndenumerate(values):
-                result[index] = self.repointed(each)
+                result[index] = self.remap_references(each)
         return result
 
 

@@ -25,7 +25,7 @@ Piece = tuple[range, ...]
 def pieces(
     dataset: h5py.Dataset, stored: DatasetLayout, unit: Sequence[int] | None
 ) -> Iterator[Piece]:
-    """Boxes of whole `unit`s that cover the written values. A huge dataset may have few."""
+    """Yields hyperslabs of whole `unit`s that cover the written part of the dataset."""
     if not math.prod(stored.shape):
         return
     most = (
@@ -64,7 +64,7 @@ def _corners(
     yield from sorted(corners)
 
 
-class Values:
+class DatasetReader:
     def __init__(self, stored: DatasetLayout, source: SourceFile) -> None:
         chunk_bytes = math.prod(stored.chunks or ()) * stored.dtype.itemsize
         if (size := max(chunk_bytes, stored.source_chunk_bytes)) > (limit := Limits().item_bytes):

@@ -15,8 +15,8 @@ from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
-from crossfeed.cli.hdf5.metadata import Carrier, holds_references
-from crossfeed.cli.hdf5.reading import Values, pieces
+from crossfeed.cli.hdf5.metadata import MetadataCopier, holds_references
+from crossfeed.cli.hdf5.reading import DatasetReader, pieces
 from crossfeed.cli.hdf5.walk import address, decoded, encoded
 from crossfeed.cli.terminal import counted
 from crossfeed.errors import DamageError, DataError, printable
@@ -31,15 +31,11 @@ COMPRESSIONS = tuple(writing.CODECS)
 
 @dataclass(frozen=True)
 class Rechunking:
-    names: Collection[str] | None
-    """The datasets to rechunk. None is all that gain from it."""
+    names: Collection[str] | None  # The datasets to rechunk. None means all that gain from it.
     axis: int | None
-    compression: str | None
-    """None keeps each dataset's own."""
-    relink: Callable[[str], str]
-    """From the file that an external link names to the one that it should name."""
-    advance: Callable[[float], None]
-    """Takes the stored bytes that were copied or read back."""
+    compression: str | None  # None keeps each dataset's own.
+    relink: Callable[[str], str]  # Gives the new file name for an external link.
+    advance: Callable[[float], None]  # Takes the stored bytes that were copied or read back.
 
 
 def plan(data: Data, request: Request) -> Plan:
@@ -72,7 +68,7 @@ def _relink(source: str, moved: dict[str, Path], link: str) -> str:
 
 
 def _rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
-    """Write and verify the draft. Returns how many datasets were rechunked."""
+    """Writes and verifies the draft, and returns how many datasets were rechunked."""
     with opened(source) as old:
         writing.check_mark(old, source.name)
         block = old.userblock_size
@@ -105,14 +101,14 @@ class _Copy:
             while pending:
                 pending += self._copy_children(pending.pop())
             # Last, since a reference may point to any object.
-            carrier = Carrier(self._old, self._new, self._names)
+            copier = MetadataCopier(self._old, self._new, self._names)
             for name in self._names.values():
                 self._current, path = name, encoded(f"/{name}")
                 old, new = self._old[path], self._new[path]
-                carrier.attributes(old, new)
+                copier.attributes(old, new)
                 if name in self._with_references:
                     whole = tuple(map(range, old.shape))
-                    writing.write(new, whole, carrier.repointed(old[...]))
+                    writing.write(new, whole, copier.remap_references(old[...]))
         except H5PY_ERRORS as error:
             if isinstance(error, OSError) and error.errno:  # The disk is full, say.
                 raise
@@ -122,7 +118,7 @@ class _Copy:
             ) from error
 
     def _copy_children(self, group: str) -> Iterator[str]:
-        """Yields the groups among them."""
+        """Copies a group's children, and yields the names of those that are groups."""
         old, new = self._old[encoded(f"/{group}")], self._new[encoded(f"/{group}")]
         for child in map(decoded, old):
             self._current = name = posixpath.join(group, child)
@@ -144,7 +140,7 @@ class _Copy:
                 h5py.h5o.copy(old.id, link, new.id, link, bare)
 
     def _rewrote(self, dataset: h5py.Dataset, name: str) -> bool:
-        """Write it anew, or else note what the copy of it must hold."""
+        """Records digests of the values, rewrites them if that helps, and says if it did."""
         if not dataset.size:
             return False
         if holds_references(dataset.id.get_type()):
@@ -162,7 +158,7 @@ class _Copy:
         new = self._create(dataset, name) if rewrite else None
         unit = stored.chunks if new is None else new.chunks and new.chunks + dataset.dtype.shape
         boxes, size = list(pieces(dataset, stored, unit)), dataset.id.get_storage_size()
-        values, self.written[name] = Values(stored, self._source), {}
+        values, self.written[name] = DatasetReader(stored, self._source), {}
         self.piece_bytes[name] = size / max(len(boxes), 1)
         for piece in boxes:
             self.written[name][piece] = digest_of(some := values.read(piece))

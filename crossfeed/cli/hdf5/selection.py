@@ -44,7 +44,7 @@ class Choice:
 
     @property
     def names(self) -> list[str]:
-        """For each key, what follows its last wildcard, if that tells them apart."""
+        """A short name for each key: what follows its last wildcard, if those all differ."""
         tails = [re.sub(r"(?s).*\*[^/]*/", "", key.name) for key in self.keys]
         names = [re.sub(r"[-_/. ]*\*", "", tail) or "values" for tail in tails]
         return names if len(set(names)) == len(names) else [key.name for key in self.keys]
@@ -71,7 +71,7 @@ class Choice:
         return calls.training_call("load_hdf5", paths, structure, **options)
 
     def reader(self) -> ArrayReader:
-        """Of dicts by `names`, from the files that hold the first key. Images stay encoded."""
+        """Opens the files that hold the first key. Samples are dicts; images stay encoded."""
         fields = calls.evaluated([self._field(key, decode=False) for key in self.keys])
         keys = Keys(dict(zip(self.names, fields, strict=True)), {})
         windows = Windows(span=1, step=1)
@@ -94,7 +94,7 @@ class Choice:
 
 
 def choose(data: Data, contents: Contents) -> Choice:
-    """The `wanted` keys; or else the largest one, and those that have a value for each sample."""
+    """Chooses the keys of `--key`, or else the largest one and those that pair with it."""
     if data.wanted:
         keys = contents.find(dict.fromkeys(data.wanted))
         for key in keys:
@@ -108,7 +108,7 @@ def choose(data: Data, contents: Contents) -> Choice:
 
 
 def loadable(contents: Contents) -> list[Key]:
-    """The likeliest to be trained on come first."""
+    """Returns the keys that can be loaded, with the likeliest to be trained on first."""
 
     def rank(key: Key) -> tuple[Any, ...]:
         is_held_out = split_of(key.name) not in ("", "train")

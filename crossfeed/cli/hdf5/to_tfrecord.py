@@ -41,16 +41,16 @@ def plan(data: Data, request: Request) -> Plan:
             raise RefusalError(f"{key!r} is not in {listing(lacking)}. Leave those out of SRC.")
         codec = None if compression == "none" else compression
         count = _write(choice, folder / stem, codec, shards)
-        told = [f"{counted(count, 'record')} of {listing(choice.names)}."]
+        lines = [f"{counted(count, 'record')} of {listing(choice.names)}."]
         if choice.left_out and not data.wanted:
-            told.append(f"Left out, as they do not pair with those: {listing(choice.left_out)}.")
-        return told + [f"Left out: {problem}" for problem in contents.problems if not data.wanted]
+            lines.append(f"Left out, as they do not pair with those: {listing(choice.left_out)}.")
+        return lines + [f"Left out: {problem}" for problem in contents.problems if not data.wanted]
 
     return Plan({name: request.target.with_name(name) for name in names}, write)
 
 
 def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
-    """Returns the number of records."""
+    """Writes and verifies the records, and returns their number."""
     reader = choice.reader()
     leaves = _flat(reader.structure)
     if len(leaves) < len(optree.tree_leaves(reader.structure)):
@@ -80,7 +80,7 @@ def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
 
 
 def _flat(tree: Any) -> dict[str, Any]:
-    """The members of a compound become `key/member`."""
+    """Flattens nested dicts, so that the members of a compound become `key/member`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Every dataset of an open HDF5 file, whatever links lead to it."""
+"""Visit every object of an open HDF5 file, whatever links lead to it."""
 
 import collections
 import os
@@ -14,16 +14,12 @@ from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
 
 
 class FoundDataset(NamedTuple):
-    name: str
-    """The key that leads to it. Empty for the root."""
-    item: Any
-    """A dataset, a group or a named type; None if it cannot be opened."""
+    name: str  # The key that leads to it. Empty for the root.
+    item: Any  # A dataset, a group or a named type; None if it cannot be opened.
     holder: SourceFile
-    is_alias: bool = False
-    """It has come up under another name."""
+    is_alias: bool = False  # Whether it was already found under another name.
     problem: str = ""
-    is_elsewhere: bool = False
-    """An external link leads to it."""
+    is_elsewhere: bool = False  # Whether an external link leads to it.
 
     @property
     def name_in_holder(self) -> str:
@@ -39,12 +35,12 @@ def decoded(name: str | bytes) -> str:
 
 
 def address(item: Any) -> Any:
-    """The same for all names of one object in a file."""
+    """Returns an identifier that all names of one object in a file share."""
     return h5py.h5g.get_objinfo(item.id).objno
 
 
 def walk(file: h5py.File, source: SourceFile) -> Iterator[FoundDataset]:
-    """Soft and external links come last, so that objects go by their own names. Loops end."""
+    """Yields every object, by hard links first so that it gets its own name. Loops end."""
     seen: set[tuple[str, Any]] = set()
     # Names, not open objects: each external link would hold a file open.
     pending = collections.deque([""])

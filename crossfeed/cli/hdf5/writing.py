@@ -1,4 +1,4 @@
-"""What all HDF5 files that `convert` writes have in common. docs/formats.md describes them."""
+"""Write and verify the HDF5 files of `convert`, which docs/formats.md describes."""
 
 import json
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.cli.digests import digest_of, mismatch
-from crossfeed.cli.hdf5.reading import PIECE_BYTES, Piece, Values
+from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader, Piece
 from crossfeed.cli.hdf5.walk import encoded
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
@@ -24,8 +24,8 @@ from crossfeed.loaders.hdf5.opening import opened
 
 VERSION = 1
 MARK = "__crossfeed__"
+# HDF5 1.8 is the first with attributes over 64 kB, and 1.10 is widely installed.
 LIBRARY_VERSIONS = ("v108", "v110")
-"""The first that has attributes over 64 kB, and no later one than is widely installed."""
 
 CODECS: dict[str, Any] = {
     "none": {},
@@ -39,7 +39,7 @@ Written = dict[str, dict[Piece, int]]  # The digest of each piece of each datase
 
 
 def chunks_for(shape: Sequence[int], itemsize: int, axis: int | None) -> tuple[int, ...]:
-    """One sample; or as many small ones as cost no more to read than one; or part of a huge one."""
+    """Returns a chunk shape that holds one sample, several small ones, or part of a huge one."""
     chunks = [max(1, size) for size in shape]
     if axis is not None:
         chunks[axis] = 1
@@ -63,7 +63,9 @@ def read_back(draft: Path, written: Written, origin: str = "") -> Iterator[str]:
     source = LocalFile(str(draft), OpenFiles(1))
     with opened(source) as file:
         for name, digests in written.items():
-            values = Values(layout.describe(file[encoded(name)], name, source, False), source)
+            values = DatasetReader(
+                layout.describe(file[encoded(name)], name, source, False), source
+            )
             for piece, digest in digests.items():
                 if digest_of(values.read(piece)) != digest:
                     raise mismatch(f"The copy of {name!r} in {origin!r}" if origin else repr(name))
@@ -75,7 +77,7 @@ def mark(file: h5py.File, source_format: str) -> None:
 
 
 def check_mark(file: h5py.File, name: str) -> None:
-    """A later version may mean something by the chunks or names that a conversion would lose."""
+    """Refuses a file of a later version, whose meaning a conversion might lose."""
     try:
         version = json.loads(file.attrs[MARK])["version"] if MARK in file.attrs else VERSION
     except (KeyError, TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""What a set of TFRecord files holds, feature by feature, from the loader's own index."""
+"""List what a set of TFRecord files holds, feature by feature, from the loader's own index."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 from crossfeed.cli import calls
 from crossfeed.cli.calls import Call
 from crossfeed.cli.data import Data
-from crossfeed.cli.images import LOOKED_AT, Look, look_at
+from crossfeed.cli.images import IMAGES_PROBED, ImageInfo, probe_images
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DamageError, DataError, listing, report_all
 from crossfeed.loaders.limits import Limits
@@ -25,20 +25,17 @@ from crossfeed.loaders.tfrecord.protos import parse_example
 class Feature:
     name: str
     key: Key
-    type: inference.FeatureType | None
-    """None if its records disagree, as `obstacle` then says."""
+    type: inference.FeatureType | None  # None if records disagree; `obstacle` says how.
     obstacle: str = ""
-    value_bytes: tuple[int, ...] = ()
-    """The least and the most in one string."""
-    images: Look | None = None
+    value_bytes: tuple[int, ...] = ()  # The sizes of its shortest and longest string.
+    images: ImageInfo | None = None
 
 
 @dataclass
 class Records:
     data: Data
     count: int = 0
-    largest: int = 0
-    """The bytes of the largest record."""
+    largest: int = 0  # The bytes of the largest record.
     compressions: list[str] = field(default_factory=list)
     features: dict[str, Feature] = field(default_factory=dict)
     are_examples: bool = True
@@ -46,7 +43,7 @@ class Records:
     damaged: list[str] = field(default_factory=list)
 
     def choose(self, wanted: Sequence[str]) -> list[Feature]:
-        """The `wanted` features, or else all that can be loaded."""
+        """Returns the `wanted` features, or else all that can be loaded."""
         for name in wanted:
             if name not in self.features:
                 known = listing([*map(repr, self.features)], most=30) or "none"
@@ -71,7 +68,7 @@ class Records:
 
 
 def read_records(data: Data) -> Records:
-    """Damaged files are listed, and count for nothing else."""
+    """Indexes the files and describes their features. Damaged files are only listed."""
     records, survey = Records(data), Survey()
     sound: list[RecordFile] = []
     traits: list[dict[str, Any]] = []
@@ -113,26 +110,26 @@ def _typed(survey: Survey, name: str, key: Key, examples: Sequence[Any] = ()) ->
     except DataError as error:
         return Feature(name, key, None, str(error))
     sizes = tuple(size for size, _ in survey.facts(key).extremes("bytes"))
-    look = look_at(_strings(examples, key))
+    images = probe_images(_strings(examples, key))
     strings = inference.infer_values(survey, key).shape
     # Several images in a record are decoded only if they have one size.
-    if look and strings and not look.size:
-        look = None
-    return Feature(name, key, inferred, value_bytes=sizes, images=look)
+    if images and strings and not images.size:
+        images = None
+    return Feature(name, key, inferred, value_bytes=sizes, images=images)
 
 
 def _first_examples(files: Sequence[RecordFile]) -> list[Any]:
-    """From several files, which are the likelier to differ."""
-    each = -(-LOOKED_AT // len(files))
+    """Parses a few records, spread over several files since those are likelier to differ."""
+    each = -(-IMAGES_PROBED // len(files))
     return [
         parse_example(record[0])
-        for file in files[:LOOKED_AT]
+        for file in files[:IMAGES_PROBED]
         for record in itertools.islice(file.records(Limits().item_bytes), each)
     ]
 
 
 def _strings(examples: Sequence[Any], key: Key) -> Iterator[bytes]:
-    """The first one in each example."""
+    """Yields the feature's first byte string in each example."""
     for example in examples:
         for entry in (example.lists if key.in_lists else example.features).entries:
             if entry.key == key.name.encode():

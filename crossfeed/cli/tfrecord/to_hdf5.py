@@ -30,14 +30,12 @@ class _Column:
     name: str
     dtype: str
     shape: tuple[int | None, ...]
-    largest: list[int] = field(default_factory=list)
-    """Along each axis of a sample."""
-    is_text: bool = True
-    """Whether HDF5's strings hold its bytes: they end at the first zero."""
+    largest: list[int] = field(default_factory=list)  # The largest size on each axis of a sample.
+    is_text: bool = True  # Whether its bytes fit HDF5's strings, which end at the first zero.
 
     @property
     def needs_padding(self) -> bool:
-        """HDF5 has rows of numbers that differ in length, but no other raggedness."""
+        """Whether it is more ragged than HDF5's variable-length rows of numbers allow."""
         return None in (self.shape if self.dtype == "string" else self.shape[:-1])
 
     @property
@@ -45,7 +43,7 @@ class _Column:
         axes = [axis for axis, size in enumerate(self.shape, 1) if size is None]
         return [self.name, *(f"{self.name}.lengths{axis}" for axis in axes * self.needs_padding)]
 
-    def look_at(self, batch: Any) -> None:
+    def measure(self, batch: Any) -> None:
         is_ragged = None in self.shape
         sizes = (batch.bounding_shape().numpy().tolist() if is_ragged else list(batch.shape))[1:]
         self.largest = [*map(max, zip(sizes, self.largest or sizes, strict=True))]
@@ -54,7 +52,7 @@ class _Column:
             self.is_text = all(map(_is_text, strings.flat))
 
     def arrays(self, batch: Any) -> Iterator[NDArray[Any]]:
-        """One for each of `names`."""
+        """Yields the arrays to store for a batch, one for each of `names`."""
         if None not in self.shape:
             yield self._storable(batch.numpy())
         elif not self.needs_padding:
@@ -107,7 +105,7 @@ def _write(data: Data, draft: Path, request: Request) -> list[str]:
     with progress_bar("Converting", total, "batches", at_once=True) as bar:
         for batch in loader if unknown else ():
             for column in unknown:
-                column.look_at(batch[column.name])
+                column.measure(batch[column.name])
             bar.update()
         written: writing.Written = collections.defaultdict(dict)
         with h5py.File(draft, "x", libver=writing.LIBRARY_VERSIONS) as file:
