@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ Report = dict[str, Any]
 
 _ANY_ENDING = ("",)
 _HEAD_BYTES = 512
+_SPLIT = re.compile("(?<![a-z])(train|test|val|eval|dev)(?:ing|id|idation)?(?![a-z])", re.I)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,20 @@ def find_data(
 
 def format_by_name(name: str) -> str | None:
     return next((row.name for row in FORMATS.values() if row.detector.has_name(name)), None)
+
+
+def split_of(name: str) -> str:
+    """Returns the split that a name mentions, such as "train", or "" if there is none."""
+    found = _SPLIT.search(name)
+    return found[1].lower() if found else ""
+
+
+def splits_among(files: Sequence[str]) -> list[str]:
+    """Returns the splits that the paths mention, apart from folders that they all share."""
+    paths = [file.split("/") for file in files]
+    shared = set(paths[0][:-1]).intersection(*paths)
+    own = ("/".join(part for part in path if part not in shared) for path in paths)
+    return sorted(set(map(split_of, own)) - {""})
 
 
 def _formats_under(path: str, open_files: OpenFiles) -> set[str]:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from crossfeed.cli import terminal
-from crossfeed.cli.data import Data, Report
-from crossfeed.cli.splits import splits_among
+from crossfeed.cli.data import Data, Report, splits_among
 from crossfeed.cli.terminal import counted, say, section
 from crossfeed.errors import listing
 

@@ -3,19 +3,19 @@
 import functools
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from crossfeed.cli.commands.convert import Plan, Request, mirrored
 from crossfeed.cli.data import Data
-from crossfeed.cli.digests import digest_of
+from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
-from crossfeed.cli.hdf5.metadata import MetadataCopier, holds_references
 from crossfeed.cli.hdf5.reading import DatasetReader, pieces
 from crossfeed.cli.hdf5.walk import address, decoded, encoded
 from crossfeed.cli.terminal import counted
@@ -101,7 +101,7 @@ class _Copy:
             while pending:
                 pending += self._copy_children(pending.pop())
             # Last, since a reference may point to any object.
-            copier = MetadataCopier(self._old, self._new, self._names)
+            copier = _MetadataCopier(self._old, self._new, self._names)
             for name in self._names.values():
                 self._current, path = name, encoded(f"/{name}")
                 old, new = self._old[path], self._new[path]
@@ -143,7 +143,7 @@ class _Copy:
         """Records digests of the values, rewrites them if that helps, and says if it did."""
         if not dataset.size:
             return False
-        if holds_references(dataset.id.get_type()):
+        if _holds_references(dataset.id.get_type()):
             self._with_references.add(name)
             return False
         chosen = self._options.names is None or name in self._options.names
@@ -211,3 +211,73 @@ def _tracks_order(item: Any) -> bool:
     creation = item.id.get_create_plist()
     links = creation.get_link_creation_order() if isinstance(item, h5py.Group) else 0
     return bool(links or creation.get_attr_creation_order())
+
+
+def _holds_references(type_id: Any) -> bool:
+    return bool(type_id.detect_class(h5py.h5t.REFERENCE))
+
+
+class _MetadataCopier:
+    """Copies metadata between two files. `names` maps the source's addresses to their names."""
+
+    def __init__(self, source: h5py.File, target: h5py.File, names: Mapping[Any, str]) -> None:
+        self._source, self._target, self._names = source, target, names
+
+    def attributes(self, old: Any, new: Any) -> None:
+        """Copies attributes with their exact types: netCDF relies on the padding of strings."""
+        for name in map(decoded, old.attrs):
+            before = h5py.h5a.open(old.id, encoded(name))
+            type_id = before.get_type().copy()
+            if isinstance(type_id, h5py.h5t.TypeVlenID) and not _holds_references(type_id):
+                # MATLAB's rows of characters have a type that h5py can read, but not write.
+                type_id = h5py.h5t.py_create(before.dtype, logical=True)
+            after = h5py.h5a.create(new.id, encoded(name), type_id, before.get_space())
+            if before.shape is None or 0 in before.shape:
+                continue
+            if _holds_references(type_id):
+                after.write(
+                    self.remap_references(_values(before)), h5py.h5t.py_create(before.dtype)
+                )
+                continue
+            raw_type = None if _is_variable(type_id) else type_id
+            values = _values(before, raw_type)
+            after.write(values, raw_type or h5py.h5t.py_create(before.dtype))
+            if digest_of(_values(after, raw_type)) != digest_of(values):
+                raise mismatch(f"Attribute {name!r} of {old.name!r}")
+
+    def remap_references(self, values: Any) -> Any:
+        """Returns the values with each reference pointing to the target's copy of its object."""
+        if isinstance(values, h5py.Reference) and values:
+            old = self._source[values]
+            name = encoded(posixpath.join("/", self._names[address(old)]))
+            if not isinstance(values, h5py.RegionReference):
+                return h5py.h5r.create(self._target.id, name, h5py.h5r.OBJECT)
+            region = h5py.h5r.get_region(values, self._source.id)
+            return h5py.h5r.create(self._target.id, name, h5py.h5r.DATASET_REGION, region)
+        if not (isinstance(values, np.ndarray) and values.dtype.hasobject):
+            return values
+        result = values.copy()
+        for name in values.dtype.names or ():
+            result[name] = self.remap_references(values[name])
+        if not values.dtype.names:
+            for index, each in np.ndenumerate(values):
+                result[index] = self.remap_references(each)
+        return result
+
+
+def _values(attribute: Any, raw_type: Any = None) -> Any:
+    dtype = np.dtype(f"V{raw_type.get_size()}") if raw_type else attribute.dtype
+    values = np.zeros(attribute.shape, dtype)
+    attribute.read(values, raw_type or h5py.h5t.py_create(dtype))
+    return values
+
+
+def _is_variable(type_id: Any) -> bool:
+    if isinstance(type_id, h5py.h5t.TypeStringID):
+        return bool(type_id.is_variable_str())
+    if isinstance(type_id, h5py.h5t.TypeCompoundID):
+        members = map(type_id.get_member_type, range(type_id.get_nmembers()))
+        return any(map(_is_variable, members))
+    if isinstance(type_id, h5py.h5t.TypeArrayID):
+        return _is_variable(type_id.get_super())
+    return isinstance(type_id, h5py.h5t.TypeVlenID)

@@ -10,10 +10,9 @@ import optree
 
 from crossfeed.cli import calls
 from crossfeed.cli.calls import Call
-from crossfeed.cli.data import Data
+from crossfeed.cli.data import Data, split_of
 from crossfeed.cli.hdf5.contents import Contents
 from crossfeed.cli.hdf5.keys import Key
-from crossfeed.cli.splits import split_of
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
