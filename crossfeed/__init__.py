@@ -10,6 +10,7 @@ from crossfeed.moved_modules import MovedModules
 
 if TYPE_CHECKING:
     from crossfeed import steps, testing, wormpose
+    from crossfeed.adapters.batches import Batches
     from crossfeed.adapters.integrations.keras_backup import BackupLoader
     from crossfeed.adapters.integrations.ranks import auto_shard
     from crossfeed.adapters.integrations.service import Service
@@ -18,12 +19,15 @@ if TYPE_CHECKING:
     from crossfeed.image_sets.preprocessing import Preprocessing
     from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
     from crossfeed.loaders.core.containers import Ragged, Sparse
+    from crossfeed.loaders.core.source import Source
     from crossfeed.loaders.files.options import Remote
     from crossfeed.loaders.hdf5.load import load_hdf5
+    from crossfeed.loaders.hdf5.source import open_hdf5
     from crossfeed.loaders.images.load_tfds import load_tfds
     from crossfeed.loaders.limits import Limits
     from crossfeed.loaders.tfrecord.load import load_tfrecord
     from crossfeed.loaders.tfrecord.parsing.features import EncodedImage, RawArray
+    from crossfeed.loaders.tfrecord.source import open_tfrecord
     from crossfeed.loaders.tfrecord.writing.writer import TFRecordWriter, write_tfrecord
     from crossfeed.zca.transform import ZCA
     from crossfeed.zea.dataloader import make_dataloader
@@ -34,6 +38,7 @@ __all__ = [
     "ZCA",
     "Attribute",
     "BackupLoader",
+    "Batches",
     "DataError",
     "DataWarning",
     "EncodedImage",
@@ -48,6 +53,7 @@ __all__ = [
     "RawArray",
     "Remote",
     "Service",
+    "Source",
     "Sparse",
     "TFRecordWriter",
     "auto_shard",
@@ -56,6 +62,8 @@ __all__ = [
     "load_tfds",
     "load_tfrecord",
     "make_dataloader",
+    "open_hdf5",
+    "open_tfrecord",
     "steps",
     "testing",
     "wormpose",
@@ -67,6 +75,7 @@ _SUBMODULES = ("steps", "testing", "wormpose")
 _HOMES = {
     "Attribute": "loaders.arrays.fields",
     "BackupLoader": "adapters.integrations.keras_backup",
+    "Batches": "adapters.batches",
     "EncodedImage": "loaders.tfrecord.parsing.features",
     "Field": "loaders.arrays.fields",
     "ImageInfo": "image_sets.load",
@@ -79,6 +88,7 @@ _HOMES = {
     "RawArray": "loaders.tfrecord.parsing.features",
     "Remote": "loaders.files.options",
     "Service": "adapters.integrations.service",
+    "Source": "loaders.core.source",
     "Sparse": "loaders.core.containers",
     "TFRecordWriter": "loaders.tfrecord.writing.writer",
     "ZCA": "zca.transform",
@@ -88,6 +98,8 @@ _HOMES = {
     "load_tfds": "loaders.images.load_tfds",
     "load_tfrecord": "loaders.tfrecord.load",
     "make_dataloader": "zea.dataloader",
+    "open_hdf5": "loaders.hdf5.source",
+    "open_tfrecord": "loaders.tfrecord.source",
     "write_tfrecord": "loaders.tfrecord.writing.writer",
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from crossfeed.loaders.core import fields
+from crossfeed.loaders.core.fingerprint import Unknown
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.python_call import call_python
@@ -129,7 +130,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _architecture(model: keras.Model) -> object:
     """The configuration, without the names that Keras numbers as it goes."""
-    own_code = annotations.Unknown(f"runs the model {model.name!r}, which holds code of its own")
+    own_code = Unknown(f"runs the model {model.name!r}, which holds code of its own")
     try:
         config = keras.saving.serialize_keras_object(model)
     except (NotImplementedError, TypeError, ValueError):

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from crossfeed.adapters.backends.placement import installed_backends
 from crossfeed.adapters.loader import Loader
 from crossfeed.loaders import arguments
-from crossfeed.loaders.core.containers import Ragged, Sparse
 from crossfeed.loaders.tfdata import lineage
+from crossfeed.loaders.tfdata.values import to_host
 
 __all__ = ["assert_parity", "to_numpy"]
 
@@ -86,13 +86,8 @@ def to_numpy(batch: Any) -> Any:
 def _leaf_to_numpy(leaf: Any) -> Any:
     if leaf is None or isinstance(leaf, bytes):
         return leaf
-    if isinstance(leaf, tf.RaggedTensor):
-        return Ragged(_leaf_to_numpy(leaf.values), leaf.row_splits.numpy())
-    if isinstance(leaf, tf.SparseTensor):
-        return Sparse(leaf.indices.numpy(), leaf.values.numpy(), leaf.dense_shape.numpy())
     if tf.is_tensor(leaf):
-        value = leaf.numpy()
-        return value if isinstance(value, bytes) else np.asarray(value)
+        return to_host(leaf)
     if type(leaf).__module__.startswith("torch"):
         dtype = np.dtype(str(leaf.dtype).removeprefix("torch."))
         # `.numpy()` refuses the types that NumPy lacks, all of which are narrow floats.

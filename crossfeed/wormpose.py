@@ -7,7 +7,6 @@ hold the centreline angles for the two choices of head and tail.
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,16 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.buffers import BufferPool
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.fingerprint import Call
+from crossfeed.loaders.core.order import ENDLESS, Order
 from crossfeed.loaders.files.find import Paths
-from crossfeed.loaders.tfdata import annotations, exceptions, lineage
-from crossfeed.loaders.tfdata.dataset import ENDLESS
+from crossfeed.loaders.tfdata import exceptions
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import map_directly
-from crossfeed.loaders.tfrecord.build import Reading, build_dataset
+from crossfeed.loaders.tfrecord.load import load_tfrecord
 from crossfeed.loaders.tfrecord.parsing.features import RawArray
 from crossfeed.loaders.tfrecord.protos import BYTES, FLOATS
+from crossfeed.loaders.tfrecord.records import ReadOptions, Records
 from crossfeed.loaders.tfrecord.writing.encoding import serialize
 from crossfeed.loaders.tfrecord.writing.writer import TFRecordWriter
 
@@ -55,9 +55,10 @@ def get_tfrecord_dataset(
         shuffle=arguments.flag("is_train", is_train),
         seed=seed,
     )
-    reading = Reading()
+    records, repeats = Records(filenames, features, ReadOptions()), ENDLESS if is_train else 1
+    threads = records.options.limits.thread_count
     # The page faults of a fresh float32 batch would cost more than the division.
-    buffers = BufferPool(spare=reading.limits.thread_count + 2)
+    buffers = BufferPool(spare=threads + 2)
 
     def scaled(pixels: NDArray[np.uint8]) -> Any:
         return np.divide(pixels, np.float32(255), out=buffers.empty(pixels.shape, _FLOAT))
@@ -67,13 +68,10 @@ def get_tfrecord_dataset(
         (images,) = call_python(scaled, [batch["data"]], [tf.float32])
         return tf.ensure_shape(images, batch["data"].shape), labels
 
-    with tf.device("CPU:0"):
-        batches = build_dataset(filenames, features, order, reading, ENDLESS if is_train else 1)
-        pairs = map_directly(batches, to_pair, reading.limits.thread_count)
-    if identity := lineage.annotation(batches, annotations.SourceIdentity):
-        lineage.annotate(pairs, replace(identity, settings=("wormpose", identity.settings)))
-    lineage.annotate(pairs, lineage.annotation(batches, annotations.Batching))
-    return lineage.annotate(pairs, annotations.FreshBuffers())
+    call = Call("wormpose", {"is_train": bool(is_train)})
+    fingerprint = records.fingerprint(order, repeats)
+    plan = records.plan(fingerprint.then(call, ("wormpose", fingerprint.version_1)), order, repeats)
+    return records.dataset(plan, lambda batches: map_directly(batches, to_pair, threads))
 
 
 def read(
@@ -81,7 +79,7 @@ def read(
 ) -> Iterator[tuple[tf.Tensor, list[tf.Tensor]]]:
     """Each record as `(image, [label0, label1])`, in tensors. The uint8 image must be square."""
     features = {"data": RawArray("uint8", [None]), **_label_specs(theta_dims)}
-    records = build_dataset(filename, features, Order(), Reading(scan=False))
+    records = load_tfrecord(filename, features=features, scan=False)
     try:
         for number, record in enumerate(records):
             size = len(record["data"])

@@ -47,6 +47,13 @@ def number_pair(name: str, values: Any) -> tuple[float, float]:
     return first, second
 
 
+def ascending_pair(name: str, values: Any) -> tuple[float, float]:
+    low, high = number_pair(name, values)
+    if low >= high:
+        raise ValueError(f"{name} must run from low to high, got {values!r}")
+    return low, high
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_ | numbers.Integral) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")

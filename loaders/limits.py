@@ -39,3 +39,9 @@ class Limits:
     def thread_count(self) -> int:
         # The extra one keeps every CPU busy while a finished batch waits for its turn.
         return int(self.threads or min(usable_cpus() + 1, _MAX_DEFAULT_THREADS))
+
+
+def checked_limits(limits: object) -> Limits:
+    if limits is not None and not isinstance(limits, Limits):
+        raise TypeError(f"limits must be a crossfeed.Limits, got {limits!r}")
+    return limits or Limits()

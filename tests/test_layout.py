@@ -44,12 +44,11 @@ def test_layers(folder, banned):
 def test_importing_indexing_and_decoding_load_no_framework(tmp_path):
     code = f"""
         import sys, numpy as np, crossfeed as cf
-        from crossfeed.loaders.hdf5.build import open_reader
+        from crossfeed.loaders.hdf5.source import open_reader
         from crossfeed.loaders.arrays.keys import Keys
         from crossfeed.loaders.arrays.table import Windows
-        from crossfeed.loaders.core.order import Order
         reader = open_reader(
-            sys.argv[1], Keys("x", {{}}), Windows(span=1, step=1), Order(), cf.Limits()
+            sys.argv[1], Keys("x", {{}}), Windows(span=1, step=1), cf.Limits()
         )
         print(reader.read(np.array([2, 0]))[0], [m for m in {FRAMEWORKS} if m in sys.modules])
     """

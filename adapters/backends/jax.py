@@ -19,6 +19,7 @@ class JaxPlacement:
     """A device, sharding or None for each leaf of a batch."""
 
     writable = False
+    wrap = None
 
     def __init__(self, targets: Sequence[Any], num_shards: int = 1) -> None:
         for target in targets:

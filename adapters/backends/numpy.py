@@ -1,6 +1,6 @@
 """Batches as NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ class NumpyPlacement:
 
     writable = True
     is_global = False
+    wrap: Callable[[Any], Any] | None = None
 
     def batch_divisor(self) -> int:
         return 1

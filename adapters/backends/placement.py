@@ -43,6 +43,10 @@ class Placement(Protocol):
     def is_global(self) -> bool:
         """Whether a batch is one array over several processes, which must then keep in step."""
 
+    @property
+    def wrap(self) -> Callable[[Any], Any] | None:
+        """Converts each whole leaf, for a framework with strings and ragged tensors of its own."""
+
     def batch_divisor(self) -> int:
         """What the batch size must be a multiple of."""
 
@@ -89,4 +93,8 @@ def make_placement(
 
     if device is not None:
         raise ValueError(f"device applies to the 'jax' and 'torch' backends, not to {backend!r}")
+    if backend == "tensorflow":
+        from crossfeed.adapters.backends.tensorflow import TensorFlowPlacement
+
+        return TensorFlowPlacement()
     return NumpyPlacement()

@@ -1,115 +1,110 @@
-"""Flatten a dataset's elements to dense tensors, and build batches from such arrays again."""
+"""Maps a batch to a flat list of dense arrays, and builds batches from such lists again."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import optree
-import tensorflow as tf
 
 from crossfeed.adapters.backends.placement import Slot
+from crossfeed.loaders.core.collate import ArraySpec, Leaves
 from crossfeed.loaders.core.containers import Ragged, Sparse
-from crossfeed.loaders.tfdata.raw_ops import is_dense
 
-_NONE_SPEC = type(tf.type_spec_from_value(None))
-
-
-def leaf_names(spec: Any) -> list[str]:
-    """A name for each leaf in `tf.nest` order, such as `batch[0]['image']`."""
-    count = len(tf.nest.flatten(spec))
-    names = [f"leaf {index}" for index in range(count)]
-    accessors, indices, _ = optree.tree_flatten_with_accessor(_numbered(spec))
-    for accessor, index in zip(accessors, indices, strict=True):
-        if isinstance(index, int):
-            names[index] = accessor.codify("batch")
-    return names
-
-
-def spread(spec: Any, name: str, value: Any) -> list[Any]:
-    """One entry per leaf, from a single value or from a tree that matches the top of `spec`."""
-    count = len(tf.nest.flatten(spec))
-    if not tf.nest.is_nested(value):
-        return [value] * count
-    try:
-        full = optree.tree_broadcast_prefix(value, _numbered(spec), none_is_leaf=True)
-        tf.nest.assert_same_structure(full, spec, check_types=False)
-    except ValueError:
-        shape = tf.nest.map_structure(lambda _: "*", spec)
-        raise ValueError(f"{name} must be shaped like a batch, {shape}; got {value!r}") from None
-    return list(tf.nest.flatten(full))
-
-
-def _numbered(spec: Any) -> Any:
-    return tf.nest.pack_sequence_as(spec, list(range(len(tf.nest.flatten(spec)))))
+_INDEX = np.dtype(np.int64)
 
 
 class Structure:
-    """How the elements of one dataset map to a flat list of dense tensors."""
+    """The nesting of a pipeline's elements, and what each leaf holds.
 
-    def __init__(self, spec: Any) -> None:
-        self._leaves = tf.nest.flatten(spec)
-        self.is_dense = is_dense(self._leaves)
-        self._pack = _packer(spec)
-        self._spec = spec
+    Args:
+        numbered: An element whose leaves are their own positions in `leaves`.
+        leaves: An `ArraySpec` for each; None for a leaf that is None; or TensorFlow's spec for
+            one that only TensorFlow can hold.
+        pack: Builds an element from its leaves, in case optree does not know its containers.
+    """
+
+    def __init__(
+        self, numbered: Any, leaves: Sequence[Any], pack: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.numbered, self.leaves = numbered, leaves
+        self.is_dense = all(isinstance(leaf, ArraySpec) and leaf.is_dense for leaf in leaves)
+        self.names = [f"leaf {index}" for index in range(len(leaves))]
+        """Each leaf's place in the batch, such as `batch[0]['image']`."""
+        accessors, order, tree = optree.tree_flatten_with_accessor(numbered)
+        for accessor, index in zip(accessors, order, strict=True):
+            if isinstance(index, int):
+                self.names[index] = accessor.codify("batch")
+        self._order = order
+        self._pack: Callable[[Any], Any] = tree.unflatten
+        if order != list(range(len(leaves))):
+            in_order = all(isinstance(index, int) for index in order)
+            reordered = lambda flat: tree.unflatten([flat[i] for i in order])  # noqa: E731
+            self._pack = pack if pack and not in_order else reordered
+
+    @classmethod
+    def of(cls, spec: Any) -> "Structure":
+        """Takes tuples and dicts of `ArraySpec`."""
+        leaves, tree = optree.tree_flatten(spec)
+        return cls(tree.unflatten(range(len(leaves))), leaves)
+
+    @property
+    def spec(self) -> Any:
+        return self._pack(list(self.leaves))
+
+    def spread(self, name: str, value: Any) -> list[Any]:
+        """Lists one entry per leaf, from one value or a tree that matches the top of a batch."""
+        if optree.tree_is_leaf(value, none_is_leaf=True):
+            return [value] * len(self.leaves)
+        try:
+            entries = optree.broadcast_prefix(value, self.numbered, none_is_leaf=True)
+            by_leaf = dict(zip(self._order, entries, strict=True))
+            return [by_leaf[index] for index in range(len(self.leaves))]
+        except (KeyError, TypeError, ValueError):
+            shape = self._pack(["*"] * len(self.leaves))
+            raise ValueError(
+                f"{name} must be shaped like a batch, {shape}; got {value!r}"
+            ) from None
 
     def slots(self) -> list[Slot]:
-        slots = []
-        names = leaf_names(self._spec)
-        for index, (leaf, name) in enumerate(zip(self._leaves, names, strict=True)):
-            dense = isinstance(leaf, tf.TensorSpec)
-            for dtype in _component_dtypes(leaf, name):
-                slots.append(Slot(name, np.dtype(dtype.as_numpy_dtype), index, not dense))
-        return slots
+        """Describes the dense arrays of a batch, in the order of `components`."""
+        return [
+            Slot(name, dtype, index, not leaf.is_dense)
+            for index, (leaf, name) in enumerate(zip(self.leaves, self.names, strict=True))
+            for dtype in _component_dtypes(leaf, name)
+        ]
 
-    def components(self, element: Any) -> tuple[tf.Tensor, ...]:
-        """The dense tensors of an element, in the order of `slots`."""
-        flat: list[tf.Tensor] = []
-        for leaf in tf.nest.flatten(element):
-            if isinstance(leaf, tf.RaggedTensor):
-                flat += [leaf.flat_values, *reversed(leaf.nested_row_splits)]
-            elif isinstance(leaf, tf.SparseTensor):
-                flat += [leaf.indices, leaf.values, leaf.dense_shape]
-            elif leaf is not None:
-                flat.append(leaf)
-        return tuple(flat)
-
-    def build(self, arrays: Sequence[Any]) -> Any:
-        """A batch from one array per slot."""
-        if self.is_dense:
-            return self._pack(arrays)
-        remaining = iter(arrays)
-        return self._pack([_build_leaf(leaf, remaining) for leaf in self._leaves])
+    def build(self, arrays: Sequence[Any], wrap: Callable[[Any], Any] | None = None) -> Any:
+        """Builds a batch from one array per slot, and passes each leaf through `wrap`."""
+        if not self.is_dense:
+            remaining = iter(arrays)
+            arrays = [_build_leaf(leaf, remaining) for leaf in self.leaves]
+        return self._pack(list(map(wrap, arrays)) if wrap else arrays)
 
 
-def _component_dtypes(leaf: Any, name: str) -> list[tf.DType]:
-    if isinstance(leaf, tf.TensorSpec) and leaf.dtype not in (tf.variant, tf.resource):
-        return [leaf.dtype]
-    if isinstance(leaf, tf.RaggedTensorSpec):
-        return [leaf.dtype, *[leaf.row_splits_dtype] * leaf.ragged_rank]
-    if isinstance(leaf, tf.SparseTensorSpec):
-        return [tf.int64, leaf.dtype, tf.int64]
-    if isinstance(leaf, _NONE_SPEC):
+def components(leaves: Leaves) -> list[Any]:
+    """Takes `Ragged` and `Sparse` leaves apart into their arrays."""
+    return optree.tree_leaves(leaves)  # type: ignore[arg-type]
+
+
+def _component_dtypes(leaf: Any, name: str) -> list[np.dtype[Any]]:
+    if leaf is None:
         return []
-    raise TypeError(
-        f"{name} is a {type(leaf).__name__}, which only TensorFlow can hold. Turn it into tensors "
-        "first (after `window`, use `flat_map` and `batch`)."
-    )
+    if not isinstance(leaf, ArraySpec):
+        raise TypeError(
+            f"{name} is a {type(leaf).__name__}, which only TensorFlow can hold. Turn it into "
+            "tensors first (after `window`, use `flat_map` and `batch`)."
+        )
+    if leaf.sparse:
+        return [_INDEX, leaf.dtype, _INDEX]
+    return [leaf.dtype, *[_INDEX] * leaf.ragged_rank]
 
 
-def _build_leaf(leaf: Any, arrays: Iterator[Any]) -> Any:
-    if isinstance(leaf, _NONE_SPEC):
+def _build_leaf(leaf: ArraySpec | None, arrays: Iterator[Any]) -> Any:
+    if leaf is None:
         return None
-    if isinstance(leaf, tf.SparseTensorSpec):
+    if leaf.sparse:
         return Sparse(next(arrays), next(arrays), next(arrays))
     built = next(arrays)
-    for _ in range(leaf.ragged_rank if isinstance(leaf, tf.RaggedTensorSpec) else 0):
+    for _ in range(leaf.ragged_rank):
         built = Ragged(built, next(arrays))
     return built
-
-
-def _packer(spec: Any) -> Callable[[Sequence[Any]], Any]:
-    """`tf.nest.pack_sequence_as`, several times faster wherever optree knows the containers."""
-    indices, tree = optree.tree_flatten(_numbered(spec))
-    if all(isinstance(index, int) for index in indices):
-        return lambda leaves: tree.unflatten([leaves[index] for index in indices])
-    return lambda leaves: tf.nest.pack_sequence_as(spec, list(leaves))

@@ -12,6 +12,7 @@ from crossfeed.adapters.backends.placement import Converter, Slot
 
 class TorchPlacement:
     is_global = False
+    wrap = None
 
     def __init__(self, device: Any) -> None:
         try:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.adapters.batching.last_batch import Padded, ReadOnce, apply_policy
+from crossfeed.adapters.batching.options import PADDING, check_ranks, round_up, uncountable
 from crossfeed.adapters.batching.rows import Rows
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import ownership
@@ -19,22 +20,16 @@ def equal_batches(
     dataset: tf.data.Dataset, ranks: int, policy: str, divisor: int, read_once: ReadOnce
 ) -> tf.data.Dataset:
     """`apply_policy`, and then as many batches as each of the other ranks has."""
-    pads = policy in ("pad", "pad_weighted")
+    pads = policy in PADDING
     if pads:
         dataset = _uncut(dataset)
     try:
         most, fewest = size_on(dataset, 0), size_on(dataset, ranks - 1)
     except UnknownSize as error:
-        raise ValueError(
-            f"The ranks cannot be evened out: after {error}, their numbers of batches are not "
-            "known. End the pipeline with .repeat().take(steps), or pass even=False."
-        ) from None
+        raise uncountable(error) from None
     if math.isinf(fewest.rows):
         return apply_policy(dataset, policy, divisor, read_once)
-    if not fewest.rows and most.rows:
-        raise ValueError(
-            f"Some of the {ranks} ranks would get no batch. Use fewer ranks, or more samples."
-        )
+    check_ranks(ranks, fewest.rows, most.rows)
     if pads:
         return _filled(dataset, ranks, policy, divisor, read_once)
     if fewest.shuffled and not fewest.only_full:  # The last batch need not be the short one.
@@ -81,9 +76,9 @@ def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
     def trimmed(to_come: tf.Tensor, batch: Any) -> Any:
         return batch if fewest.only_full else rows_of.cut(batch, to_come, size)
 
-    root = EpochVariable(0, random=False)
-    steps = root.dataset(with_start=True).flat_map(rows_to_come)
-    lineage.annotate(steps, annotations.ByPosition(root))
+    variable = EpochVariable(0, random=False)
+    steps = variable.dataset(with_start=True).flat_map(rows_to_come)
+    lineage.annotate(steps, annotations.ByPosition(variable))
     rows = int(whole(fewest.rows))
     result = tf.data.Dataset.zip(steps, dataset).map(trimmed)
     result = with_length_unchecked(result, -(-rows // size)).with_options(tf.data.Options())
@@ -108,7 +103,7 @@ def _filled(
     if policy == "pad_weighted" and most.per_batch > 1 and most.rows:
         larger = bisect.bisect_left(range(ranks), True, key=lambda r: size_on(dataset, r) != most)
         real = larger * most.rows + (ranks - larger) * fewest.rows
-        scale = ranks * most.batches * -(-most.per_batch // divisor) * divisor / real
+        scale = ranks * most.batches * round_up(most.per_batch, divisor) / real
     padded = apply_policy(dataset, policy, divisor, read_once, scale)
 
     @plain_function

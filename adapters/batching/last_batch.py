@@ -7,15 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.adapters.backends.structure import leaf_names
+from crossfeed.adapters.backends.tensorflow import structure_of
+from crossfeed.adapters.batching.options import check_last_batch, round_up
 from crossfeed.adapters.batching.rows import Rows, check
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import batching, ownership
 from crossfeed.loaders.tfdata.analysis.batching import BatchSizes
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.length import with_length
-
-POLICIES = ("keep", "drop", "pad", "pad_weighted")
 
 ReadOnce = Callable[[tf.data.Dataset], Iterable[Any]]
 """Iterates a dataset without using up an epoch."""
@@ -41,7 +40,8 @@ def apply_policy(
     """
     if policy == "keep":
         return dataset
-    _check_spec(dataset, policy)
+    has_rows = batching.is_batched(dataset) is not False and any(Rows(dataset.element_spec).present)
+    check_last_batch(structure_of(dataset.element_spec), has_rows, policy)
     length = int(dataset.cardinality())
     sizes = batching.find_batch_sizes(dataset)
     all_full = sizes and sizes.rows is not None and sizes.rows % sizes.size == 0
@@ -81,28 +81,10 @@ def apply_policy(
         # Keras averages the loss over all rows, padding included. One factor for every real row
         # undoes that, and leaves weighted metrics, which are ratios, as they were.
         real = sum(count * times for count, times in census.items())
-        filled = sum(_round_up(max(n, size or 0), divisor) * times for n, times in census.items())
+        filled = sum(round_up(max(n, size or 0), divisor) * times for n, times in census.items())
         assumed = sizes if sizes and sizes.mapped and sizes.rows is not None else None
         padded = sized.map(_weigher(rows, scale or (filled / real if real else 1.0), assumed))
     return lineage.annotate(_with_length(padded, length), Padded(policy == "pad_weighted"))
-
-
-def _check_spec(dataset: tf.data.Dataset, policy: str) -> None:
-    spec = dataset.element_spec
-    if batching.is_batched(dataset) is False or not any(Rows(spec).present):
-        raise ValueError(f"last_batch={policy!r} needs a batched dataset, but this one is not.")
-    if policy == "pad_weighted" and not (isinstance(spec, tuple) and len(spec) in (2, 3)):
-        raise ValueError("last_batch='pad_weighted' needs (x, y) or (x, y, sample_weight) batches.")
-    for leaf, name in zip(tf.nest.flatten(spec), leaf_names(spec), strict=True):
-        if policy != "drop" and isinstance(leaf, tf.SparseTensorSpec):
-            raise ValueError(
-                f"last_batch={policy!r} cannot pad {name}, which is sparse. Make it dense or "
-                "ragged first."
-            )
-
-
-def _round_up(number: Any, divisor: int) -> Any:
-    return -(-number // divisor) * divisor
 
 
 def _with_full_size(
@@ -115,7 +97,7 @@ def _with_full_size(
 
     def measure(batch: Any, size: Any) -> Any:
         count = rows.count(batch)
-        return batch, count, _round_up(tf.maximum(size, count), divisor)
+        return batch, count, round_up(tf.maximum(size, count), divisor)
 
     @plain_function
     def with_size(*element: Any) -> Any:

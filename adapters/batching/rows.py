@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.adapters.backends.structure import leaf_names
+from crossfeed.adapters.backends.tensorflow import structure_of
 
 
 class Rows:
@@ -18,7 +18,7 @@ class Rows:
         varying = [shape.rank is None or (shape.rank > 0 and shape[0] is None) for shape in shapes]
         if any(varying):
             self.present = varying
-        self._names = leaf_names(spec)
+        self._names = structure_of(spec).names
         self._compared = [
             index
             for index, shape in enumerate(shapes)

@@ -35,7 +35,7 @@ class BackupLoader(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         planner = self._loader._planner
-        self._endless = history.is_endless(planner.dataset)
+        self._endless = history.is_endless(self._loader.dataset)
         self._steps = self.params.get("steps")
         if not self._endless and self._steps != planner.length:
             raise ValueError(

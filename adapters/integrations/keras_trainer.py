@@ -14,14 +14,14 @@ import numpy as np
 import tensorflow as tf
 
 from crossfeed.adapters.backends.narrowing import narrowed
-from crossfeed.adapters.backends.structure import leaf_names
-from crossfeed.adapters.backends.tensorflow import TensorFeed
+from crossfeed.adapters.backends.tensorflow import structure_of
 from crossfeed.adapters.batching.last_batch import Padded
 from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Peek
+from crossfeed.adapters.iteration.tensor_feed import TensorFeed
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.tfdata import lineage
-from crossfeed.loaders.tfdata.analysis.fingerprint import random_variables
 from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
+from crossfeed.loaders.tfdata.epoch_variable import random_variables
 
 _TRAINERS = "keras.src.trainers."
 _BUILDERS = ("_symbolic_build", "_maybe_symbolic_build")
@@ -57,7 +57,7 @@ def check_division(dataset: tf.data.Dataset) -> None:
             "This loader reads one shard already, and Keras would shard it again. Build the "
             "distribution with auto_shard_dataset=False."
         )
-    if any(root.given_seed is None for root in random_variables(dataset)):
+    if any(variable.given is None for variable in random_variables(dataset)):
         raise ValueError(
             "Keras shards a dataset by position, so every process needs the same batches. Give the "
             "loader and its steps a seed."
@@ -111,7 +111,9 @@ def _uncut(batches: Iterator[Any], dataset: tf.data.Dataset) -> Iterator[Any]:
     """The batches, checked for integers that Keras would cut to 32 bits."""
     spec = dataset.element_spec
     wide = {}
-    for index, (leaf, name) in enumerate(zip(tf.nest.flatten(spec), leaf_names(spec), strict=True)):
+    for index, (leaf, name) in enumerate(
+        zip(tf.nest.flatten(spec), structure_of(spec).names, strict=True)
+    ):
         if isinstance(leaf, tf.TensorSpec) and leaf.dtype in (tf.int64, tf.uint64):
             wide[index] = name
     framework = _who_cuts_integers() if wide else None

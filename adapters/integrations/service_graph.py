@@ -1,8 +1,8 @@
 """Rewrite a pipeline so that each worker of tf.data service can run it on a share of the data.
 
 The dispatcher divides every dataset that has no input among the workers, and none that a function
-makes or captures. So the source becomes a list of parts, each root gives every worker a key of its
-own, and whatever needs the whole data is refused.
+makes or captures. So the source becomes a list of parts, each epoch variable gives every worker a
+key of its own, and whatever needs the whole data is refused.
 """
 
 import functools
@@ -76,10 +76,13 @@ class WorkerPipeline:
         trusted = None if ds is trusted else trusted
         node, inputs = self._nodes[name], lineage.inputs(ds)
         operation = _operation(node)
-        if source := lineage.annotation(ds, annotations.Divisible):
-            return self._as_source(source)
-        if (root := lineage.annotation(ds, EpochVariable)) and _SOURCE in self._nodes:
-            return self._slot(tf.variant, functools.partial(_own_key, root.seed, ds.element_spec))
+        planned = lineage.annotation(ds, annotations.Planned)
+        if planned and isinstance(planned.division, annotations.Divisible):
+            return self._as_source(planned.division)
+        if (variable := lineage.annotation(ds, EpochVariable)) and _SOURCE in self._nodes:
+            return self._slot(
+                tf.variant, functools.partial(_own_key, variable.value, ds.element_spec)
+            )
         if stated := lineage.annotation(
             ds, annotations.StatedLength
         ):  # A worker's share is shorter.
@@ -89,7 +92,7 @@ class WorkerPipeline:
         if inputs and (operation == "AssertCardinality" or _is_alias(ds)):
             return self._rewritten(*self._before(ds, name), trusted)
         if shuffling := lineage.annotation(ds, annotations.Shuffling):
-            # The root comes first, and then the input that the step's function has captured.
+            # The variable comes first, and then the input that the step's function has captured.
             (name,) = (n for n in node.input[1:] if "Dataset" in self._nodes[n].op)
             size = self._slot(tf.int64, lambda _: tf.constant(shuffling.buffer_size, tf.int64))
             return self._as_shuffle(node, self._rewritten(lineage.all_inputs(ds)[-1], name), size)
@@ -190,16 +193,14 @@ def _is_alias(ds: tf.data.Dataset) -> bool:
 
 
 def _is_keys(ds: tf.data.Dataset) -> bool:
-    if lineage.annotation(ds, annotations.SourceIdentity) or lineage.annotation(
-        ds, annotations.Captured
-    ):
+    if lineage.annotation(ds, annotations.Captured):
         return False
     inputs = lineage.inputs(ds)
     return bool(lineage.annotation(ds, EpochVariable)) or (len(inputs) == 1 and _is_keys(inputs[0]))
 
 
 def _own_key(seed: int, spec: tf.TensorSpec, key: tf.Tensor) -> tf.data.Dataset:
-    """In place of a root: the pass's key, with a seed that no other worker has."""
+    """In place of a variable: the pass's key, with a seed that no other worker has."""
 
     @plain_function
     def own(worker: tf.Tensor) -> tf.Tensor:

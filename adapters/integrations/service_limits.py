@@ -43,17 +43,9 @@ def refuse_operation(operation: str) -> NoReturn:
 def check_annotations(dataset: tf.data.Dataset) -> None:
     """Refuse what shows without the graph. The source comes first, as no other change helps it."""
     for node in reversed(list(lineage.ancestors(dataset))):
-        if unfit := lineage.annotation(node, annotations.Indivisible):
-            refuse(unfit.reason)
-        if lineage.annotation(node, annotations.SourceIdentity) and not any(
-            lineage.annotation(earlier, annotations.Divisible)
-            for earlier in lineage.ancestors(node)
-        ):
-            refuse(
-                "reads its files through Python, as is done for HDF5, and workers cannot run "
-                "Python. Give each process a shard with num_shards and shard_index, or write "
-                "TFRecord files with `crossfeed convert`"
-            )
+        planned = lineage.annotation(node, annotations.Planned)
+        if planned and isinstance(planned.division, annotations.Indivisible):
+            refuse(planned.division.reason)
         if lineage.annotation(node, annotations.Frozen):
             refuse_operation("Cache")
     if any(isinstance(s, tf.data.DatasetSpec) for s in tf.nest.flatten(dataset.element_spec)):

@@ -1,4 +1,4 @@
-"""One TensorFlow iterator, pinned to the deal, epoch and start of one pass."""
+"""Reads one pass from a TensorFlow iterator that is bound to its deal, epoch and start."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,10 +20,10 @@ class Cursor:
     """Fetches elements, raising a reader's own exception in place of TensorFlow's."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, roots: dict[EpochVariable, int], record: PassRecord
+        self, dataset: tf.data.Dataset, variables: dict[EpochVariable, int], record: PassRecord
     ) -> None:
         self._dataset = dataset
-        self._bindings = EpochBindings(dataset, roots, record)
+        self._bindings = EpochBindings(dataset, variables, record)
         self._record, self._to_replay = record, record.replay
         self._to_check = record.checks_first_batch
         self._iterator: Any = None

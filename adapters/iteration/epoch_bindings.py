@@ -1,9 +1,9 @@
-"""Give each live pass its own epoch, although passes share the roots of their pipeline.
+"""Gives each live pass its own epoch, although passes share the variables of their pipeline.
 
-A root tells an iterator whatever is pinned when the iterator first arrives. Most roots are reached
-for the first element, but the later parts of a `concatenate` or a mixture are not. A pass with such
-late roots therefore pins and locks them for every fetch. tf.data's own threads take no lock, so
-the claims are counted too, and one that went to another pass is an error.
+A variable tells an iterator whatever is bound when the iterator first arrives. Most are reached
+for the first element, but those in the later parts of a `concatenate` or a mixture are not. A pass
+with such late variables therefore binds and locks them for every fetch. tf.data's own threads take
+no lock, so the claims are counted too, and one that went to another pass is an error.
 """
 
 import contextlib
@@ -29,63 +29,75 @@ MIXED_UP = (
 
 
 def binding_for(
-    record: PassRecord, root: EpochVariable, branches: int, live: bool = True
+    record: PassRecord, variable: EpochVariable, branches: int, live: bool = True
 ) -> EpochBinding:
-    seed, start = record.seeds.get(root), record.starts.get(root, Start())
+    seed, start = record.seeds.get(variable), record.starts.get(variable, Start())
     return EpochBinding(record.deal, record.epoch, branches, live, seed, start)
 
 
+def bind_for_graphs(variables: dict[EpochVariable, int], record: PassRecord) -> None:
+    """Sets the epoch for consumers that take the graph and never call `iter`, as tf.distribute."""
+    for variable, branches in variables.items():
+        with variable.lock:
+            variable.bind(binding_for(record, variable, branches, live=False))
+
+
 class EpochBindings:
-    """The pins of one pass."""
+    """Binds the variables of a dataset for one pass."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, roots: dict[EpochVariable, int], record: PassRecord
+        self, dataset: tf.data.Dataset, variables: dict[EpochVariable, int], record: PassRecord
     ) -> None:
         self._dataset = dataset
         # Every pass locks in the same order.
         self._bindings = {
-            root: binding_for(record, root, roots[root]) for root in sorted(roots, key=id)
+            variable: binding_for(record, variable, variables[variable])
+            for variable in sorted(variables, key=id)
         }
         self._late: dict[EpochVariable, EpochBinding] | None = None
-        """The roots that the first element did not reach."""
+        """The variables that the first element did not reach."""
 
     def bind(self) -> None:
-        for root, binding in self._bindings.items():
-            with root.lock:
-                if root.bound_for is not binding:
-                    root.bind(binding)
+        for variable, binding in self._bindings.items():
+            with variable.lock:
+                if variable.bound_for is not binding:
+                    variable.bind(binding)
 
     @property
     def needs_holding(self) -> bool:
         if self._late is None or self._late:
             return True
-        return any(root.bound_for is not binding for root, binding in self._bindings.items())
+        return any(
+            variable.bound_for is not binding for variable, binding in self._bindings.items()
+        )
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other passes from pinning while one element is fetched."""
+        """Keep other passes from binding while one element is fetched."""
         with contextlib.ExitStack() as stack:
-            for root in self._bindings:
-                stack.enter_context(root.lock)
+            for variable in self._bindings:
+                stack.enter_context(variable.lock)
             self.bind()
             yield
-            for root, binding in (self._bindings if self._late is None else self._late).items():
+            for variable, binding in (self._bindings if self._late is None else self._late).items():
                 if self._late is None or binding.conflicts:
-                    root.count_claims()
+                    variable.count_claims()
                     if binding.was_mixed_up and (
                         not binding.unclaimed or self._any_stage(Property.JOINS)
                     ):
                         raise RuntimeError(MIXED_UP)
             if self._late is None:
                 self._late = {
-                    root: binding for root, binding in self._bindings.items() if binding.unclaimed
+                    variable: binding
+                    for variable, binding in self._bindings.items()
+                    if binding.unclaimed
                 }
 
     def check_end(self) -> None:
-        """A pass that has read every part must have claimed each under its own pin."""
-        for root, binding in (self._late or {}).items():
-            with root.lock:
-                root.count_claims()
+        """A pass that has read every part must have claimed each under its own binding."""
+        for variable, binding in (self._late or {}).items():
+            with variable.lock:
+                variable.count_claims()
                 suspect = binding.unclaimed and any(
                     conflict.claims for conflict in binding.conflicts
                 )
@@ -100,6 +112,6 @@ class EpochBindings:
         return not (self._any_stage(Property.MAY_SKIP_INPUT) or any(captures))
 
     def release(self) -> None:
-        """The pass's threads have ended. Called from finalizers too, so it takes no lock."""
+        """Notes that the pass's threads have ended. Finalizers call it, so it takes no lock."""
         for binding in self._bindings.values():
             binding.live, binding.conflicts = False, set()

@@ -1,4 +1,4 @@
-"""The deal and the epoch of a `Loader`, which passes count, and where a restored one goes on."""
+"""Tracks a loader's deal and epoch, which passes count, and where a restored one goes on."""
 
 import threading
 import weakref
@@ -9,34 +9,36 @@ from typing import Any, NamedTuple
 from crossfeed.loaders.core.order import Resharding, Start
 
 PEEK_BATCHES = 3
-"""A first pass that is dropped after at most this many batches was only a look."""
+"""A first pass that is dropped after at most this many batches was only a peek."""
 
 
 class EpochProgress(NamedTuple):
-    """A point in a loader's stream."""
+    """Says how far a loader has come in which epoch."""
 
     deal: int
     epoch: int
     batches: int = 0
-    """Delivered in this epoch, or since its last handover."""
+    """How many were delivered in this epoch, or since its last resharding."""
     reshardings: tuple[Resharding, ...] = ()
     first_batch: str | None = None
     """The checksum of the epoch's first batch, where a replay has nothing else to go by."""
 
 
 class Resume(NamedTuple):
-    """The rest of an epoch, for the next pass over `dataset` or over what is chained from it."""
+    """The rest of an epoch, for the next pass over a `Pipeline` or over one chained from it."""
 
-    dataset: Any
+    pipeline: Any
     place: EpochProgress
 
 
 @dataclass(eq=False)
 class PassRecord:
+    """Says where one pass begins, and records how far it has come."""
+
     deal: int
     epoch: int
     seeds: Mapping[Any, int]
-    """Restored ones, for the roots that drew their own."""
+    """The restored value of each `Seed` that was not given."""
     resume: Resume | None = None
     starts: Mapping[Any, Start] = field(default_factory=dict)
     replay: int = 0
@@ -48,14 +50,14 @@ class PassRecord:
     received: int = 0
     """Batches that the caller has taken; prefetched ones are not among them."""
     abandoned: bool = False
-    """Dropped or closed before its end."""
+    """Whether it was dropped or closed before its end."""
     read_ahead: int = 0
     """How many of those received the caller may be holding back from the user."""
     stops_at_length: bool = False
     """The caller takes `length` batches, and never asks for the end."""
     saw_end: bool = False
     read_in_graph: bool = False
-    """`received` is unknown."""
+    """Whether a `tf.function` reads it, so that `received` is unknown."""
 
     @property
     def was_a_peek(self) -> bool:
@@ -72,7 +74,7 @@ class EpochClock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.latest: weakref.WeakKeyDictionary[Any, tuple[PassRecord, Any]]
-        """For each dataset, the last pass that read it, and that pass's link to it."""
+        """For each stage, the last pass that read it, and that pass's link to it."""
         self.restore(0, 0, {}, None)
 
     def restore(
@@ -95,7 +97,7 @@ class EpochClock:
 
     @property
     def next_epoch(self) -> int:
-        """Of the next pass that is not a resumed one."""
+        """The epoch of the next pass that is not a resumed one."""
         first = self._first
         if first is not None and first.resume is None and first.was_a_peek:
             return first.epoch
@@ -106,10 +108,10 @@ class EpochClock:
         first = self._first
         return self._resume or (first.resume if first and first.was_a_peek else None)
 
-    def preview_pass(self, datasets: Container[Any]) -> PassRecord:
-        """The pass that would come next over a pipeline of `datasets`, without counting it."""
+    def preview_pass(self, stages: Container[Any]) -> PassRecord:
+        """Returns the pass that would come next over these stages, without counting it."""
         resume = self.resume
-        if resume is None or resume.dataset not in datasets:
+        if resume is None or resume.pipeline.last_stage not in stages:
             return PassRecord(self.deal, self.next_epoch, self.seeds)
         return PassRecord(resume.place.deal, resume.place.epoch, self.seeds, resume)
 
@@ -127,13 +129,13 @@ class EpochClock:
                 self._epoch, self._resume = self.next_epoch, None
             self._first = record if self._peek_is_free else None
             self._peek_is_free = False
-            self.latest.update({dataset: (record, link) for dataset, link in links.items()})
+            self.latest.update({stage: (record, link) for stage, link in links.items()})
             return True
 
-    def forget_latest(self, datasets: Iterable[Any]) -> None:
+    def forget_latest(self, stages: Iterable[Any]) -> None:
         with self._lock:
-            for dataset in datasets:
-                self.latest.pop(dataset, None)
+            for stage in stages:
+                self.latest.pop(stage, None)
 
     def copy(self) -> "EpochClock":
         twin = EpochClock()

@@ -1,102 +1,92 @@
-"""Passes that leave TensorFlow: flatten, make safe to write, convert, and run ahead."""
+"""Turns a pass's host arrays into a framework's batches, ahead of the loop that takes them."""
 
-from collections.abc import Generator, Iterator
-from typing import Any
-
-import numpy as np
-import tensorflow as tf
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
 from crossfeed.adapters.backends.placement import Converter, Placement
 from crossfeed.adapters.backends.structure import Structure
-from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.adapters.iteration.epochs import PassRecord
-from crossfeed.loaders.core.buffers import BufferPool
-from crossfeed.loaders.core.parallel import prefetched
-from crossfeed.loaders.tfdata.analysis import ownership
-from crossfeed.loaders.tfdata.analysis.ownership import Owner
-from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables, plain_function
+from crossfeed.loaders.core.parallel import OrderedMap, prefetched
+
+
+class Arrays(NamedTuple):
+    """A pass that has begun. Each batch is a list with an array for each slot of a `Structure`."""
+
+    batches: Iterator[list[Any]]
+    readers: OrderedMap[Any] | None = None
+    """The threads that run a plan. They read ahead already, and must be stopped."""
+
+
+OpenArrays = Callable[[PassRecord], Arrays]
 
 
 class HostFeed:
-    """Opens passes that yield JAX, torch or NumPy batches."""
+    """Opens passes for one placement, over the arrays of a plan or of a dataset."""
 
-    def __init__(self, dataset: tf.data.Dataset, placement: Placement, prefetch: int) -> None:
-        dataset = ownership.detached(dataset)
-        self._placement = placement
-        self._prefetch = prefetch
-        self._roots = find_epoch_variables(dataset)
-        self._single_batch = int(dataset.cardinality()) == 1
-        self._structure = structure = Structure(dataset.element_spec)
+    def __init__(
+        self,
+        open_arrays: OpenArrays,
+        structure: Structure,
+        placement: Placement,
+        prefetch: int,
+        single_batch: bool,
+    ) -> None:
+        self._open_arrays, self._structure, self._placement = open_arrays, structure, placement
+        self._prefetch, self._single_batch = prefetch, single_batch
         self._slots = structure.slots()
-        of_leaf = ownership.owners(dataset) if placement.writable else None
-        owners = [of_leaf[slot.leaf] if of_leaf else Owner.CONSUMER for slot in self._slots]
-        self._pools = [BufferPool(prefetch + 2) if o is Owner.PIPELINE else None for o in owners]
-
-        @plain_function
-        def flatten(*element: Any) -> tuple[tf.Tensor, ...]:
-            pairs = zip(structure.components(element), owners, strict=True)
-            return tuple(ownership.unshared(t) if o is Owner.UNKNOWN else t for t, o in pairs)
-
-        as_it_is = structure.is_dense and Owner.UNKNOWN not in owners
-        self._dataset = dataset if as_it_is else dataset.map(flatten)
 
     def open(self, record: PassRecord) -> "_HostStream":
+        placement = self._placement
         numeric = [slot for slot in self._slots if slot.dtype != object]
-        converter = self._placement.converter(numeric, self._single_batch)
-        is_text = [slot.dtype == np.dtype(object) for slot in self._slots]
-        cursor = Cursor(self._dataset, self._roots, record)
-        staged = _stage(cursor, converter, is_text, self._pools)
-        return _HostStream(staged, self._prefetch, converter, self._structure)
+        texts = [number for number, slot in enumerate(self._slots) if slot.dtype == object]
+        converter = placement.converter(numeric, self._single_batch)
+        batches, readers = self._open_arrays(record)
+        staged: Iterator[Any] = _staged(batches, converter, texts)
+        threads = [readers] if readers else []
+        # Wrapping host memory takes less time than handing a batch to one more thread.
+        if self._prefetch and not (readers and placement.writable):
+            staged = prefetched(staged, self._prefetch)
+            threads.insert(0, staged)
+        return _HostStream(staged, threads, converter, self._structure, placement.wrap)
 
 
-def _stage(
-    cursor: Cursor, converter: Converter, is_text: list[bool], pools: list[BufferPool | None]
-) -> Generator[tuple[Any, dict[int, Any]], None, None]:
-    """For each element: its numeric arrays on their way to the device, and its strings by slot."""
+def _staged(
+    batches: Iterator[list[Any]], converter: Converter, texts: list[int]
+) -> Generator[tuple[Any, list[tuple[int, Any]]], None, None]:
+    """Yields each batch's numbers on their way to the device, and its strings with their slots."""
     try:
-        while True:
-            try:
-                tensors = cursor.next_tensors()
-            except StopIteration:
-                return
-            arrays, texts = [], {}
-            for slot, tensor in enumerate(tensors):
-                if is_text[slot]:
-                    texts[slot] = tensor.numpy()
-                elif pool := pools[slot]:
-                    arrays.append(ownership.copied(ownership.host_array(tensor), pool))
-                else:
-                    arrays.append(ownership.host_array(tensor))
-            yield converter.stage(arrays), texts
+        for arrays in batches:
+            strings = [(slot, arrays.pop(slot)) for slot in reversed(texts)] if texts else []
+            yield converter.stage(arrays), strings
     finally:
-        cursor.close()
+        if isinstance(batches, Generator):
+            batches.close()
 
 
 class _HostStream:
     def __init__(
         self,
-        staged: Generator[Any, None, None],
-        prefetch: int,
+        staged: Iterator[Any],
+        threads: list[OrderedMap[Any]],
         converter: Converter,
         structure: Structure,
+        wrap: Callable[[Any], Any] | None,
     ) -> None:
-        self._prefetcher = prefetched(staged, prefetch) if prefetch else None
-        self._staged: Iterator[Any] = self._prefetcher or staged
-        self._converter = converter
-        self._structure = structure
+        self._staged, self._threads, self._converter = staged, threads, converter
+        self._structure, self._wrap = structure, wrap
 
     def next_batch(self) -> Any:
-        staged, texts = next(self._staged)
+        staged, strings = next(self._staged)
         arrays = list(self._converter.deliver(staged))
-        for slot, text in texts.items():
+        for slot, text in reversed(strings):
             arrays.insert(slot, text)
-        return self._structure.build(arrays)
+        return self._structure.build(arrays, self._wrap)
 
     def stop(self) -> None:
         self._staged = iter(())
-        if self._prefetcher:
-            self._prefetcher.stop()
+        for threads in self._threads:
+            threads.stop()
 
     def join(self) -> None:
-        if self._prefetcher:
-            self._prefetcher.join()
+        for threads in self._threads:
+            threads.join()

@@ -1,29 +1,66 @@
-"""Where a loader's next pass begins, and how far its latest one has come."""
+"""Works out where a loader's next pass begins, and how far its latest one has come."""
 
 import functools
-
-import tensorflow as tf
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from crossfeed.adapters.iteration.epochs import EpochClock, EpochProgress, PassRecord, Resume
-from crossfeed.loaders.tfdata.analysis import determinism, seeking
+from crossfeed.loaders.core.fingerprint import Fact
+from crossfeed.loaders.core.order import Resharding, Seed
+from crossfeed.loaders.core.seeking import Link, Seek
 
 _ON_THE_LAST = "Call state_dict and load_state_dict on the loader that you iterate."
-_ITSELF = seeking.Link()
+_ITSELF = Link()
+
+
+class Pipeline(Protocol):
+    """What epochs and states need to know of whatever makes the batches: a plan, or a dataset."""
+
+    cardinality: int
+    """The batches in a pass, `ENDLESS` or `UNKNOWN_LENGTH`."""
+
+    @property
+    def last_stage(self) -> Any: ...
+
+    @property
+    def links(self) -> Mapping[Any, Link | None]:
+        """Each stage, with how the batches follow its elements."""
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether batches depend on foreign data or code, which only reading them can check."""
+
+    def obstacles(self) -> list[str]:
+        """Lists why a second run would not give the same batches."""
+
+    def seeds(self) -> Sequence[Seed]:
+        """Lists the seeds that matter, in an order that is the same for equal pipelines."""
+
+    def facts(self, version: int) -> Iterable[Fact]:
+        """Yields what goes into that version of the fingerprint."""
+
+    def seek(self, position: int) -> Seek | None:
+        """Returns the starts for a pass to begin at a batch, or None if it must be replayed."""
+
+
+def seek(pipeline: Pipeline, position: int, reshardings: tuple[Resharding, ...]) -> Seek | None:
+    found = pipeline.seek(position)
+    return found and found.after(reshardings)
 
 
 class ResumePlanner:
-    """One dataset's view of a clock. Loaders chained from each other count in different units."""
+    """Tracks how far a loader has come in its epoch, and where a restored one starts.
 
-    def __init__(self, dataset: tf.data.Dataset, length: int | None, clock: EpochClock) -> None:
-        self.dataset, self.length, self.clock = dataset, length, clock
+    Loaders that are chained from each other share a clock, but each counts its own batches.
+    """
+
+    def __init__(self, pipeline: Pipeline, clock: EpochClock) -> None:
+        self.pipeline, self.clock = pipeline, clock
+        self.length = pipeline.cardinality if pipeline.cardinality >= 0 else None
 
     @functools.cached_property
-    def _links(self) -> dict[tf.data.Dataset, seeking.Link | None]:
-        return {**seeking.links(self.dataset), self.dataset: _ITSELF}
-
-    @functools.cached_property
-    def _is_opaque(self) -> bool:
-        return determinism.is_opaque(self.dataset)
+    def _links(self) -> dict[Any, Link | None]:
+        return {**self.pipeline.links, self.pipeline.last_stage: _ITSELF}
 
     def begin(self, counts: bool) -> PassRecord:
         while True:
@@ -33,7 +70,7 @@ class ResumePlanner:
 
     def preview(self) -> PassRecord:
         record = self.clock.preview_pass(self._links)
-        record.length, record.checks_first_batch = self.length, self._is_opaque
+        record.length, record.checks_first_batch = self.length, self.pipeline.is_opaque
         if record.resume is not None:
             self._plan_entry(record, record.resume)
         return record
@@ -42,15 +79,15 @@ class ResumePlanner:
         return self.clock.adopt(record, self._links)
 
     def forget_latest(self) -> None:
-        """There is a new iterator, which has delivered nothing yet."""
+        """Notes that there is a new iterator, which has delivered nothing yet."""
         self.clock.forget_latest(self._links)
 
     def has_begun(self) -> bool:
-        return self.dataset in self.clock.latest
+        return self.pipeline.last_stage in self.clock.latest
 
     def place(self, *, at_start: bool = False) -> EpochProgress:
-        """After what the latest iterator has delivered, or where it began."""
-        record, link = self.clock.latest.get(self.dataset, (None, None))
+        """Returns the progress of the latest iterator, or with `at_start` where it began."""
+        record, link = self.clock.latest.get(self.pipeline.last_stage, (None, None))
         if record is None or (record.finished and not at_start and (link is None or link.whole)):
             return self._start_of(self.clock.preview_pass(self._links))
         start = self._start_of(record)
@@ -73,36 +110,36 @@ class ResumePlanner:
     def _start_of(self, record: PassRecord) -> EpochProgress:
         if record.resume is None:
             return EpochProgress(record.deal, record.epoch)
-        dataset, place = record.resume
-        if dataset is self.dataset:
+        pipeline, place = record.resume
+        if pipeline.last_stage is self.pipeline.last_stage:
             return place
         if (batches := self._in_own_batches(record.resume)) is None:
-            if (link := seeking.links(dataset).get(self.dataset)) is None:
+            if (link := pipeline.links.get(self.pipeline.last_stage)) is None:
                 raise RuntimeError(f"Another loader of this chain was restored. {_ON_THE_LAST}")
             batches = place.batches * link.factor
         return place._replace(batches=batches, first_batch=None)
 
     def _in_own_batches(self, resume: Resume) -> int | None:
-        link = self._links.get(resume.dataset)
+        link = self._links.get(resume.pipeline.last_stage)
         if link is None or not link.whole or resume.place.batches % link.factor:
             return None
         return resume.place.batches // link.factor
 
     def _plan_entry(self, record: PassRecord, resume: Resume) -> None:
         place, batches = resume.place, self._in_own_batches(resume)
-        is_own = resume.dataset is self.dataset
+        is_own = resume.pipeline.last_stage is self.pipeline.last_stage
         record.first_batch = place.first_batch if is_own else None
         record.checks_first_batch, record.length = False, None
         found = None
         if batches is not None:
-            found = seeking.seek(self.dataset, batches, place.reshardings)
+            found = seek(self.pipeline, batches, place.reshardings)
             if self.length is not None and not place.reshardings:
                 record.length = max(self.length - batches, 0)
             if found is None and not place.reshardings:
                 record.replay, record.checks_first_batch = batches, bool(record.first_batch)
                 return
         if found is None:  # What is chained after the restored loader sees only its rest.
-            found = seeking.seek(resume.dataset, place.batches, place.reshardings)
+            found = seek(resume.pipeline, place.batches, place.reshardings)
             if found is None or found.ends_early:
                 raise RuntimeError(
                     f"This loader is chained from a restored one that cannot seek. {_ON_THE_LAST}"

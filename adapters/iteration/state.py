@@ -1,4 +1,4 @@
-"""A loader's place as a JSON-serialisable dict, and the checks on the way back."""
+"""Saves a loader's progress as a dict fit for JSON, and checks such a dict on the way back."""
 
 import functools
 import warnings
@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from crossfeed.adapters.iteration.epochs import EpochProgress, Resume
-from crossfeed.adapters.iteration.resume_planner import ResumePlanner
+from crossfeed.adapters.iteration.resume_planner import ResumePlanner, seek
 from crossfeed.errors import DataWarning, listing, printable
 from crossfeed.loaders import arguments
-from crossfeed.loaders.core.order import Resharding
-from crossfeed.loaders.tfdata.analysis import determinism, fingerprint, seeking
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
+from crossfeed.loaders.core import fingerprint
+from crossfeed.loaders.core.order import Resharding, Seed
+from crossfeed.loaders.core.seeking import Seek
 
 FORMAT_VERSION = 1
 
@@ -21,6 +21,7 @@ _LABELS = {
     "samples": "the number of samples",
     "arguments": "the loader's arguments",
     "steps": "the chained operations",
+    "repeated": "what is repeated",
 }
 
 
@@ -28,25 +29,27 @@ class States:
     """Saves and restores one loader."""
 
     def __init__(self, planner: ResumePlanner) -> None:
-        self._planner, self._dataset, self._clock = planner, planner.dataset, planner.clock
+        self._pipeline, self._clock = planner.pipeline, planner.clock
+        self._fingerprints: dict[int, dict[str, str]] = {}
 
-    @functools.cached_property
-    def _description(self) -> dict[str, str]:
-        return fingerprint.describe(self._dataset)
+    def _fingerprint(self, version: int) -> dict[str, str]:
+        if version not in self._fingerprints:
+            facts, seeds = self._pipeline.facts(version), self._pipeline.seeds()
+            self._fingerprints[version] = fingerprint.summary(facts, seeds)
+        return self._fingerprints[version]
 
     @functools.cached_property
     def _obstacles(self) -> str:
-        reasons = determinism.reasons(self._dataset)
+        reasons = self._pipeline.obstacles()
         return f"The pipeline {listing(reasons, '. It ')}." if reasons else ""
 
     @functools.cached_property
-    def _unseeded(self) -> list[EpochVariable]:
-        roots = fingerprint.random_variables(self._dataset)
-        return [root for root in roots if root.given_seed is None]
+    def _unseeded(self) -> list[Seed]:
+        return [seed for seed in self._pipeline.seeds() if seed.given is None]
 
     @functools.cached_property
-    def _seek(self) -> seeking.Seek | None:
-        return seeking.seek(self._dataset, 0)
+    def _seek(self) -> Seek | None:
+        return self._pipeline.seek(0)
 
     def save(self, place: EpochProgress) -> dict[str, Any]:
         if self._obstacles:
@@ -62,14 +65,17 @@ class States:
             "next_epoch": max(self._clock.next_epoch, place.epoch + midway),
             "handovers": [list(stage) for stage in place.reshardings],
             "step": step and list(step),
-            "seeds": [self._clock.seeds.get(root, root.seed) for root in self._unseeded],
+            "seeds": [self._clock.seeds.get(seed, seed.value) for seed in self._unseeded],
             "first_batch": place.first_batch,
-            "pipeline": dict(self._description),
+            "pipeline": {
+                "version": str(fingerprint.VERSION),
+                **self._fingerprint(fingerprint.VERSION),
+            },
         }
 
     def load(self, state: Mapping[str, Any], strict: bool) -> None:
         saved = _Saved(state)
-        place, own = saved.place, self._description
+        place, own = saved.place, self._fingerprint(saved.fingerprint_version)
         differing = [
             name for name in {**saved.pipeline, **own} if saved.says(name) != own.get(name)
         ]
@@ -81,18 +87,18 @@ class States:
             place = self._divided_anew(saved, differing, strict)
         if not strict:
             place = place._replace(first_batch=None)
-        if place.reshardings and seeking.seek(self._dataset, 0, place.reshardings) is None:
+        if place.reshardings and seek(self._pipeline, 0, place.reshardings) is None:
             raise ValueError("The state has changed its number of shards, and this cannot seek.")
 
         seeds = {**self._clock.seeds, **dict(zip(self._unseeded, saved.seeds, strict=False))}
         if place.batches or place.reshardings:
             later = max(saved.next_epoch, place.epoch + 1)
-            self._clock.restore(place.deal, later, seeds, Resume(self._dataset, place))
+            self._clock.restore(place.deal, later, seeds, Resume(self._pipeline, place))
         else:
             self._clock.restore(place.deal, place.epoch, seeds, None)
 
     def _divided_anew(self, saved: "_Saved", differing: list[str], strict: bool) -> EpochProgress:
-        """The place of a rank that may have another number, or other shards or batches."""
+        """Returns where a rank starts if its index, the shards or the batches have changed."""
         place = saved.place._replace(first_batch=None)
         changed = [name for name in differing if name in fingerprint.DIVISION]
         if not changed or (changed == ["shard_index"] and not self._unseeded):
@@ -111,17 +117,17 @@ class States:
         )
 
     def _listed(self, saved: "_Saved", names: list[str]) -> str:
-        absent = "absent"
+        absent, own = "absent", self._fingerprint(saved.fingerprint_version)
         return " ".join(
             f"It differs in {printable(_LABELS.get(name, name))}: "
             f"{printable(saved.says(name) or absent)} in the state, "
-            f"and {self._description.get(name, absent)} here."
+            f"and {own.get(name, absent)} here."
             for name in names
         )
 
 
 class _Saved:
-    """A state's entries, checked."""
+    """Holds the entries of a state, once they are checked."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
@@ -136,6 +142,9 @@ class _Saved:
             self.step = None if state["step"] is None else _resharding(state["step"])
             self.seeds = [_count(seed) for seed in state["seeds"]]
             self.pipeline = dict(state["pipeline"])
+            self.fingerprint_version = int(self.pipeline.pop("version", 1))
+            if not 1 <= self.fingerprint_version <= fingerprint.VERSION:
+                raise ValueError("its fingerprint needs a newer crossfeed")
         except KeyError as error:
             raise ValueError(f"This is no state of a Loader: it lacks {error}.") from None
         except (TypeError, ValueError) as error:

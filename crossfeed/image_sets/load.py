@@ -20,21 +20,27 @@ from crossfeed.image_sets.preprocessing import (
     write_preprocessing,
 )
 from crossfeed.loaders import arguments
+from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.images import store as stores
 from crossfeed.loaders.images.collection import Snapshot
-from crossfeed.loaders.images.load_tfds import checked_limits
 from crossfeed.loaders.images.pixels import Batch, Pixels, Shape, common_shape
 from crossfeed.loaders.images.presets import Preset
 from crossfeed.loaders.images.sources import open_source
 from crossfeed.loaders.images.splits import InMemory, InRecords, OnDemand, Served, joined
 from crossfeed.loaders.images.store import Store, digest
 from crossfeed.loaders.images.tfds_builders import Location
-from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.limits import Limits, checked_limits
 from crossfeed.zca.blocks import DEFAULT_MEMORY_BYTES, BlockLayout
 from crossfeed.zca.transform import checked_regularization
+
+# How fingerprints spell each way of serving a split, and how their version 1 did.
+_STORAGE: dict[type, tuple[str, str]] = {
+    InMemory: ("memory", "InMemory"),
+    InRecords: ("records", "InRecords"),
+    OnDemand: ("files", "OnDemand"),
+}
 
 
 @dataclass(frozen=True)
@@ -117,11 +123,8 @@ def load_images(
     Raises:
         DataError: For an unfit layout or an undecodable image, which it names.
     """
-    sharding = {"num_shards": num_shards, "shard_index": shard_index}
-    evaluation = Order(batch_size=batch_size, **sharding)  # type: ignore[arg-type]
-    training = dataclasses.replace(
-        evaluation, drop_remainder=drop_remainder, shuffle=shuffle, seed=seed
-    )
+    evaluation = Order(batch_size, num_shards=num_shards, shard_index=shard_index)
+    training = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
     limits = checked_limits(limits)
     resolution = arguments.optional_integer("resolution", resolution, 1)
     depth = arguments.choice(
@@ -170,10 +173,11 @@ def load_images(
     datasets = {}
     for split, order in zip(served, (training, evaluation), strict=False):
         # Only records have blocks to shuffle by.
-        storage = type(served[split]).__name__ if order.shuffle == "blocks" else None
-        described = "images", split, selections, settings, storage
-        identity = annotations.SourceIdentity(files, order, described)
-        datasets[split] = lineage.annotate(served[split].dataset(order), identity)
+        storage = _STORAGE[type(served[split])] if order.shuffle == "blocks" else (None, None)
+        given = {"split": split, "selection": selections, "processing": settings}
+        call = Call("images", {**given, "storage": storage[0]})
+        fingerprint = Fingerprint(files, (call,), ("images", *given.values(), storage[1]))
+        datasets[split] = served[split].dataset(fingerprint, order)
     sizes = [pixels[split].split.size if split in pixels else 0 for split in ("train", "test")]
     info = ImageInfo(name, shape, collection.class_names, sizes[0], sizes[1], kind)
     return ImageSet(datasets["train"], datasets.get("test"), info, processing.fitted, served)

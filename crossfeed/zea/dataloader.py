@@ -11,18 +11,16 @@ from crossfeed.errors import DataError
 from crossfeed.loaders import arguments
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.locality import warn_of_waste
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale
-from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.core.fingerprint import Call
+from crossfeed.loaders.core.order import ENDLESS, Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps.resize import Resizer
-from crossfeed.loaders.tfdata import lineage
-from crossfeed.loaders.tfdata.dataset import ENDLESS
 from crossfeed.zea import conventions
 from crossfeed.zea.image_stages import ImageStages
 
@@ -125,7 +123,6 @@ def make_dataloader(
     table = SampleTable(files, lookups, [(field, 0)], windows, problems)
     remedy = None if resizer else "Pass image_size to even them out."
     frames = FrameReader(table, 0, resources, remedy)
-    warn_of_waste(table, order, resources.tiles.budget)
 
     # Without a resize in between, normalising is done while reading.
     fused_target = None if resizer else target_range
@@ -151,12 +148,22 @@ def make_dataloader(
     images = clips or stages.column()
     columns = (images, conventions.InfoColumn(table)) if return_filename else images
     reader = ArrayReader(table, columns, resources, max_samples=max_samples)
-    dataset = stages.read(reader, limits.thread_count, repeats, None if clips else resizer, ranges)
-    selection = field, windows, max_samples, repeats, bool(return_filename)
-    values = source_range, target_range, bool(clip_image_range), bool(assert_image_range)
+    reader.check_order(order)
+    values = {
+        "image_range": source_range,
+        "normalization_range": target_range,
+        "clip_image_range": bool(clip_image_range),
+        "assert_image_range": bool(assert_image_range),
+    }
     resizing = resize_type, image_size, resize_axes, resize_kwargs
-    settings = "make_dataloader", selection, values, resizing
-    lineage.annotate(dataset, reader.identify(order, settings, resize_type == "random_crop"))
+    given: dict[str, object] = {"key": field, "shift": windows.step, **values}
+    given |= {"limit_n_frames": windows.limit}
+    given |= {"limit_n_samples": max_samples, "dataset_repetitions": repeats != 1 and repeats}
+    given |= {"return_filename": bool(return_filename), "resize": resizer and resizing}
+    selected = field, windows.in_version_1(), max_samples, repeats, bool(return_filename)
+    version_1 = "make_dataloader", selected, tuple(values.values()), resizing
+    fingerprint = reader.fingerprint(order, Call("make_dataloader", given), version_1)
+    dataset = stages.read(reader, fingerprint, repeats, None if clips else resizer, ranges)
     if augmentation is not None:
         dataset = stages.augment(dataset, augmentation, limits.thread_count)
 
@@ -178,9 +185,7 @@ def _ranges(image_range: Any, normalization_range: Any) -> tuple[Range | None, R
                 "normalization_range needs image_range, the range of the stored values"
             )
         return None, None
-    low, high = source = arguments.number_pair("image_range", image_range)
-    if low >= high:
-        raise ValueError(f"image_range must run from low to high, got {image_range!r}")
+    source = arguments.ascending_pair("image_range", image_range)
     if normalization_range is None:
         return source, None
     target = arguments.number_pair("normalization_range", normalization_range)

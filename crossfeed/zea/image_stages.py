@@ -13,14 +13,18 @@ from crossfeed.loaders.arrays.columns import FieldColumn
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.conversion import Rescale
+from crossfeed.loaders.core.fingerprint import Fingerprint
 from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.reader import LeafValues
 from crossfeed.loaders.steps import keras_layers
 from crossfeed.loaders.steps.rescale import rescale
 from crossfeed.loaders.steps.resize import Resizer
-from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.dataset import dataset_from_reader
+from crossfeed.loaders.tfdata import lineage
+from crossfeed.loaders.tfdata.analysis.batching import stated_batching
+from crossfeed.loaders.tfdata.dataset import plan_dataset
 from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_random_keys
 from crossfeed.zea.clips import ResizedClips
 from crossfeed.zea.cropping import CroppingReader, salted
@@ -96,43 +100,40 @@ class ImageStages:
     def read(
         self,
         reader: ArrayReader,
-        threads: int,
+        fingerprint: Fingerprint,
         repeats: int,
         resizer: Resizer | None,
         ranges: Ranges | None,
     ) -> tf.data.Dataset:
         """Returns the batches as a dataset. With a `resizer`, they are resized and normalised."""
-        order = self._order
+        order, threads = self._order, reader.resources.limits.thread_count
         seed = resizer.seed if resizer and order.seed is None else order.seed
         is_random = resizer is not None and resizer.method == "random_crop"
+        reading = Reading(reader, Collator(reader.structure), threads)
         if resizer and self._crops_while_reading(resizer):
             shape = resizer.size + self._shape[2:]
             crops = CroppingReader(reader, self._frames, shape, _rescale(ranges), 2 * threads)
             renumber = functools.partial(salted, seed=seed) if is_random else None
-            return dataset_from_reader(
-                crops, order, threads=threads, repeats=repeats, renumber=renumber
-            )
+            reading, resizer = Reading(crops, Collator(crops.structure), threads, renumber), None
+        plan = Plan(fingerprint, order, reader.size, repeats, reading)
+        if resizer is None:
+            return plan_dataset(plan)
 
         # Samples of several sizes can only be batched once they are resized.
-        batch_late = None in self._shape and order.batch_size is not None
-        early = (
-            dataclasses.replace(order, batch_size=None, drop_remainder=False)
-            if batch_late
-            else order
-        )
-        dataset = dataset_from_reader(reader, early, threads=threads, repeats=repeats)
-        if resizer is None:
-            return dataset
+        singly = None in self._shape or order.batch_size is None
 
         def prepare(images: tf.Tensor, key: tf.Tensor | None) -> tf.Tensor:
-            images = resizer(images, key) if early.batch_size else resizer(images[None], key)[0]
+            images = resizer(images[None], key)[0] if singly else resizer(images, key)
             return rescale(images, *ranges) if ranges else images
 
-        keys = (seed, _CROP_STREAM) if is_random else None
-        dataset = self._map_images(dataset, prepare, keys, threads)
-        if batch_late:
-            return dataset.batch(order.batch_size, drop_remainder=bool(order.drop_remainder))
-        return lineage.annotate(dataset, annotations.FreshBuffers())
+        def resized(dataset: tf.data.Dataset) -> tf.data.Dataset:
+            keys = (seed, _CROP_STREAM) if is_random else None
+            dataset = self._map_images(dataset, prepare, keys, threads)
+            if singly and order.batch_size is not None:
+                return dataset.batch(order.batch_size, drop_remainder=bool(order.drop_remainder))
+            return dataset
+
+        return plan_dataset(plan, resized, stage_batches=singly)
 
     def _is_in_front(self, resizer: Resizer) -> bool:
         return self._frames.images_in_front and resizer.axes_in(len(self._shape)) == [0, 1]
@@ -169,7 +170,7 @@ class ImageStages:
         threads: int | None,
     ) -> tf.data.Dataset:
         """Apply `function(images, key)`. `keys` is a seed and a stream, or None for no key."""
-        batching = lineage.annotation(dataset, annotations.Batching)
+        batching = stated_batching(dataset)
 
         @plain_function
         def apply(element: Any, key: tf.Tensor | None) -> Any:

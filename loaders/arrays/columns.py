@@ -45,7 +45,7 @@ class FieldColumn:
     """Reads a dataset's numbers, text or variable-length rows, or a compound of those."""
 
     def __init__(self, frames: FrameReader) -> None:
-        self._frames = frames
+        self.frames = frames
         self.sample_bytes = frames.sample_bytes
         wanted = frames.field.dtype
         self._cast = None if wanted is None else Cast(dtypes.native(np.dtype(wanted)))
@@ -62,7 +62,7 @@ class FieldColumn:
         self.structure = tree.unflatten([member.leaf for member in self._members])
 
     def read(self, places: Places) -> list[LeafValues]:
-        values = self._frames.read(places)
+        values = self.frames.read(places)
         return [self._extract(member, values, places) for member in self._members]
 
     def _extract(self, member: _Member, values: LeafValues, places: Places) -> LeafValues:
@@ -75,7 +75,7 @@ class FieldColumn:
                 samples.append(member.extract(sample))
         except UnfitValueError as error:
             index = len(samples) if member.leaf.varies else error.row
-            raise self._frames.unfit(places, index, error) from None
+            raise self.frames.unfit(places, index, error) from None
         return samples
 
     def _members_of(
@@ -95,7 +95,7 @@ class FieldColumn:
         delivered = self._cast.dtype if self._cast and number.kind in "biufc" else number
         if not is_number(delivered) or (row is not None and None in shape):
             raise self._unsupported(dtype)
-        pad_value = _checked_padding(self._frames, delivered)
+        pad_value = _checked_padding(self.frames, delivered)
         if row is None:
             leaf = Leaf(delivered, shape, pad_value=pad_value)
             return _Member(leaf, lambda values: _converted(get(values), delivered))
@@ -109,7 +109,7 @@ class FieldColumn:
         return _Member(Leaf(delivered, (*shape, None), bool(shape), pad_value), rows)
 
     def _unsupported(self, dtype: np.dtype[Any]) -> DataError:
-        where = self._frames.describe(0)
+        where = self.frames.describe(0)
         if dtype.kind in "fc":
             wide = "float64" if dtype.kind == "f" else "complex128"
             return DataError(f"{where} holds {dtype}, which no tensor has. Pass dtype={wide!r}.")
@@ -143,7 +143,7 @@ class ImageColumn:
     """Decodes JPEG or PNG bytes. The first sound image in `firsts` sets the type and shape."""
 
     def __init__(self, frames: FrameReader, firsts: Places, may_vary: bool, limit: int) -> None:
-        self._frames, self._limit = frames, limit
+        self.frames, self._limit = frames, limit
         self._rows_of_bytes = frames.dtype == np.uint8 and bool(frames.shape)
         leading = frames.shape[:-1] if self._rows_of_bytes else frames.shape
         holds_bytes = dtypes.is_text(frames.dtype) or dtypes.row_dtype(frames.dtype) == np.uint8
@@ -158,7 +158,7 @@ class ImageColumn:
         self.sample_bytes = image.nbytes
 
     def read(self, places: Places) -> list[LeafValues]:
-        encoded, leaf = self._frames.read(places), self.structure
+        encoded, leaf = self.frames.read(places), self.structure
         images = []
         for index in range(len(encoded)):
             image = self._decoded(encoded, places, index)
@@ -173,7 +173,7 @@ class ImageColumn:
                     )
                 images.append(_converted(image, leaf.dtype))
             except UnfitValueError as error:
-                raise self._frames.unfit(places, index, error) from None
+                raise self.frames.unfit(places, index, error) from None
         if leaf.varies:
             return [images]
         return [np.array(images, leaf.dtype).reshape(len(images), *leaf.shape)]
@@ -183,7 +183,7 @@ class ImageColumn:
         for index in range(len(candidates.segments)):
             place = candidates.take(slice(index, index + 1))
             try:
-                return self._decoded(self._frames.read(place), place, 0)
+                return self._decoded(self.frames.read(place), place, 0)
             except DamageError as error:
                 failure = failure or error
         raise failure or ValueError("There are no candidates.")
@@ -193,16 +193,16 @@ class ImageColumn:
         leading = sample.shape[:-1] if self._rows_of_bytes else sample.shape
         try:
             images = [
-                decode_image(bytes(sample[place]), self._frames.field.channels, self._limit)
+                decode_image(bytes(sample[place]), self.frames.field.channels, self._limit)
                 for place in np.ndindex(leading)
             ]
         except ImageError as error:
             problem = Exception(f"cannot be decoded: {printable(error)}. Check the key, or pass "
                                 "skip_damaged='samples'.")  # fmt: skip
-            raise DamageError(*self._frames.unfit(places, index, problem).args) from error
+            raise DamageError(*self.frames.unfit(places, index, problem).args) from error
         if len({image.shape for image in images}) != 1:
             problem = Exception("holds images of several sizes, or none. Load one frame a sample.")
-            raise self._frames.unfit(places, index, problem)
+            raise self.frames.unfit(places, index, problem)
         return np.stack(images).reshape(*leading, *images[0].shape)
 
 

@@ -163,11 +163,15 @@ class FrameReader:
         return out
 
     def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:
+        return DataError(f"{self.locate(places, sample)} {problem}")
+
+    def locate(self, places: Places, sample: int) -> str:
+        """Names the frame, dataset and file of one of these samples, to start a message."""
         segment = int(places.segments[sample])
         start = "Frame" if self.field.frame_count == 1 else "The sample at frame"
         number = places.starts[sample] + self.field.offset
         frame = f"{start} {number} of " if self._framed[segment] else ""
-        return DataError(f"{frame}{self.describe(segment)} {problem}")
+        return frame + self.describe(segment)
 
     def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:
         """Returns the segment and the number of every cell of these samples."""

@@ -8,15 +8,16 @@ import numpy as np
 import optree
 
 from crossfeed.errors import DamageError, DataError, DataWarning
-from crossfeed.loaders.arrays.columns import Column
+from crossfeed.loaders.arrays.columns import Column, FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.locality import chunk_blocks
+from crossfeed.loaders.arrays.locality import chunk_blocks, warn_of_waste
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds
 from crossfeed.loaders.core.reader import LeafValues
+from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.io_pool import Overlap
-from crossfeed.loaders.tfdata import annotations
 
 _READS_OF_A_CHANGING_FILE = 5
 
@@ -33,11 +34,7 @@ class ArrayReader:
         max_samples: int | None = None,
         may_skip: bool = False,
     ) -> None:
-        self._table, self._cache_bytes, self.may_skip = (
-            table,
-            resources.limits.cache_bytes,
-            may_skip,
-        )
+        self._table, self.resources, self.may_skip = table, resources, may_skip
         self.columns: Sequence[Column] = optree.tree_leaves(columns)
         self._refreshing = Overlap(resources.io_pool)
         self.structure = optree.tree_map(lambda column: column.structure, columns)
@@ -45,20 +42,37 @@ class ArrayReader:
         self.size = min(table.size, max_samples or table.size)
         self.sample_bytes = sum(column.sample_bytes for column in self.columns)
 
-    def identify(
-        self, order: Order, settings: Any, random: bool = False
-    ) -> annotations.SourceIdentity:
-        """What decides the samples, given the `settings` that this reader was built from."""
+    @property
+    def files(self) -> list[SourceFile]:
+        """The files that have samples, in order. Those that links lead to are not among them."""
+        return [file.source for file in dict.fromkeys(self._files)]
+
+    def fingerprint(self, order: Order, call: Call, version_1: object = None) -> Fingerprint:
+        """Completes the `call` that built this reader with all else that decides the samples."""
         files = dict.fromkeys(self._files)
         sources = [s for f in files for s in (f.source, *(h for h, _ in f.holders.values()))]
+        more: dict[str, object] = {}
         if not all(file.covers_its_values() for file in files):
-            settings = settings, annotations.Unknown("reads HDF5 values that lie in other files")
+            more["values"] = Unknown("reads values that lie in other files")
         if order.shuffle == "blocks":
-            settings = settings, self._cache_bytes
-        return annotations.SourceIdentity(sources, order, settings, random=random)
+            more["cache_bytes"] = self.resources.limits.cache_bytes
+        for value in more.values():
+            version_1 = version_1 and (version_1, value)
+        return Fingerprint(sources, (Call(call.name, {**call.arguments, **more}),), version_1)
+
+    def check_order(self, order: Order) -> None:
+        warn_of_waste(self._table, order, self.resources.tiles.budget)
+
+    def locate(self, sample: int, leaf: int) -> str:
+        """Says where a sample's leaf is stored, to start a message."""
+        places = self._table.locate(np.array([sample]))
+        owners = [column for column in self.columns for _ in optree.tree_leaves(column.structure)]
+        if isinstance(column := owners[leaf], FieldColumn | ImageColumn):
+            return column.frames.locate(places, 0)
+        return f"Sample {sample}, from {self._files[places.segments[0]].source.name!r},"
 
     def blocks(self) -> Blocks | None:
-        blocks = chunk_blocks(self._table, self._cache_bytes)
+        blocks = chunk_blocks(self._table, self.resources.limits.cache_bytes)
         return blocks and blocks._replace(starts=blocks.starts[blocks.starts < self.size])
 
     def read(self, ids: SampleIds) -> list[LeafValues]:

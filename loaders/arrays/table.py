@@ -17,6 +17,7 @@ from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup, Meaning
+from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.limits import MAX_SAMPLES
 
@@ -31,6 +32,11 @@ class Windows:
     skip: int = 0
     limit: int | None = None
     skip_short: bool = False
+
+    def in_version_1(self) -> Call:
+        """Spells the windows as version 1 of fingerprints did."""
+        given = {"span": self.span, "step": self.step, "skip": self.skip or None}
+        return Call("Windows", {**given, "limit": self.limit, "skip_short": self.skip_short})
 
     def count(self, frames: int) -> int:
         usable = frames - self.skip if self.limit is None else min(frames - self.skip, self.limit)

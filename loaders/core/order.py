@@ -19,6 +19,7 @@ SampleIds = NDArray[np.int64]
 Shuffle = bool | Literal["blocks"]
 ENDLESS = -1
 """As a number of repeats or a length, as in tf.data."""
+UNKNOWN_LENGTH = -2
 
 # Separate random streams for the uses of one seed.
 _DEAL, _EPOCH, _BUFFER = 0, 1, 2
@@ -87,7 +88,7 @@ class Stretch(NamedTuple):
     stop: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Order:
     """The ordering keywords that every loader takes, checked."""
 

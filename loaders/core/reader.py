@@ -1,4 +1,4 @@
-"""What a file format provides so that its samples can become a dataset. Needs no TensorFlow."""
+"""The interface through which a file format gives random access to its samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ LeafValues = NDArray[Any] | list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class Leaf:
-    """The type of one array of a sample."""
+    """Describes one array of a sample, as a reader returns it."""
 
     dtype: np.dtype[Any]
     """`object` stands for bytes."""
@@ -31,7 +31,7 @@ class Leaf:
 
 
 class SampleReader(Protocol):
-    """Random access to numbered samples. `read` is called from several threads at once."""
+    """Reads numbered samples. `read` is called from several threads at once."""
 
     @property
     def structure(self) -> Any:
@@ -42,14 +42,14 @@ class SampleReader(Protocol):
 
     @property
     def sample_bytes(self) -> int:
-        """Roughly, to decide how many samples to read at once."""
+        """A sample's rough size, which decides how many are read at once."""
 
     @property
     def may_skip(self) -> bool:
         """Whether `read` may return fewer samples than it is asked for."""
 
     def blocks(self) -> Blocks | None:
-        """The runs of samples that `shuffle="blocks"` should keep close, if any."""
+        """Returns the runs of samples that `shuffle="blocks"` should keep close, if any."""
 
     def read(self, ids: SampleIds) -> Sequence[LeafValues]:
-        """New arrays for these samples, one entry per leaf in `optree` order."""
+        """Returns new arrays for these samples, one entry per leaf in `optree` order."""

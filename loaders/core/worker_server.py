@@ -1,4 +1,4 @@
-"""Serve a `Loader`'s passes to the workers of a torch `DataLoader`. Needs no framework.
+"""Serves a loader's passes to the workers of a torch `DataLoader`, from the parent process.
 
 A TensorFlow pipeline neither survives a fork nor pickles. So it stays in the process that built
 it, and worker 0 fetches its batches over a private Unix socket; other workers yield nothing.
@@ -20,16 +20,17 @@ from multiprocessing import AuthenticationError, connection
 from typing import Any, Literal, NamedTuple
 
 NOT_PORTABLE = (
-    "A Loader works in the process that built it, and in that process's DataLoader workers. "
+    "A loader works in the process that built it, and in that process's DataLoader workers. "
     "Build it inside each new process instead; pass the paths and arguments, not the loader."
 )
 
 _HANG_UP_SECONDS = 10.0
 
-Request = Literal["pass", "state", "load"]
+Request = Literal["pass", "state", "load", "read"]
 Answer = Callable[[Request, Any], Any]
 """A loader's side. It opens a pass of NumPy batches, given how many its consumer may fetch ahead;
-gives its state, given whether the worker's iterator is new; or loads a state."""
+gives its state, given whether the worker's iterator is new; or loads a state. A source that needs
+TensorFlow reads samples."""
 
 
 class Ticket(NamedTuple):
@@ -151,11 +152,13 @@ _loaders: dict[int, "weakref.WeakMethod[Answer]"] = {}
 _passes: dict[threading.Thread, Any] = {}
 _server: _Server | None = None
 _inherited: Ticket | None = None
+_serves_any_child = False
 
 
-def offer(answer: Answer) -> int:
-    """Make a loader's bound method reachable from workers, while the loader lives."""
-    number = next(_numbers)
+def offer(answer: Answer, to_any_child: bool = False) -> int:
+    """Makes a bound method reachable from torch's workers, for as long as its object lives."""
+    global _serves_any_child
+    number, _serves_any_child = next(_numbers), _serves_any_child or to_any_child
     _loaders[number] = weakref.WeakMethod(answer)
     # A callback of the WeakMethod that dropped it would fail when the class dies too, at exit.
     weakref.finalize(answer.__self__, _loaders.pop, number, None)  # type: ignore[attr-defined]
@@ -177,7 +180,8 @@ def _ensure_server() -> _Server:
 
 
 def _before_fork() -> None:
-    if _loaders and "torch" in sys.modules:  # A forked worker cannot ask for a server afterwards.
+    # A forked child cannot ask for a server afterwards.
+    if _loaders and (_serves_any_child or "torch" in sys.modules):
         _ensure_server()
 
 

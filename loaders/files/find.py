@@ -58,6 +58,12 @@ def find_files(
     return files
 
 
+def local_names(files: Iterable[SourceFile]) -> list[str] | None:
+    """Lists paths that find just these files again, from any folder. None if some are remote."""
+    pairs = [(file.name, file.local_path) for file in files]
+    return [name for name, _ in pairs] if all(name == path for name, path in pairs) else None
+
+
 def _remote_finder(
     suffixes: Collection[str], open_files: OpenFiles, remote: Remote
 ) -> Callable[[str], list[SourceFile]]:

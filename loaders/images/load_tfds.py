@@ -1,18 +1,18 @@
 """`load_tfds`: any prepared TFDS dataset, in this package's order."""
 
-import dataclasses
-from typing import Any
-
 import tensorflow as tf
 
 from crossfeed.loaders import arguments
+from crossfeed.loaders.core.collate import Collator
+from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.images import tfds_builders
 from crossfeed.loaders.images.tfds_builders import Location
 from crossfeed.loaders.images.tfds_records import SplitRecords
-from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.dataset import dataset_from_reader, with_known_facts
+from crossfeed.loaders.limits import Limits, checked_limits
+from crossfeed.loaders.tfdata import annotations
+from crossfeed.loaders.tfdata.dataset import plan_dataset
 
 _NEEDS_PYTHON = annotations.Indivisible(
     "reads ArrayRecord files, which needs Python. Prepare the dataset with file_format='tfrecord'"
@@ -45,10 +45,7 @@ def load_tfds(
         batch_size: Features whose shape varies are batched as ragged tensors.
         drop_remainder, shuffle, seed, num_shards, shard_index: As in `load_hdf5`.
     """
-    sharding = {"num_shards": num_shards, "shard_index": shard_index}
-    order = Order(
-        batch_size=batch_size, drop_remainder=drop_remainder, shuffle=shuffle, seed=seed, **sharding
-    )
+    order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
     limits = checked_limits(limits)
     arguments.flag("download", download)
     if not isinstance(split, str):
@@ -72,20 +69,13 @@ def load_tfds(
             return examples
         return _batched(examples, batch_size, bool(drop_remainder))
 
-    with tf.device("CPU:0"):
-        singly = dataclasses.replace(order, batch_size=None, drop_remainder=False)
-        dataset = decoded(dataset_from_reader(records, singly, threads=threads))
-        dataset = with_known_facts(dataset, order, records.size, 1, exact=True)
+    call = Call("tfds", {"records": records.spans, "features": repr(features)})
+    fingerprint = Fingerprint(records.files, (call,), ("tfds", *call.arguments.values()))
+    reading = Reading(records, Collator(records.structure), threads)
     parts = records.parts(order)
-    lineage.annotate(dataset, parts.note(decoded) if parts else _NEEDS_PYTHON)
-    settings = "tfds", records.spans, repr(features)
-    return lineage.annotate(dataset, annotations.SourceIdentity(records.files, order, settings))
-
-
-def checked_limits(limits: Any) -> Limits:
-    if limits is not None and not isinstance(limits, Limits):
-        raise TypeError(f"limits must be a crossfeed.Limits, got {limits!r}")
-    return limits or Limits()
+    division = parts.division(decoded) if parts else _NEEDS_PYTHON
+    plan = Plan(fingerprint, order, records.size, reading=reading)
+    return plan_dataset(plan, decoded, stage_batches=True, division=division)
 
 
 def _batched(dataset: tf.data.Dataset, size: int, drop: bool) -> tf.data.Dataset:

@@ -1,10 +1,10 @@
 """Where a processed split is served from: memory, TFRecord shards, or the source itself."""
 
+import abc
 import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,16 +13,19 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.collate import Collator
+from crossfeed.loaders.core.fingerprint import Fingerprint
 from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.files.atomic_write import backdate
 from crossfeed.loaders.images.pixels import Batch, Pixels, Shape
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.dataset import dataset_from_reader, with_known_facts
+from crossfeed.loaders.tfdata import annotations
+from crossfeed.loaders.tfdata.dataset import plan_dataset
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
-from crossfeed.loaders.tfrecord.build import Reading, build_dataset
 from crossfeed.loaders.tfrecord.names import shard_names
+from crossfeed.loaders.tfrecord.records import ReadOptions, Records
 from crossfeed.loaders.tfrecord.writing.writer import write_tfrecord
 
 SHARD_BYTES = 2**28
@@ -36,7 +39,7 @@ Transform = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 
 class Served(Protocol):
-    def dataset(self, order: Order) -> tf.data.Dataset: ...
+    def dataset(self, fingerprint: Fingerprint, order: Order) -> tf.data.Dataset: ...
 
     def arrays(self) -> Batch:
         """New arrays of the whole split, in its stored order."""
@@ -51,17 +54,25 @@ def joined(batches: Iterator[Batch], size: int, shape: Shape) -> Batch:
     return images, labels
 
 
-class _Reader:
+class _Reader(abc.ABC):
     """What the two `SampleReader`s below have in common."""
 
     may_skip = False
 
-    def __init__(self, size: int, shape: Shape) -> None:
-        self.size, self.sample_bytes = size, 4 * math.prod(shape)
+    def __init__(self, size: int, shape: Shape, threads: int = 1) -> None:
+        self.size, self.sample_bytes, self._threads = size, 4 * math.prod(shape), threads
         self.structure = Leaf(np.dtype(np.float32), shape), Leaf(np.dtype(np.int64), ())
 
     def blocks(self) -> None:
         return None
+
+    @abc.abstractmethod
+    def read(self, ids: SampleIds) -> Batch: ...
+
+    def dataset(self, fingerprint: Fingerprint, order: Order) -> tf.data.Dataset:
+        reading = Reading(self, Collator(self.structure), self._threads)
+        plan = Plan(fingerprint, order, self.size, reading=reading)
+        return plan_dataset(plan, division=_NOT_IN_RECORDS)
 
 
 class InMemory(_Reader):
@@ -74,9 +85,6 @@ class InMemory(_Reader):
         images = self._buffers.empty((len(ids), *self._images.shape[1:]), self._images.dtype)
         # The default mode would go through a second buffer.
         return self._images.take(ids, axis=0, out=images, mode="clip"), self._labels[ids]
-
-    def dataset(self, order: Order) -> tf.data.Dataset:
-        return lineage.annotate(dataset_from_reader(self, order, threads=1), _NOT_IN_RECORDS)
 
     def arrays(self) -> Batch:
         return self._images.copy(), self._labels.copy()
@@ -94,16 +102,12 @@ class OnDemand(_Reader):
     """Decodes and transforms in every pass."""
 
     def __init__(self, pixels: Pixels, transform: Transform) -> None:
-        super().__init__(pixels.split.size, pixels.shape)
+        super().__init__(pixels.split.size, pixels.shape, pixels.limits.thread_count)
         self._pixels, self._transform = pixels, transform
 
     def read(self, ids: SampleIds) -> Batch:
         images, labels = self._pixels.read(ids)
         return self._transform(images), labels
-
-    def dataset(self, order: Order) -> tf.data.Dataset:
-        dataset = dataset_from_reader(self, order, threads=self._pixels.limits.thread_count)
-        return lineage.annotate(dataset, _NOT_IN_RECORDS)
 
     def arrays(self) -> Batch:
         return joined(self._batches(), self.size, self._pixels.shape)
@@ -122,29 +126,24 @@ class OnDemand(_Reader):
         return ((self._transform(images), labels) for images, labels in self._pixels.batches())
 
 
-@dataclass(frozen=True)
 class InRecords:
-    folder: Path
-    size: int
-    shape: Shape
-    limits: Limits
+    """Reads the TFRecord files that `OnDemand.write` has made."""
 
-    def __post_init__(self) -> None:
-        if len(self._records(Order())) != self.size:
-            raise ValueError(f"{str(self.folder)!r} is incomplete")
+    def __init__(self, folder: Path, size: int, shape: Shape, limits: Limits) -> None:
+        self._size, self._shape = size, shape
+        self._records = Records(_shards(folder, size, shape)[0], None, ReadOptions(limits=limits))
+        if not self._records.index or sum(self._records.index.counts) != size:
+            raise ValueError(f"{str(folder)!r} is incomplete")
 
-    def dataset(self, order: Order) -> tf.data.Dataset:
-        pairs = self._records(order).map(plain_function(lambda x: (x["image"], x["label"])))
-        return with_known_facts(pairs, order, self.size, 1, exact=True)
+    def dataset(self, fingerprint: Fingerprint, order: Order) -> tf.data.Dataset:
+        pair = plain_function(lambda example: (example["image"], example["label"]))
+        plan = self._records.plan(fingerprint, order)
+        return self._records.dataset(plan, lambda examples: examples.map(pair))
 
     def arrays(self) -> Batch:
-        batch_size = max(1, 2**22 // math.prod(self.shape))
-        batches: Any = self.dataset(Order(batch_size=batch_size)).as_numpy_iterator()
-        return joined(batches, self.size, self.shape)
-
-    def _records(self, order: Order) -> tf.data.Dataset:
-        names, _ = _shards(self.folder, self.size, self.shape)
-        return build_dataset(names, None, order, Reading(limits=self.limits))
+        order = Order(batch_size=max(1, 2**22 // math.prod(self._shape)))
+        batches: Any = self.dataset(self._records.fingerprint(order), order).as_numpy_iterator()
+        return joined(batches, self._size, self._shape)
 
 
 def _shards(folder: Path, size: int, shape: Shape) -> tuple[list[str], int]:

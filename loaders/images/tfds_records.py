@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds, Stretch
-from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.files.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfrecord.index import Index, RecordFile, build_index
 from crossfeed.loaders.tfrecord.parsing.survey import Survey
-from crossfeed.loaders.tfrecord.random_access import RecordReader
+from crossfeed.loaders.tfrecord.random_access import RECORD, RecordReader, record_blocks
 from crossfeed.loaders.tfrecord.streams.parts import RecordParts
 
-_BLOCK_BYTES, _BLOCKS_IN_USE = 4 * 2**20, 64
 _SHUFFLE_BUFFER = 10_000
 
 
@@ -26,7 +24,7 @@ class SplitRecords:
     """A `SampleReader` of serialized examples, shard after shard. `split` may be a slice."""
 
     may_skip = False
-    structure = Leaf(np.dtype(object), ())
+    structure = RECORD
 
     def __init__(self, builder: Any, split: str, limits: Limits) -> None:
         try:
@@ -88,8 +86,7 @@ class SplitRecords:
         )
 
     def blocks(self) -> Blocks:
-        step = max(1, _BLOCK_BYTES // max(self.sample_bytes, 1))
-        return Blocks(np.arange(0, self.size, step, dtype=np.int64), _BLOCKS_IN_USE)
+        return record_blocks(self.size, self.sample_bytes)
 
     def read(self, ids: SampleIds) -> Sequence[NDArray[Any]]:
         self.open()

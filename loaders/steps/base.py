@@ -81,8 +81,8 @@ def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
         earlier += lineage.annotation(node, annotations.RandomStep) is not None
         if shard := lineage.annotation(node, annotations.Shard):
             shards.append(shard.index)
-        if source := lineage.annotation(node, annotations.SourceIdentity):
-            shards.append(source.order.shard_index)
+        if plan := lineage.plan_of(node):
+            shards.append(plan.order.shard_index)
     # Shard 0 draws like unsharded data, and so like the same values from any other source.
     return int(stream), earlier, *filter(None, shards)
 

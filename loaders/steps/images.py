@@ -77,7 +77,7 @@ def check_range(
         bounds: The least and the greatest value allowed.
         fields: By default the element, or the first part of a tuple.
     """
-    low, high = _ascending("bounds", bounds)
+    low, high = arguments.ascending_pair("bounds", bounds)
     paths = _real_paths(ds.element_spec, fields)
 
     def check(element: Any) -> Any:
@@ -106,7 +106,7 @@ def rescale(
             "keep" it and scale it like the others.
         fields: By default the element, or the first part of a tuple.
     """
-    low, high = _ascending("source", source)
+    low, high = arguments.ascending_pair("source", source)
     onto = arguments.number_pair("target", target)
     if not all(map(math.isfinite, (low, high, *onto))):
         raise ValueError(f"Rescaling needs finite ranges, got {source!r} and {target!r}")
@@ -124,13 +124,6 @@ def rescale(
         return element
 
     return base.map_elements(ds, transform, own_code=True)
-
-
-def _ascending(name: str, bounds: Sequence[float]) -> tuple[float, float]:
-    low, high = arguments.number_pair(name, bounds)
-    if low >= high:
-        raise ValueError(f"{name} must run from low to high, got {bounds!r}")
-    return low, high
 
 
 def _tensor_paths(spec: Any, fields: Fields | None) -> list[Path]:

@@ -18,6 +18,7 @@ from crossfeed.loaders.steps.caching.cache_store import Directory
 from crossfeed.loaders.steps.grouping import by_length, padding
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import history
+from crossfeed.loaders.tfdata.analysis.batching import stated_batching
 from crossfeed.loaders.tfdata.dataset import sharded_once
 from crossfeed.loaders.tfdata.length import with_length_unchecked
 
@@ -144,7 +145,7 @@ def _check_batching(ds: tf.data.Dataset, batch_size: Any, pads: bool) -> None:
     if batch_size is None:
         if pads:
             raise ValueError("Padding needs a batch_size, got None")
-    elif (batching := lineage.annotation(ds, annotations.Batching)) and batching.batch_size:
+    elif (batching := stated_batching(ds)) and batching.batch_size:
         raise ValueError(
             f"The elements are already batches of {batching.batch_size}. Load them without "
             "batch_size, or pass batch_size=None here."

@@ -1,16 +1,34 @@
-"""What a loader or a step can tell about its dataset, through `lineage.annotate`."""
+"""The facts that loaders and steps attach to their datasets, through `lineage.annotate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from crossfeed.loaders.core.order import Order
-from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.core.plan import Plan
+
+
+@dataclass(frozen=True)
+class Planned:
+    """This dataset runs a plan. That says all there is to know, so nothing looks inside it."""
+
+    plan: Plan
+    variables: tuple[Any, ...]
+    """Its `EpochVariable`s: any that draw for a stage in the graph, and then the order's."""
+    only_reads: bool
+    """The graph adds no stage of its own, so threads can run the plan in its place."""
+    division: "Divisible | Indivisible"
+    draws_per_element: int = 1
+
+    @property
+    def draws(self) -> bool:
+        """Whether the values of a sample differ between passes."""
+        reading = self.plan.reading
+        return len(self.variables) > 1 or bool(reading and reading.renumber)
 
 
 @dataclass(frozen=True)
 class Batching:
-    """How the elements are made of samples."""
+    """Says how a step has made its elements of samples."""
 
     batch_size: int | None
     """None if each element is one sample."""
@@ -24,45 +42,20 @@ class FreshBuffers:
 
 
 @dataclass(frozen=True)
-class SourceIdentity:
-    """Stands for this dataset and everything upstream of it, which the steps then do not look at.
-
-    `steps.cache` names a cache after it, so it must cover all that decides the elements.
-    """
-
-    files: Sequence[SourceFile]
-    """Each file that is read, in order. Their identities are taken when a name is needed."""
-    order: Order
-    settings: object
-    """The loader's name and every other argument that selects or converts samples, but no threads
-    or budgets. Made of containers, dataclasses, slices, arrays, dtypes, scalars and `Unknown`."""
-    random: bool = False
-    """The values differ between passes."""
-
-
-@dataclass(frozen=True)
 class StepIdentity:
     """Stands for a step whose graph does not tell what it does."""
 
     source: Any
     """The dataset that the step was given, or None if the description covers it."""
     describe: Callable[[], object]
-    """Gives what `SourceIdentity.settings` holds."""
+    """Returns what decides the step's results, in values such as a `Fingerprint` holds."""
 
 
 @dataclass(frozen=True)
 class Captured:
-    """An input that this dataset's function holds, where `lineage.inputs` does not see it."""
+    """This dataset's function holds an input, where `lineage.inputs` does not see it."""
 
     source: Any
-
-
-@dataclass(frozen=True)
-class Unknown:
-    """In a description: something that could change unnoticed, so that a cache needs a key."""
-
-    reason: str
-    """Completes "The pipeline ...", as in "reads a virtual dataset"."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +69,7 @@ class Shuffling:
 
 @dataclass(frozen=True)
 class RandomStep:
-    """The result of a random step. Later ones count these, so that equal seeds draw apart."""
+    """This dataset is a random step. Later ones count these, so that equal seeds draw apart."""
 
 
 @dataclass(frozen=True)
@@ -86,40 +79,22 @@ class Frozen:
 
 @dataclass(frozen=True)
 class Shard:
-    """One of several parts of the data. Random steps draw differently for each."""
+    """This dataset is one of several shards. Random steps draw differently for each."""
 
     index: int
     num_shards: int
 
 
 @dataclass(frozen=True)
-class Extent:
-    """What a loader's dataset holds, on this shard and on the others."""
-
-    order: Order
-    total: int | None
-    """The samples of all shards together, if known."""
-    repeats: int
-
-
-@dataclass(frozen=True)
-class RandomAccess:
-    """A loader's dataset that can begin at any sample, given a `Start` for its root."""
-
-    root: Any
-    extent: Extent
-
-
-@dataclass(frozen=True)
 class ByPosition:
-    """Values that follow from their position, and begin at that of the root's `Start`."""
+    """Each value follows from its position, and a pass begins at the variable's `Start`."""
 
-    root: Any
+    variable: Any
 
 
 @dataclass(frozen=True)
 class EqualBatches:
-    """`source`, cut or filled up so that all shards have the same number of batches."""
+    """This dataset is `source`, cut or filled up so that all shards have as many batches."""
 
     source: Any
     filled: bool
@@ -127,14 +102,14 @@ class EqualBatches:
 
 @dataclass(frozen=True)
 class FullBatches:
-    """`source` without its short batches."""
+    """This dataset is `source` without its short batches."""
 
     source: Any
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """The arguments by which a step has grouped elements, which only its functions hold."""
+    """Records the arguments by which a step groups elements, which only its functions hold."""
 
     step: str
     numbers: tuple[object, ...]
@@ -151,18 +126,18 @@ class Unrepeatable:
 
 @dataclass(frozen=True)
 class Divisible:
-    """How workers that cannot call Python can share the reading of this dataset's samples."""
+    """Says how workers that cannot call Python can share the reading of a plan's samples."""
 
     seed: int | None
     parts: Callable[[Any], Any]
-    """From a root's element to a dataset of known length that lists the parts of that pass."""
+    """Takes a pass's key, and returns a dataset of known length that lists the pass's parts."""
     read: Callable[[Any, Any], Any]
-    """From a dataset of some of those parts, and the root's element, to a dataset like this one."""
+    """Takes a dataset of some of those parts and the key, and returns the plan's elements."""
 
 
 @dataclass(frozen=True)
 class Indivisible:
-    """Why this dataset is not `Divisible`."""
+    """Says why a plan's reading is not `Divisible`."""
 
     reason: str
     """Completes "The pipeline ...", and goes on to give a remedy."""

@@ -1,11 +1,10 @@
-"""The root of a pipeline, which tells each pass its seed, deal and epoch.
+"""The variable at the start of a pipeline that tells each pass its seed, deal and epoch.
 
-A root is a one-element dataset that holds a `PassKey`. Left alone, it gives each new iterator
-the next epoch. A `Loader` finds the roots of its dataset and pins them before each pass.
+Its dataset has one element, which holds a `PassKey`. Left alone, the variable gives each new
+iterator the next epoch. A `Loader` finds its dataset's variables, and binds them before each pass.
 """
 
 import collections
-import secrets
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Start
+from crossfeed.loaders.core.order import Seed, Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly
 from crossfeed.loaders.tfdata.stateless_random import fold_in
@@ -23,10 +22,10 @@ plain_function = tf.autograph.experimental.do_not_convert
 
 
 class PassStart(NamedTuple):
-    """What follows the `PassKey` in an element of `EpochVariable.dataset(with_entry=True)`."""
+    """What follows the `PassKey` in an element of `EpochVariable.dataset(with_start=True)`."""
 
     restarts: Any
-    """How many times this iterator has repeated the root. A `Start` applies while it is 0."""
+    """How many times this iterator has repeated the variable. A `Start` applies while it is 0."""
     position: Any
     samples_left: Any
     start_index: Any
@@ -39,22 +38,22 @@ FRESH_START = PassStart(0, 0, -1, 0)
 
 @dataclass(eq=False)
 class EpochBinding:
-    """The deal and epoch that one pass wants from a root, and who has taken them."""
+    """Holds the deal and epoch that one pass wants from a variable, and counts who took them."""
 
     deal: int
     epoch: int
     branches: int
-    """How many readers of the root the pass has."""
+    """How many readers of the variable the pass has."""
     live: bool = True
     seed: int | None = None
-    """In place of the one that the root drew."""
+    """In place of the one that the variable drew."""
     start: Start = field(default_factory=Start)
     claims: int = 0
     conflicts: set["EpochBinding"] = field(default_factory=set, repr=False)
-    """Other epochs that were pinned while this pass or theirs had yet to reach the root."""
+    """Other epochs that were bound while this pass or theirs had yet to reach the variable."""
 
     @property
-    def wish(self) -> tuple[object, ...]:
+    def request(self) -> tuple[object, ...]:
         return self.deal, self.epoch, self.seed, self.start
 
     @property
@@ -63,32 +62,29 @@ class EpochBinding:
 
     @property
     def was_mixed_up(self) -> bool:
-        """Whether a rival has taken this pin, or this pass a rival's."""
+        """Whether a conflicting pass has taken this binding, or this pass another's."""
         if self.unclaimed:
             return any(conflict.claims > conflict.branches for conflict in self.conflicts)
         return bool(self.conflicts) and self.claims > self.branches
 
 
-class EpochVariable:
-    """The epoch counter behind one shuffled dataset or random step."""
+class EpochVariable(Seed):
+    """Counts the epochs of one plan or random step, in a variable that its graph reads."""
 
     def __init__(self, seed: int | None, *, random: bool = True) -> None:
-        self.seed = secrets.randbits(63) if seed is None else int(seed)
-        self.given_seed = seed
-        self.random = random
-        """Whether the seed and the epoch change anything."""
+        super().__init__(seed, random=random)
         self.starts = [Start()]
         self.lock = threading.RLock()
-        """Held from pinning until the pass has its element."""
+        """Held from binding until the pass has its element."""
         self.bound_for: EpochBinding | None = None
         self._bindings: weakref.WeakSet[EpochBinding] = weakref.WeakSet()
         self._counted = 0
         with tf.init_scope(), tf.device("CPU:0"):
-            self._bound = unshared_variable([1, self.seed, 0, 0, 0, *FRESH_START])
+            self._bound = unshared_variable([1, self.value, 0, 0, 0, *FRESH_START])
             self._claims = unshared_variable(0)
 
     def dataset(self, with_start: bool = False) -> tf.data.Dataset:
-        """One int64 vector per pass, laid out as `PassKey`, and then as `PassStart` if asked."""
+        """Yields one int64 vector per pass: a `PassKey`, and then a `PassStart` if asked."""
         options = tf.data.Options()
         # Any graph rewrite gives each branch of a `zip` a table of its own (see `_key`).
         options.experimental_optimization.noop_elimination = True
@@ -105,13 +101,13 @@ class EpochVariable:
         for other in self._bindings:
             if other is binding or not other.unclaimed:
                 continue
-            if other.wish == binding.wish:
+            if other.request == binding.request:
                 readers += other.unclaimed
             else:
                 other.conflicts.add(binding)
                 binding.conflicts.add(other)
         self._bindings.add(binding)
-        seed, start = self.seed if binding.seed is None else binding.seed, binding.start
+        seed, start = self.value if binding.seed is None else binding.seed, binding.start
         if start not in self.starts:
             self.starts.append(start)
         entry = PassStart(0, start.position, start.samples_left, self.starts.index(start))
@@ -120,7 +116,7 @@ class EpochVariable:
         self.bound_for, self._counted = binding, 0
 
     def count_claims(self) -> None:
-        """Bring the current pin's `claims` up to date."""
+        """Bring the current binding's `claims` up to date."""
         if self.bound_for is not None:
             claims = int(self._claims.numpy())
             self.bound_for.claims += claims - self._counted
@@ -145,28 +141,28 @@ class EpochVariable:
             return tf.ensure_shape(key, one_more.shape)
 
     def _claim(self) -> tf.Tensor:
-        branches, *pinned = tf.unstack(self._bound.read_value())
-        seed, deal, epoch = pinned[:3]
+        branches, *bound = tf.unstack(self._bound.read_value())
+        seed, deal, epoch = bound[:3]
         earlier = tf.raw_ops.ResourceCountUpTo(
             resource=self._claims.handle, limit=2**62, T=tf.int64
         )
         later = [seed, deal, epoch + earlier - branches + 1]
         fresh = tf.concat([later, tf.constant([0, *FRESH_START], tf.int64)], 0)
-        return tf.where(earlier < branches, tf.stack(pinned), fresh)
+        return tf.where(earlier < branches, tf.stack(bound), fresh)
 
 
 def start_of(element: tf.Tensor) -> PassStart:
-    """The `PassStart` in a root's element, or a fresh one once the root has been repeated."""
+    """Returns the `PassStart` in a variable's element, or a fresh one in a later repeat."""
     entry = element[KEY_SIZE:]
     fresh = tf.constant(FRESH_START, tf.int64)
     return PassStart(*tf.unstack(tf.where(entry[0] == 0, entry, fresh)))
 
 
-def endless_by_position(root: EpochVariable, of_pass: Any) -> tf.data.Dataset:
-    """The dataset that `of_pass(element)` makes, which must begin at the entry's position."""
-    values = flat_map_directly(root.dataset(with_start=True), of_pass)
+def endless_by_position(variable: EpochVariable, of_pass: Any) -> tf.data.Dataset:
+    """The dataset that `of_pass(element)` makes, which must begin at the start's position."""
+    values = flat_map_directly(variable.dataset(with_start=True), of_pass)
     values = values.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    return lineage.annotate(values, annotations.ByPosition(root))
+    return lineage.annotate(values, annotations.ByPosition(variable))
 
 
 def unshared_variable(value: Any) -> tf.Variable:
@@ -187,9 +183,22 @@ def unshared_variable(value: Any) -> tf.Variable:
 
 
 def find_epoch_variables(dataset: tf.data.Dataset) -> dict[EpochVariable, int]:
-    """Each root of a pipeline, with the number of branches that read it."""
-    roots = (lineage.annotation(node, EpochVariable) for node in lineage.ancestors(dataset))
-    return collections.Counter(root for root in roots if root is not None)
+    """Finds each variable of a pipeline, with the number of branches that read it."""
+    return collections.Counter(
+        variable for node in lineage.ancestors(dataset) for variable in own_variables(node)
+    )
+
+
+def own_variables(node: tf.data.Dataset) -> tuple[EpochVariable, ...]:
+    if planned := lineage.annotation(node, annotations.Planned):
+        return planned.variables
+    variable = lineage.annotation(node, EpochVariable)
+    return (variable,) if variable else ()
+
+
+def random_variables(dataset: tf.data.Dataset) -> list[EpochVariable]:
+    """Lists those whose seed matters, in an order that is the same for equally built pipelines."""
+    return [variable for variable in find_epoch_variables(dataset) if variable.random]
 
 
 def with_random_keys(
@@ -227,7 +236,7 @@ def with_draw_numbers(
 
 
 def key_of_pass(pass_key: tf.Tensor, stream: tuple[int, ...]) -> tf.Tensor:
-    """A random key from the seed, epoch and repeat of a root's element, and `stream`."""
+    """A random key from the seed, epoch and repeat of a variable's element, and `stream`."""
     pass_seed, _, epoch, repeat = tf.unstack(pass_key[:KEY_SIZE])
     key = tf.stack([pass_seed, tf.constant(0, tf.int64)])
     for number in (epoch, repeat, *stream):

@@ -1,7 +1,7 @@
-"""Look back along a tf.data pipeline, and leave notes on it for a later look.
+"""Walks back along a tf.data pipeline, and keeps the annotations of its datasets.
 
 TensorFlow has no public way to ask a dataset for its inputs. This module holds the only uses
-of its private attributes and class names; tests/loaders/tfdata/test_lineage.py pins each of them.
+of its private attributes and class names; test_lineage.py pins each of them.
 """
 
 import weakref
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from crossfeed.loaders.core.plan import Plan
 from crossfeed.loaders.tfdata import annotations
 
 T = TypeVar("T")
@@ -53,8 +54,8 @@ class RawCall(tf.data.Dataset):
 
 
 def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """The datasets that feed this one. Those captured inside a function are not among them."""
-    return list(dataset._inputs())
+    """Lists the datasets that feed this one, less any in a function. A plan's dataset has none."""
+    return [] if plan_of(dataset) else list(dataset._inputs())
 
 
 def all_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
@@ -74,6 +75,8 @@ def ancestors(last: T, inputs_of: Callable[[T], Iterable[T]] = all_inputs) -> It
 
 def operation(dataset: tf.data.Dataset) -> str:
     """The dataset's last operation, such as "Batch", "Map" or "Prefetch"."""
+    if plan_of(dataset):
+        return "Plan"
     if isinstance(dataset, Wrapper):
         return "Wrapper"
     if isinstance(dataset, RawCall):
@@ -127,11 +130,17 @@ def tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     return [tensor for tensor in dense if tensor.dtype not in (tf.variant, tf.resource)]
 
 
-def annotate(dataset: tf.data.Dataset, note: object) -> tf.data.Dataset:
-    """Attach a fact to a dataset for as long as it lives. The note must not refer to it."""
-    _annotations.setdefault(dataset, []).append(note)
+def plan_of(dataset: tf.data.Dataset) -> Plan | None:
+    """Returns the plan that this very dataset runs, with nothing chained on it."""
+    planned = annotation(dataset, annotations.Planned)
+    return planned.plan if planned else None
+
+
+def annotate(dataset: tf.data.Dataset, fact: object) -> tf.data.Dataset:
+    """Attach a fact to a dataset for as long as it lives. The fact must not refer to it."""
+    _annotations.setdefault(dataset, []).append(fact)
     return dataset
 
 
 def annotation(dataset: tf.data.Dataset, kind: type[T]) -> T | None:
-    return next((note for note in _annotations.get(dataset, ()) if isinstance(note, kind)), None)
+    return next((fact for fact in _annotations.get(dataset, ()) if isinstance(fact, kind)), None)

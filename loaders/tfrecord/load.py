@@ -1,22 +1,19 @@
 """`load_tfrecord`: TFRecord files as a `tf.data.Dataset`."""
 
-from collections.abc import Iterable, Mapping
-from types import EllipsisType
-from typing import Any, Literal
-
 import tensorflow as tf
 
 from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.files.options import Remote
-from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.tfrecord.build import Reading, build_dataset
+from crossfeed.loaders.limits import Limits, checked_limits
+from crossfeed.loaders.tfrecord.records import ReadOptions, Records
+from crossfeed.loaders.tfrecord.source import Features
 
 
 def load_tfrecord(
     paths: Paths,
     *,
-    features: Mapping[str | EllipsisType, Any] | Iterable[str] | Literal["raw"] | None = None,
+    features: Features = None,
     batch_size: int | None = None,
     drop_remainder: bool = False,
     shuffle: Shuffle = False,
@@ -30,7 +27,7 @@ def load_tfrecord(
     limits: Limits | None = None,
     remote: Remote | None = None,
 ) -> tf.data.Dataset:
-    """Example or SequenceExample records as dicts, with a known length.
+    """Loads Example or SequenceExample records as dicts, with a known length.
 
     The compression comes from each file's content, and the schema from all of the records: a
     feature that always has one value is a scalar, one of constant length has that shape, and any
@@ -59,16 +56,14 @@ def load_tfrecord(
         DataError: For damaged or unfit data, with the file, the record and its offset.
         FileNotFoundError: If a path, or a shard of a set, is missing.
     """
-    reading = Reading(
+    options = ReadOptions(
         shuffle_buffer=shuffle_buffer,
         scan=scan,
         graph_only=graph_only,
         skip_damaged=skip_damaged,
-        limits=Limits() if limits is None else limits,
+        limits=checked_limits(limits),
         remote=remote,
     )
-    sharding = {"num_shards": num_shards, "shard_index": shard_index}
-    order = Order(
-        batch_size=batch_size, drop_remainder=drop_remainder, shuffle=shuffle, seed=seed, **sharding
-    )
-    return build_dataset(paths, features, order, reading)
+    order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
+    records = Records(paths, features, options)
+    return records.dataset(records.plan(records.fingerprint(order), order))

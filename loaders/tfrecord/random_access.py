@@ -25,6 +25,7 @@ from crossfeed.loaders.tfrecord.framing import (
 )
 from crossfeed.loaders.tfrecord.index import Index
 
+RECORD = Leaf(np.dtype(object), ())
 SMALL_RECORD_BYTES = 4096
 """Below this, reading a record mostly holds the GIL, and threads only get in each other's way."""
 
@@ -43,8 +44,7 @@ class RecordReader:
         self._files, self._located = index.files, located
         self.size = sum(index.counts)
         self.sample_bytes = index.record_bytes
-        data, place = Leaf(np.dtype(object), ()), Leaf(np.dtype(np.int64), (3,))
-        self.structure = (data, place) if located else (data,)
+        self.structure = (RECORD, Leaf(np.dtype(np.int64), (3,))) if located else (RECORD,)
 
         # Frames are numbered and placed as if all the files were joined into one.
         scans = index.scans
@@ -59,14 +59,14 @@ class RecordReader:
         self._sound_before_skipped = skipped - np.arange(len(skipped))
 
     def blocks(self) -> Blocks:
-        step = max(1, _BLOCK_BYTES // max(self.sample_bytes, 1))
-        return Blocks(np.arange(0, self.size, step, dtype=np.int64), _BLOCKS_IN_USE)
+        return record_blocks(self.size, self.sample_bytes)
 
     def read(self, ids: SampleIds) -> Sequence[LeafValues]:
         frames = ids + self._sound_before_skipped.searchsorted(ids, side="right")
         ascending = frames.argsort()
         records = np.empty(len(ids), object)
-        records[ascending] = self._read_ascending(frames[ascending])
+        if len(ids):
+            records[ascending] = self._read_ascending(frames[ascending])
         return [records, self._places(frames)] if self._located else [records]
 
     def _files_of(self, frames: SampleIds) -> SampleIds:
@@ -118,6 +118,12 @@ class RecordReader:
             finally:
                 file.check_unchanged()
         return buffer, starts + (ends - sizes - span_starts)[opens[:-1].cumsum() - 1]
+
+
+def record_blocks(count: int, record_bytes: int) -> Blocks:
+    """Divides records into the runs that `shuffle="blocks"` keeps close."""
+    step = max(1, _BLOCK_BYTES // max(record_bytes, 1))
+    return Blocks(np.arange(0, count, step, dtype=np.int64), _BLOCKS_IN_USE)
 
 
 def _read(

@@ -18,8 +18,7 @@ from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.table import Windows
-from crossfeed.loaders.core.order import Order
-from crossfeed.loaders.hdf5.build import open_reader
+from crossfeed.loaders.hdf5.source import open_reader
 from crossfeed.loaders.limits import Limits
 
 
@@ -77,9 +76,7 @@ class Choice:
         # The name of a remote file leaves out its credentials, and so may not open it.
         is_local = all(file.name == file.local_path for file in self.data.files)
         files = self.keys[0].files if is_local else self.data.paths
-        return open_reader(
-            files, keys, windows, Order(), Limits(), shapes_vary=True, conventions=True
-        )
+        return open_reader(files, keys, windows, Limits(), shapes_vary=True, conventions=True)
 
     def _field(self, key: Key, decode: bool) -> str | Call:
         options: dict[str, Any] = {}

@@ -18,12 +18,14 @@ import tensorflow as tf
 from crossfeed.errors import DataError, DataWarning, listing
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.fingerprint import digest
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching import cache_store
 from crossfeed.loaders.steps.caching.identity import PipelineIdentity
 from crossfeed.loaders.tfdata import annotations, exceptions, lineage
-from crossfeed.loaders.tfdata.analysis import graphs, history
+from crossfeed.loaders.tfdata.analysis import history
+from crossfeed.loaders.tfdata.analysis.batching import stated_batching
 from crossfeed.loaders.tfdata.epoch_variable import (
     EpochBinding,
     find_epoch_variables,
@@ -85,7 +87,7 @@ def cache(
             _read_through(cached)
     else:
         cached = _DiskCache(ds, folder, key).dataset(fill)
-    if batching := lineage.annotation(ds, annotations.Batching):
+    if batching := stated_batching(ds):
         lineage.annotate(cached, batching)
     return lineage.annotate(cached, annotations.Frozen())
 
@@ -114,8 +116,8 @@ class _DiskCache:
                 f"The pipeline {reasons}. A cache could therefore go stale unnoticed. Pass a key, "
                 "such as 'v1', and change it whenever that part or its data changes."
             )
-        digest = graphs.digest(str(cache_store.FORMAT_VERSION), identity.digest, key or "")
-        self._entry = cache_store.CacheFolder(folder, f"crossfeed-{digest[:32]}")
+        name = digest(str(cache_store.FORMAT_VERSION), identity.digest, key or "")
+        self._entry = cache_store.CacheFolder(folder, f"crossfeed-{name[:32]}")
 
     def dataset(self, fill: bool) -> tf.data.Dataset:
         if fill and not self._entry.info():
@@ -282,8 +284,8 @@ class _Failures:
 
 def _read_through(ds: tf.data.Dataset) -> None:
     """One whole pass, as the first epoch. Python sees only a count now and then."""
-    for root, branches in find_epoch_variables(ds).items():
-        root.bind(EpochBinding(0, 0, branches, live=False))
+    for variable, branches in find_epoch_variables(ds).items():
+        variable.bind(EpochBinding(0, 0, branches, live=False))
     marks = ds.map(plain_function(lambda *_: True), synchronous=True).batch(_ELEMENTS_PER_UPDATE)
     with progress_bar("Filling the cache", max(int(ds.cardinality()), 0), "element") as bar:
         try:

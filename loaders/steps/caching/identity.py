@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from crossfeed.loaders.core.fingerprint import Unknown, digest
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching.graph_files import Outside
@@ -37,7 +38,7 @@ class PipelineIdentity:
         self._ds, self._has_variables = ds, False
         # An upgrade may change what an operation or a loader computes.
         versions = tf.__version__, _own_version()
-        self.digest = graphs.digest(*versions, self._of_dataset(ds))
+        self.digest = digest(*versions, self._of_dataset(ds))
         self._wait_until_changes_would_show()
 
     @property
@@ -55,19 +56,19 @@ class PipelineIdentity:
 
     def _of_dataset(self, ds: tf.data.Dataset) -> str:
         spec = repr(ds.element_spec)
-        if source := lineage.annotation(ds, annotations.SourceIdentity):
-            files = [self._of_file(file.name, file.identity) for file in source.files]
-            return graphs.digest(spec, self._of_value((source.order, source.settings)), *files)
+        if plan := lineage.plan_of(ds):
+            files = [self._of_file(file.name, file.identity) for file in plan.fingerprint.files]
+            return digest(spec, self._of_value((plan.order, plan.fingerprint.calls)), *files)
         if step := lineage.annotation(ds, annotations.StepIdentity):
             earlier = "" if step.source is None else self._of_dataset(step.source)
-            return graphs.digest(spec, self._of_value(step.describe()), earlier)
-        if root := lineage.annotation(ds, EpochVariable):
-            return graphs.digest("root", repr(root.given_seed))
+            return digest(spec, self._of_value(step.describe()), earlier)
+        if variable := lineage.annotation(ds, EpochVariable):
+            return digest("root", repr(variable.given))
         if _constant_bytes(ds) > _MAX_CONSTANT_BYTES:
             return self._of_outline(ds, "holds more than 1 GiB of arrays")
         if (definition := graphs.dataset_graph(ds)) is None:
             return self._of_outline(ds, "comes from a generator, or from something else unsaved")
-        return graphs.digest(spec, self._of_graph(ds, graphs.Graph(definition)))
+        return digest(spec, self._of_graph(ds, graphs.Graph(definition)))
 
     def _of_graph(self, ds: tf.data.Dataset, graph: graphs.Graph) -> str:
         # A part that describes itself is found in the graph by the digest of its own graph.
@@ -82,7 +83,7 @@ class PipelineIdentity:
         self.unknown += outside.unknown
         self._has_variables |= outside.has_variables
         paths = map(os.fsdecode, sorted(outside.paths))
-        return graphs.digest(graph.result_digest(known), *map(self._of_path, paths))
+        return digest(graph.result_digest(known), *map(self._of_path, paths))
 
     def _of_outline(self, ds: tf.data.Dataset, reason: str) -> str:
         """What can be told without the graph: all but the source's data, variables and tables."""
@@ -95,7 +96,7 @@ class PipelineIdentity:
             parts.append(
                 graphs.Graph(definition).function_digest(function.function_def.signature.name)
             )
-        return graphs.digest(*parts, *map(self._of_dataset, lineage.all_inputs(ds)))
+        return digest(*parts, *map(self._of_dataset, lineage.all_inputs(ds)))
 
     def _of_path(self, path: str) -> str:
         name = path if "://" in path else os.path.abspath(path)
@@ -104,17 +105,17 @@ class PipelineIdentity:
     def _of_file(self, name: str, look: Callable[[], Identity | None]) -> str:
         identity = look()
         self._files.append((name, look, identity))
-        return graphs.digest(name, repr(identity and tuple(identity)))
+        return digest(name, repr(identity and tuple(identity)))
 
     def _of_value(self, value: Any) -> str:
         parts: list[Any]
-        if isinstance(value, annotations.Unknown):
+        if isinstance(value, Unknown):
             self.unknown.append(value.reason)
             return "unknown"
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return graphs.digest(str(value.dtype), str(value.shape), value.tobytes())
+            return digest(str(value.dtype), str(value.shape), value.tobytes())
         if isinstance(value, np.ndarray):
             parts = [value.tolist()]
         elif isinstance(value, Mapping):
@@ -130,8 +131,8 @@ class PipelineIdentity:
         elif isinstance(value, _PRINTED_IN_FULL):
             return repr(value)
         else:
-            return self._of_value(annotations.Unknown(f"depends on a {type(value).__name__}"))
-        return graphs.digest(type(value).__name__, *map(self._of_value, parts))
+            return self._of_value(Unknown(f"depends on a {type(value).__name__}"))
+        return digest(type(value).__name__, *map(self._of_value, parts))
 
     def _wait_until_changes_would_show(self) -> None:
         wait = 0.0
@@ -152,7 +153,7 @@ _PRINTED_IN_FULL = (
 
 def _described_parts(ds: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     for earlier in lineage.all_inputs(ds):
-        kinds = annotations.SourceIdentity, annotations.StepIdentity, EpochVariable
+        kinds = annotations.Planned, annotations.StepIdentity, EpochVariable
         if any(lineage.annotation(earlier, kind) for kind in kinds):
             yield earlier
         else:

@@ -12,11 +12,11 @@ from crossfeed.loaders.tfdata.analysis.operations import (
 
 
 class BatchSizes(NamedTuple):
-    """What the operation that made the batches was asked for."""
+    """Holds the batch size that an operation was given, and the rows that it batched."""
 
     size: int
     rows: int | None
-    """Of all batches together, if that can be told without reading."""
+    """The rows of all batches together, if that can be told without reading."""
     mapped: bool = False
     """A `map` came later, and may have changed the number of rows."""
 
@@ -24,10 +24,17 @@ class BatchSizes(NamedTuple):
         return rows == self.size or (self.rows is not None and rows == self.rows % self.size)
 
 
+def stated_batching(dataset: tf.data.Dataset) -> annotations.Batching | None:
+    """Returns what the plan or step that made this very dataset says of its batches."""
+    if plan := lineage.plan_of(dataset):
+        return annotations.Batching(plan.order.batch_size, plan.rows())
+    return lineage.annotation(dataset, annotations.Batching)
+
+
 def is_batched(dataset: tf.data.Dataset) -> bool | None:
     """Whether elements have a batch axis, or None if the pipeline does not tell."""
-    if note := lineage.annotation(dataset, annotations.Batching):
-        return note.batch_size is not None
+    if known := stated_batching(dataset):
+        return known.batch_size is not None
     if has(dataset, Property.SETS_BATCH_SIZE | Property.GIVES_SAMPLES):
         return has(dataset, Property.SETS_BATCH_SIZE)
     if not has(dataset, Property.KEEPS_BATCHING):
@@ -38,8 +45,8 @@ def is_batched(dataset: tf.data.Dataset) -> bool | None:
 
 
 def find_batch_sizes(dataset: tf.data.Dataset) -> BatchSizes | None:
-    if note := lineage.annotation(dataset, annotations.Batching):
-        return BatchSizes(note.batch_size, note.samples) if note.batch_size else None
+    if known := stated_batching(dataset):
+        return BatchSizes(known.batch_size, known.samples) if known.batch_size else None
     operation = lineage.operation(dataset)
     if not has(dataset, Property.SETS_BATCH_SIZE | Property.KEEPS_BATCHING):
         return None

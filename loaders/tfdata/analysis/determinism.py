@@ -1,4 +1,4 @@
-"""What keeps a second run of a pipeline from giving the same elements as the first."""
+"""Finds what keeps a second run of a pipeline from giving the same elements as the first."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +12,13 @@ from crossfeed.loaders.tfdata.analysis.operations import (
     draws_from_state,
     has,
 )
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
+from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, own_variables
 
 _OWN_SHUFFLE = "Pass shuffle=True to the loader, or use steps.prepare"
 
 
 def reasons(dataset: tf.data.Dataset) -> list[str]:
-    """Each completes "The pipeline ...", and goes on to a remedy where there is one."""
+    """Lists why no run repeats another. Each reason completes "The pipeline ..."."""
     found = [reason for node in users_nodes(dataset) for reason in _own_reasons(node)]
     if dataset.options().deterministic is False:
         found.append("has the option deterministic=False")
@@ -28,7 +28,7 @@ def reasons(dataset: tf.data.Dataset) -> list[str]:
 def is_opaque(dataset: tf.data.Dataset) -> bool:
     """Whether elements depend on foreign data or on Python, which only reading them can check."""
     return any(
-        not lineage.all_inputs(node)
+        not (lineage.all_inputs(node) or lineage.plan_of(node))
         or (
             _is_users(node) and any(has(n.op, Property.USERS_PYTHON) for n in _function_nodes(node))
         )
@@ -63,18 +63,11 @@ def _users_inputs(node: tf.data.Dataset) -> list[tf.data.Dataset]:
         or lineage.annotation(node, annotations.Captured)
     ):
         return [inner.source]
-    if lineage.annotation(node, annotations.SourceIdentity):
-        return []
     return [] if lineage.annotation(node, annotations.ByPosition) else lineage.inputs(node)[::-1]
 
 
 def _is_users(node: tf.data.Dataset) -> bool:
-    kinds = (
-        annotations.SourceIdentity,
-        annotations.Captured,
-        annotations.EqualBatches,
-        EpochVariable,
-    )
+    kinds = annotations.Planned, annotations.Captured, annotations.EqualBatches, EpochVariable
     return not any(lineage.annotation(node, kind) for kind in kinds)
 
 
@@ -84,9 +77,11 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
         return
     operation = lineage.operation(node)
     if lineage.annotation(node, annotations.Frozen):
-        if any(root.given_seed is None for root in _unfrozen_roots(lineage.all_inputs(node)[-1])):
+        if any(
+            variable.given is None for variable in _unfrozen_variables(lineage.all_inputs(node)[-1])
+        ):
             yield "caches an order or draws that have no seed. Give them one"
-    elif operation == "Cache" and any(_unfrozen_roots(node)):
+    elif operation == "Cache" and any(_unfrozen_variables(node)):
         yield "caches the order or the draws of whichever epoch came first. Use steps.cache"
     if not _is_users(node) or lineage.annotation(node, annotations.RandomStep) is not None:
         return
@@ -100,7 +95,7 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
     if has(node, Property.FLATTENS) and not _is_generator(inner):
         if history.graph_reorders(node):
             yield f"shuffles or races in a flat_map or interleave, or before one. {_OWN_SHUFFLE}"
-        if _captures_a_root(node):
+        if _captures_a_variable(node):
             yield "reads a loader inside a flat_map or interleave, where no epoch reaches it"
     if any(draws_from_state(n) and "Dataset" not in n.op for n in inner):
         yield "draws from TensorFlow's own generator. Draw in steps.augment"
@@ -108,19 +103,16 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
         yield "keeps state in a variable, as random Keras layers do. Put those in steps.augment"
 
 
-def _unfrozen_roots(node: tf.data.Dataset) -> Iterator[EpochVariable]:
-    if (root := lineage.annotation(node, EpochVariable)) and root.random:
-        yield root
-    if not lineage.annotation(node, annotations.Frozen):
-        for earlier in lineage.all_inputs(node):
-            yield from _unfrozen_roots(earlier)
+def _unfrozen_variables(dataset: tf.data.Dataset) -> list[EpochVariable]:
+    nodes = lineage.ancestors(dataset, history.unfrozen_inputs)
+    return [variable for node in nodes for variable in own_variables(node) if variable.random]
 
 
 def _is_generator(nodes: list[Any]) -> bool:
     return any(node.op == "GeneratorDataset" for node in nodes)
 
 
-def _captures_a_root(node: tf.data.Dataset) -> bool:
+def _captures_a_variable(node: tf.data.Dataset) -> bool:
     captured = (t for function in lineage.functions(node) for t in function.captured_inputs)
     for variant in (tensor for tensor in captured if tensor.dtype == tf.variant):
         graph = graphs.dataset_graph(tf.data.experimental.from_variant(variant, node.element_spec))

@@ -1,85 +1,48 @@
-"""A few short texts that tell whether two pipelines put the same samples at the same positions.
+"""Collects the facts for a pipeline's fingerprint, from its plans and what is chained on them.
 
-Saved states hold these texts, so a later release must produce them unchanged. That is why defaults,
-paths, times, and the functions of a `map` are left out.
+Saved states hold these, so they are a stored format. The functions of a `map` are left out.
 """
 
-import dataclasses
-import posixpath
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.core.fingerprint import Fact, Verbatim, array_digest, short_digest, text_of
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.analysis import graphs
+from crossfeed.loaders.tfdata.analysis import batching, graphs
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
-from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, find_epoch_variables
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
-DIVISION = ("batch_size", "drop_remainder", "num_shards", "shard_index", "even", "last_batch")
-"""The entries that say how the samples are handed out, and not which there are."""
-
-_MAX_CHARACTERS = {"arguments": 200, "steps": 80}
-_OTHERS_CHARACTERS = 32
-_PROBED_FILES, _PROBES_PER_FILE, _PROBE_BYTES = 16, 8, 8192
 _PROBED_ELEMENTS = 16
 
 
-def describe(dataset: tf.data.Dataset) -> dict[str, str]:
-    found: defaultdict[str, list[str]] = defaultdict(list)
+def facts(dataset: tf.data.Dataset, version: int) -> Iterator[Fact]:
     for node in reversed(list(users_nodes(dataset))):
-        for name, value in _facts(node):
-            found[name].append(_text(value))
-    found["seed"] = [_text(root.given_seed) for root in random_variables(dataset)]
-    return {
-        name: _shortened(", ".join(texts), _MAX_CHARACTERS.get(name, _OTHERS_CHARACTERS))
-        for name, texts in found.items()
-        if texts
-    }
-
-
-def random_variables(dataset: tf.data.Dataset) -> list[EpochVariable]:
-    """In an order that is the same for equally built pipelines."""
-    return [root for root in find_epoch_variables(dataset) if root.random]
+        yield from _own_facts(node, version)
+        # The other entries are the same whether samples are batched before or after a repeat.
+        if version > 1 and lineage.operation(node) == "Repeat" and batching.is_batched(node):
+            yield "repeated", "batches"
 
 
 def checksum(tensors: Sequence[Any]) -> str:
-    """Of an element's tensors, in whichever order they come."""
+    """Hashes an element's tensors, in whichever order they come."""
     values = [t.numpy() for t in tensors if t is not None and t.dtype != tf.variant]
-    return _hashed(*sorted(map(_of_array, values)))
+    return short_digest(*sorted(map(array_digest, values)))
 
 
-def _facts(node: tf.data.Dataset) -> Iterator[tuple[str, object]]:
+def _own_facts(node: tf.data.Dataset, version: int) -> Iterator[Fact]:
     operation = lineage.operation(node)
-    if source := lineage.annotation(node, annotations.SourceIdentity):
-        extents = (
-            lineage.annotation(earlier, annotations.Extent) for earlier in lineage.ancestors(node)
-        )
-        yield "samples", next(filter(None, extents)).total
-        yield "data", _Plain(_of_files(source.files))
-        yield "arguments", source.settings
-        shuffle = source.order.shuffle
-        yield "shuffle", shuffle if isinstance(shuffle, str) else bool(shuffle)
-        if source.order.batch_size is not None:
-            yield "batch_size", source.order.batch_size
-            yield "drop_remainder", bool(source.order.drop_remainder)
-        yield "num_shards", source.order.num_shards
-        yield "shard_index", source.order.shard_index
+    if plan := lineage.plan_of(node):
+        yield from plan.fingerprint.facts(plan.order, plan.total, version)
     elif lineage.annotation(node, annotations.EqualBatches):
         yield "even", True
     elif shuffling := lineage.annotation(node, annotations.Shuffling):
-        yield "steps", _Plain(f"Shuffle({shuffling.wanted_size})")
+        yield "steps", Verbatim(f"Shuffle({shuffling.wanted_size})")
     elif lineage.annotation(node, annotations.FullBatches):
         yield "last_batch", "drop"
     elif grouping := lineage.annotation(node, annotations.Grouping):
-        yield "steps", _Plain(grouping.step + _text(grouping.numbers))
+        yield "steps", Verbatim(grouping.step + text_of(grouping.numbers))
         if grouping.batch_size is not None:
             yield "batch_size", grouping.batch_size
     elif has(node, Property.BATCHES):
@@ -90,19 +53,15 @@ def _facts(node: tf.data.Dataset) -> Iterator[tuple[str, object]]:
         yield "shard_index", lineage.argument(node, "index")
     elif has(node, Property.HOLDS_ARRAYS):
         yield "samples", int(node.cardinality())
-        yield "data", _Plain(_of_elements(node))
+        yield "data", Verbatim(_of_elements(node))
     elif not has(node, Property.KEEPS_POSITIONS) and not lineage.annotation(
         node, annotations.Captured
     ):
-        yield "steps", _Plain(f"{operation}({','.join(_numbers_of(node))})")
-
-
-class _Plain(str):
-    """Text that is shown without quotes."""
+        yield "steps", Verbatim(f"{operation}({','.join(_numbers_of(node))})")
 
 
 def _numbers_of(node: tf.data.Dataset) -> Iterator[str]:
-    """An operation's whole-number arguments, and what a filter compares with."""
+    """Yields an operation's whole-number arguments, and what a filter compares with."""
     operation = lineage.operation(node)
     if has(node, Property.HAS_NUMBERS):
         yield from (str(tensor.numpy().tolist()) for tensor in lineage.tensors(node))
@@ -116,70 +75,8 @@ def _numbers_of(node: tf.data.Dataset) -> Iterator[str]:
         yield from sorted({str(value.item()) for value in numbers})
 
 
-def _of_files(files: Sequence[SourceFile]) -> str:
-    """All names, and the size and some of the bytes of some files. The folder plays no part."""
-    names = [posixpath.basename(file.name.partition("?")[0]) for file in files]
-    parts: list[str | bytes] = [*names] if len(files) > 1 else []
-    for file in (files[index] for index in _spread(len(files) - 1, _PROBED_FILES) if files):
-        size = file.identity().size
-        length = min(size, _PROBE_BYTES)
-        offsets = _spread(size - length, _PROBES_PER_FILE)
-        probes = [(offset, memoryview(bytearray(length))) for offset in offsets]
-        if length:
-            file.read_ranges(probes)
-        parts += [str(size), *(bytes(probe) for _, probe in probes)]
-    return _hashed(*parts)
-
-
-def _spread(last: int, count: int) -> list[int]:
-    return sorted({last * step // (count - 1) for step in range(count)})
-
-
 def _of_elements(node: tf.data.Dataset) -> str:
-    """Strings are left out, since they are often the names of files that may be moved."""
+    """Hashes the first elements, less their strings, which often name files that may move."""
     flat = (tf.nest.flatten(each, expand_composites=True) for each in node.take(_PROBED_ELEMENTS))
     kept = ([t for t in tensors if t is not None and t.dtype != tf.string] for tensors in flat)
-    return _hashed(*map(checksum, kept))
-
-
-def _of_array(value: Any) -> str:
-    array = np.asarray(value, object if isinstance(value, bytes) else None)
-    content = repr(array.tolist()) if array.dtype.hasobject else array.tobytes()
-    return _hashed(str(array.shape), content)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, _Plain | np.dtype):
-        return str(value)
-    if isinstance(value, annotations.Unknown):
-        return ""
-    if isinstance(value, np.ndarray):
-        return _of_array(value)
-    if isinstance(value, Mapping):
-        return "{" + ",".join(sorted(f"{_text(k)}:{_text(v)}" for k, v in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return f"({','.join(map(_text, value))})"
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return f"{type(value).__name__}({','.join(_given_fields(value))})"
-    if isinstance(value, bytes | float | int | range | slice | str | type(None) | type(...)):
-        return ascii(value)
-    return value.__name__ if isinstance(value, type) else type(value).__name__
-
-
-def _given_fields(value: Any) -> Iterator[str]:
-    for field in dataclasses.fields(value):
-        factory = field.default_factory
-        default = field.default if factory is dataclasses.MISSING else factory()
-        text = _text(getattr(value, field.name))
-        if text != _text(default) and not (default is None and text in ("{}", "()")):
-            yield f"{field.name}={text}"
-
-
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 15]}...{_hashed(text)}"
-
-
-def _hashed(*parts: str | bytes) -> str:
-    return graphs.digest(*parts)[:12]
+    return short_digest(*map(checksum, kept))

@@ -1,6 +1,5 @@
 """Read TensorFlow graphs: what a pipeline computes, whatever its operations are named."""
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from crossfeed.loaders.core.fingerprint import digest
 from crossfeed.loaders.tfdata.analysis.operations import (
     Property,
     has,
@@ -55,16 +55,6 @@ def constant(node: Any) -> Any:
     tensor = node.attr["value"].tensor  # `tf.make_ndarray` fails on strings written by C++.
     value = tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype).numpy()
     return np.asarray(value, object if isinstance(value, bytes) else None)
-
-
-def digest(*parts: bytes | str) -> str:
-    """A hash that also tells where one part ends and the next begins."""
-    result = hashlib.sha256()
-    for part in parts:
-        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        result.update(len(data).to_bytes(8, "little"))
-        result.update(data)
-    return result.hexdigest()
 
 
 def source_of(reference: str) -> str:

@@ -42,17 +42,13 @@ def positions_vary(ds: tf.data.Dataset) -> bool:
         lineage.races(node)
         or (lineage.operation(node) == "Filter" and "values" in own_variations(node))
         or (has(node, Property.FLATTENS) and graph_reorders(node))
-        for node in lineage.ancestors(ds, _chained_inputs)
+        for node in lineage.ancestors(ds)
     )
 
 
-def _chained_inputs(ds: tf.data.Dataset) -> list[tf.data.Dataset]:
-    return [] if lineage.annotation(ds, annotations.SourceIdentity) else lineage.all_inputs(ds)
-
-
 def is_shuffled_by_its_loader(ds: tf.data.Dataset) -> bool:
-    if source := lineage.annotation(ds, annotations.SourceIdentity):
-        return bool(source.order.shuffle)
+    if plan := lineage.plan_of(ds):
+        return bool(plan.order.shuffle)
     return has(ds, Property.KEEPS_SHUFFLE) and is_shuffled_by_its_loader(lineage.inputs(ds)[0])
 
 
@@ -68,16 +64,21 @@ def own_variations(ds: tf.data.Dataset) -> Iterator[Variation]:
                 yield "values"
 
 
+def unfrozen_inputs(ds: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Lists the inputs that later passes read too, which those of a frozen cache are not."""
+    return [] if lineage.annotation(ds, annotations.Frozen) else lineage.all_inputs(ds)
+
+
 def _variations(ds: tf.data.Dataset) -> Iterator[Variation]:
     if lineage.annotation(ds, annotations.Frozen):
         return
-    if source := lineage.annotation(ds, annotations.SourceIdentity):
-        if source.order.shuffle:
+    if planned := lineage.annotation(ds, annotations.Planned):
+        if planned.plan.order.shuffle:
             yield "order"
-        if source.random:
+        if planned.draws:
             yield "values"
-    elif root := lineage.annotation(ds, EpochVariable):
-        if root.random:
+    elif variable := lineage.annotation(ds, EpochVariable):
+        if variable.random:
             yield "values"
     elif lineage.annotation(ds, annotations.Shuffling):
         yield "order"

@@ -38,7 +38,8 @@ def owners(dataset: tf.data.Dataset) -> list[Owner]:
     operation = lineage.operation(dataset)
     if is_dense(leaves):
         if (
-            has(dataset, Property.BATCHES)
+            lineage.plan_of(dataset)
+            or has(dataset, Property.BATCHES)
             or lineage.annotation(dataset, annotations.FreshBuffers) is not None
         ):
             return [Owner.CONSUMER] * len(leaves)

@@ -1,11 +1,11 @@
 """Work out how many batches any rank gets, from the pipeline of this one."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from crossfeed.loaders.core.plan import UNCOUNTED
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import history
 from crossfeed.loaders.tfdata.analysis.operations import (
@@ -15,15 +15,15 @@ from crossfeed.loaders.tfdata.analysis.operations import (
 
 
 class Size(NamedTuple):
-    """Of one pass on one rank."""
+    """Counts the rows and batches that one rank gets in one pass."""
 
     rows: float
-    """Infinite if the pass is."""
+    """Infinite for an endless pass."""
     per_batch: int = 1
     only_full: bool = True
-    """A short batch would be dropped."""
+    """Whether a short batch would be dropped."""
     shuffled: bool = False
-    """The batches are, so a short one may come anywhere."""
+    """Whether the batches are shuffled, so that a short one may come anywhere."""
 
     @property
     def batches(self) -> float:
@@ -35,11 +35,11 @@ class UnknownSize(Exception):
 
 
 def shard_counts(dataset: tf.data.Dataset) -> list[int]:
-    """Each `num_shards` in the pipeline, as the very object that was given."""
+    """Lists each `num_shards` in the pipeline, as the very object that was given."""
     counts = []
     for node in lineage.ancestors(dataset):
-        if extent := lineage.annotation(node, annotations.Extent):
-            counts.append(extent.order.num_shards)
+        if plan := lineage.plan_of(node):
+            counts.append(plan.order.num_shards)
         elif shard := lineage.annotation(node, annotations.Shard):
             counts.append(shard.num_shards)
     return counts + [
@@ -50,9 +50,12 @@ def shard_counts(dataset: tf.data.Dataset) -> list[int]:
 
 
 def size_on(node: tf.data.Dataset, rank: int) -> Size:
-    """Earlier ranks never have less than later ones."""
-    if extent := lineage.annotation(node, annotations.Extent):
-        return _of_source(extent, rank)
+    """Returns the size of a pass on any rank. Earlier ranks never have less than later ones."""
+    if plan := lineage.plan_of(node):
+        rows = math.inf if plan.repeats < 0 else plan.rows(min(rank, plan.order.num_shards - 1))
+        if rows is None:
+            raise UnknownSize(UNCOUNTED)
+        return _batched(rows, plan.batch_size, bool(plan.order.drop_remainder))
     if lineage.annotation(node, annotations.EqualBatches):
         return Size(int(node.cardinality()))
     if inner := lineage.annotation(node, annotations.StatedLength) or lineage.annotation(
@@ -73,17 +76,6 @@ def size_on(node: tf.data.Dataset, rank: int) -> Size:
         if history.is_endless(node):
             return Size(math.inf)
         raise
-
-
-def _of_source(extent: annotations.Extent, rank: int) -> Size:
-    order = extent.order
-    if extent.repeats < 0:
-        return _batched(math.inf, order.batch_size or 1, bool(order.drop_remainder))
-    if extent.total is None:
-        raise UnknownSize("a loader that may skip samples, or has not counted them")
-    order = dataclasses.replace(order, shard_index=min(rank, order.num_shards - 1))
-    rows = order.shard_size(extent.total) * extent.repeats
-    return _batched(rows, order.batch_size or 1, bool(order.drop_remainder))
 
 
 def _after_operation(node: tf.data.Dataset, rank: int) -> Size:

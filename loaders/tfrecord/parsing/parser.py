@@ -1,41 +1,105 @@
-"""Turn a dataset of serialized records into one of dicts."""
+"""Parses serialized records into dicts, with the same operations in a graph and on threads."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import optree
 import tensorflow as tf
 
+from crossfeed.loaders.core.collate import ArraySpec, Collator, Leaves
+from crossfeed.loaders.core.reader import Leaf, LeafValues
+from crossfeed.loaders.tfdata import exceptions
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
+from crossfeed.loaders.tfdata.values import array_spec, to_host
 from crossfeed.loaders.tfrecord.parsing.columns import Column, Parsed
 from crossfeed.loaders.tfrecord.parsing.survey import Key
+from crossfeed.loaders.tfrecord.random_access import RECORD
 
 
-def parse_batches(
-    batches: tf.data.Dataset, columns: Mapping[str, Column], threads: int
-) -> tf.data.Dataset:
-    """Elements are `(records,)` or `(records, places)`."""
+class RecordParser(Collator):
+    """Collates `(records,)` or `(records, places)` by parsing. With no columns, they stay bytes."""
 
-    @plain_function
-    def parse(records: tf.Tensor, places: tf.Tensor | None = None) -> dict[str, Any]:
-        parsed = _parse(columns, records, places)
-        return {name: column.batch(parsed) for name, column in columns.items()}
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        super().__init__(dict.fromkeys(columns, RECORD) or RECORD)
+        self._columns = columns
+        self._is_dense = all(column.is_dense for column in columns.values())
+        self.needs_places = any(column.needs_places for column in columns.values())
 
-    return batches.map(parse, num_parallel_calls=threads, deterministic=True)
+    def in_graph(
+        self, records: tf.data.Dataset, threads: int, group: int | None
+    ) -> tf.data.Dataset:
+        """Parses batches; or single records, of which `group` may be parsed at once."""
+        if not self._columns:
+            return records.map(plain_function(lambda records: records))
+        options = {"num_parallel_calls": threads, "deterministic": True}
+        parse_batch = plain_function(lambda *parts: self._batch(*parts))
+        if group is None:
+            return records.map(parse_batch, **options)
+        if self._is_dense:
+            return records.batch(group).map(parse_batch, **options).unbatch()
+        # A batch would pad each sample to the size of its neighbours, or lose its empty axes.
+        return records.map(plain_function(lambda *parts: self._sample(*parts)), **options)
+
+    def specs(self, batched: bool) -> list[ArraySpec]:
+        if self._is_dense and not batched:
+            return self._of_dense.specs(batched)
+        traced = self._traced_batch if batched else self._traced_sample
+        outputs = optree.tree_leaves(traced.structured_outputs)
+        return [array_spec(_spec_of(output)) for output in outputs]
+
+    def batch(self, values: Sequence[LeafValues]) -> Leaves:
+        return _called(self._traced_batch, values)
+
+    def batches(self, values: Sequence[LeafValues], size: int) -> list[Leaves]:
+        if self._is_dense:
+            return self._of_dense.batches(self.batch(values), size)
+        return super().batches(values, size)
+
+    def samples(self, values: Sequence[LeafValues]) -> list[Leaves]:
+        if self._is_dense:
+            return self._of_dense.samples(self.batch(values))
+        return [_called(self._traced_sample, sample) for sample in zip(*values, strict=True)]
+
+    def _batch(self, records: tf.Tensor, places: tf.Tensor | None = None) -> Any:
+        parsed = _parse(self._columns, records, places)
+        return {name: column.batch(parsed) for name, column in self._columns.items()} or records
+
+    def _sample(self, record: tf.Tensor, place: tf.Tensor | None = None) -> Any:
+        parsed = _parse(self._columns, record[None], None if place is None else place[None])
+        return {name: column.sample(parsed) for name, column in self._columns.items()}
+
+    @functools.cached_property
+    def _of_dense(self) -> Collator:
+        return Collator([Leaf(spec.dtype, spec.shape[1:]) for spec in self.specs(batched=True)])
+
+    @functools.cached_property
+    def _traced_batch(self) -> Any:
+        return self._traced(self._batch, [None])
+
+    @functools.cached_property
+    def _traced_sample(self) -> Any:
+        return self._traced(self._sample, [])
+
+    def _traced(self, parse: Any, rows: list[None]) -> Any:
+        specs = tf.TensorSpec(rows, tf.string), tf.TensorSpec([*rows, 3], tf.int64)
+        with tf.init_scope(), tf.device("CPU:0"):
+            function = tf.function(parse, autograph=False)
+            return function.get_concrete_function(*specs[: 1 + self.needs_places])
 
 
-def parse_samples(
-    samples: tf.data.Dataset, columns: Mapping[str, Column], threads: int, group: int
-) -> tf.data.Dataset:
-    if all(column.is_dense for column in columns.values()):
-        return parse_batches(samples.batch(group), columns, threads).unbatch()
+def _spec_of(output: Any) -> Any:
+    return output if isinstance(output, tf.TypeSpec) else tf.type_spec_from_value(output)
 
-    # A batch would pad each sample to the size of its neighbours, or lose its empty axes.
-    @plain_function
-    def parse(record: tf.Tensor, place: tf.Tensor | None = None) -> dict[str, Any]:
-        parsed = _parse(columns, record[None], None if place is None else place[None])
-        return {name: column.sample(parsed) for name, column in columns.items()}
 
-    return samples.map(parse, num_parallel_calls=threads, deterministic=True)
+def _called(traced: Any, values: Sequence[Any]) -> Leaves:
+    try:
+        with tf.device("CPU:0"):
+            parsed = traced(tf.constant(values[0], tf.string), *map(tf.constant, values[1:]))
+    except tf.errors.OpError as error:
+        found = exceptions.original(error)
+        raise found from found.__cause__
+    return list(map(to_host, optree.tree_leaves(parsed)))
 
 
 def _parse(columns: Mapping[str, Column], records: tf.Tensor, places: tf.Tensor | None) -> Parsed:

@@ -32,7 +32,9 @@ class RecordParts:
     stretches: Sequence[Stretch] | None = None
     """The records to read, if not all. It needs the index."""
 
-    def note(self, parse: Callable[[tf.data.Dataset], tf.data.Dataset]) -> annotations.Divisible:
+    def division(
+        self, parse: Callable[[tf.data.Dataset], tf.data.Dataset]
+    ) -> annotations.Divisible:
         """`parse` turns a dataset of single records into the loader's elements."""
         return annotations.Divisible(
             self.order.seed, self._of_pass, lambda parts, key: parse(self._records(parts, key))

@@ -75,8 +75,8 @@ def dataset_from_stream(stream: RecordStream, located: bool, repeats: int) -> tf
         groups = map_directly(calls, read_group)
         return groups.take_while(plain_function(lambda records, *_: tf.size(records) > 0))
 
-    root = EpochVariable(order.seed, random=bool(order.shuffle))
-    groups = flat_map_directly(root.dataset().repeat(repeats), groups_of_pass)
+    variable = EpochVariable(order.seed, random=bool(order.shuffle))
+    groups = flat_map_directly(variable.dataset().repeat(repeats), groups_of_pass)
     if order.batch_size is None:
         return groups.unbatch()
     return groups.rebatch(order.batch_size, drop_remainder=bool(order.drop_remainder))

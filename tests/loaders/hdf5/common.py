@@ -5,8 +5,7 @@ import pytest
 
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.table import Windows
-from crossfeed.loaders.core.order import Order
-from crossfeed.loaders.hdf5.build import open_reader
+from crossfeed.loaders.hdf5.source import open_reader
 from crossfeed.loaders.limits import Limits
 
 one_backend = pytest.mark.one_backend
@@ -15,6 +14,6 @@ one_backend = pytest.mark.one_backend
 def read_all(paths, key, max_frames=None, **field_options):
     """The samples of one plain key, from beneath tf.data, whose tracing takes most of the time."""
     windows = Windows(span=1, step=1, limit=max_frames)
-    reader = open_reader(paths, Keys(key, field_options), windows, Order(), Limits())
+    reader = open_reader(paths, Keys(key, field_options), windows, Limits())
     (values,) = reader.read(np.arange(reader.size))
     return values

@@ -50,7 +50,7 @@ def shuffled(path, **limits):
 
 @pytest.mark.parametrize("storage", LAYOUTS)
 def test_more_reads_are_in_flight_than_batches(tmp_path, storage, in_flight, monkeypatch):
-    monkeypatch.setattr("crossfeed.loaders.tfdata.dataset._GROUP_SAMPLES", 8)
+    monkeypatch.setattr("crossfeed.loaders.core.plan._GROUP_SAMPLES", 8)
     path = write_h5(tmp_path / "a.h5", {"x": VALUES}, **storage)
     order = shuffled(path, reads_in_flight=1)
     assert max(in_flight) == 1

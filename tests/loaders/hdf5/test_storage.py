@@ -58,14 +58,13 @@ def test_every_filter_of_hdf5plugin_loads_without_an_import(tmp_path):
         np.savez(tmp_path / "expected.npz", **{name: file[name][()] for name in file})
     code = """
         import sys, numpy as np, crossfeed as cf
-        from crossfeed.loaders.hdf5.build import open_reader
+        from crossfeed.loaders.hdf5.source import open_reader
         from crossfeed.loaders.arrays.keys import Keys
         from crossfeed.loaders.arrays.table import Windows
-        from crossfeed.loaders.core.order import Order
 
         for name, expected in np.load(f"{sys.argv[1]}/expected.npz").items():
             windows = Windows(span=1, step=1)
-            reader = open_reader(sys.argv[1], Keys(name, {}), windows, Order(), cf.Limits())
+            reader = open_reader(sys.argv[1], Keys(name, {}), windows, cf.Limits())
             np.testing.assert_array_equal(reader.read(np.arange(4))[0], expected, strict=True)
             print(name)
     """

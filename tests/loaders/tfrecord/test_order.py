@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata import lineage
 from tests.loaders.tfrecord.records import ID, example, ids, once, write_ids, write_records
 from tests.support import batches, eventually, joined, run_python
 
@@ -192,8 +192,10 @@ def test_the_identity_covers_what_decides_the_elements(tmp_path):
     write_ids(tmp_path, [2, 0, 1])
 
     def identity(**options):
-        note = lineage.annotation(cf.load_tfrecord(tmp_path, **options), annotations.SourceIdentity)
-        return repr(([file.name for file in note.files], note.order, note.settings))
+        plan = lineage.plan_of(cf.load_tfrecord(tmp_path, **options))
+        return repr(
+            ([file.name for file in plan.fingerprint.files], plan.order, plan.fingerprint.calls)
+        )
 
     def ragged(partition):
         return {"id": tf.io.RaggedFeature(tf.int64, partitions=[partition("id")])}

@@ -1,0 +1,89 @@
+"""`Batches`: a `Source`, iterated as any framework's batches, with no TensorFlow import."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, Self
+
+from crossfeed.adapters.backends.structure import Structure
+from crossfeed.adapters.batching.on_host import plan_structure
+from crossfeed.adapters.iteration.epochs import EpochClock
+from crossfeed.adapters.iteration.host_feed import OpenArrays
+from crossfeed.adapters.iteration.iterators import Passes
+from crossfeed.adapters.iteration.loader_base import LoaderBase
+from crossfeed.adapters.iteration.plan_pipeline import PlanPipeline
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.order import ENDLESS, Order, Seed, Shuffle
+from crossfeed.loaders.core.source import Source
+
+
+class Batches(LoaderBase):
+    """Reads a source on threads, and yields batches of the chosen framework's own arrays.
+
+    The batches, epochs and states are those of `Loader(source.dataset(...))`, but nothing imports
+    TensorFlow or Keras. Use it in your own loop, or give it to torch's `DataLoader` or to
+    Lightning. Keras's `fit` takes a `Loader`.
+
+        source = open_hdf5("train/", ("images", "labels"))
+        for images, labels in Batches(source, "torch", batch_size=64, shuffle=True, seed=0):
+            ...
+
+    Args:
+        backend: "jax", "torch", "tensorflow" or "numpy".
+        batch_size, drop_remainder, shuffle, seed, num_shards, shard_index: As in `load_hdf5`.
+        repeat: How often one pass reads its shard, in a new order each time. None is endless.
+            Batches run on across the repeats, so only the very last can be short.
+        device, prefetch, last_batch, channels_first, even: As in `Loader`.
+    """
+
+    _LENGTH_HINTS = "Count your own steps, or pass a number as repeat.", "It skips damaged samples."
+
+    def __init__(
+        self,
+        source: Source,
+        backend: str,
+        *,
+        batch_size: int | None = None,
+        drop_remainder: bool = False,
+        shuffle: Shuffle = False,
+        seed: int | None = None,
+        num_shards: int = 1,
+        shard_index: int = 0,
+        repeat: int | None = 1,
+        device: Any = None,
+        prefetch: int = 2,
+        last_batch: str = "keep",
+        channels_first: Any = False,
+        even: bool | None = None,
+    ) -> None:
+        if not isinstance(source, Source):
+            raise TypeError(
+                f"source must be a crossfeed.Source, as open_hdf5 gives, got "
+                f"{type(source).__name__}. For a tf.data.Dataset, use Loader."
+            )
+        order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
+        repeats = arguments.optional_integer("repeat", repeat, 1) or ENDLESS
+        self._configure(backend, device, prefetch, last_batch)
+        plan = source._plan(order, repeats)
+        structure = plan_structure(plan)
+        options = self._settle_options(structure, [num_shards], last_batch, channels_first, even)
+        self._pipeline = PlanPipeline(plan, options, Seed(seed, random=plan.is_random))
+        self._attach(self._pipeline, Passes(EpochClock()))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(sys._getframe(1))
+
+    def _layout(self) -> tuple[Structure, int]:
+        return self._pipeline.structure, self._pipeline.last_stage.order.num_shards
+
+    def _arrays(self, structure: Structure, writable: bool) -> OpenArrays:
+        return functools.partial(self._pipeline.open, prefetch=self._depth)
+
+    def __repr__(self) -> str:
+        return self._described(self._pipeline.structure.spec)
+
+    def __copy__(self) -> Self:
+        twin = self._twin()
+        twin._pipeline = self._pipeline
+        twin._attach(self._pipeline, Passes(self._passes.clock.copy()))
+        return twin

@@ -1,0 +1,169 @@
+"""`open_hdf5`: HDF5 files as a `Source`, without TensorFlow."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import h5py
+from numpy.typing import DTypeLike
+
+from crossfeed.errors import DataWarning
+from crossfeed.loaders import arguments
+from crossfeed.loaders.arrays.fields import Selector
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.source import ArraySource
+from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.core.fingerprint import Call
+from crossfeed.loaders.core.source import Source
+from crossfeed.loaders.files.find import Paths, as_list, find_files, local_names
+from crossfeed.loaders.files.options import Remote
+from crossfeed.loaders.hdf5.conventions import EFFECTS, name_of
+from crossfeed.loaders.hdf5.index import SUFFIXES, index_files
+from crossfeed.loaders.limits import Limits, checked_limits
+
+
+def open_hdf5(
+    paths: Paths,
+    key: Any,
+    *,
+    axis: int | None = 0,
+    frames: int | None = None,
+    stride: int = 1,
+    iterate: Sequence[int] = (),
+    select: Mapping[int, Selector] | None = None,
+    dtype: DTypeLike | None = None,
+    decode: bool = False,
+    channels: Literal[1, 3] | None = None,
+    shift: int | None = None,
+    skip_frames: int = 0,
+    max_frames: int | None = None,
+    short: Literal["error", "skip"] = "error",
+    shapes: Literal["same", "pad", "ragged"] = "same",
+    conventions: bool | None = None,
+    file_filter: Callable[[h5py.File], Any] | None = None,
+    skip_damaged: bool | Literal["files", "samples"] = False,
+    limits: Limits | None = None,
+    remote: Remote | None = None,
+) -> Source:
+    """Opens HDF5 datasets as a source of numbered samples. It imports no framework.
+
+    By default a sample is one entry along axis 0, exactly as stored. No window of frames crosses
+    a file or a group.
+
+        source = open_hdf5("train/", ("images", "labels"))
+        image, label = source[0]
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        key: A dataset's name, a `Field`, an `Attribute` or an `Origin`; or tuples and dicts of
+            them, whose structure the elements then have.
+        axis, frames, stride, iterate, select, dtype, decode, channels: As in `Field`, for the keys
+            that are plain strings.
+        shift: Frames from one sample's start to the next. By default windows do not overlap.
+        skip_frames: Frames to pass over at the start of each file or group.
+        max_frames: Use at most this many frames after those.
+        short: What to do about a file or group with too few frames for one sample.
+        shapes: Whether samples may differ in shape, and how they are batched then.
+        conventions: Apply what MATLAB 7.3 or netCDF4 means by the values. False gives what h5py
+            reads, and so does None, with a warning if a convention would change it.
+        file_filter: Gets each open file, and says whether to use it.
+        skip_damaged: Warn of damage and go on: "files" that cannot be indexed, or "samples" that
+            cannot be read too. True means "samples", with which the length is unknown.
+        limits: Budgets of memory, threads and open files.
+        remote: Options for URLs.
+
+    Raises:
+        DataError: For damaged or unfit data: here if it can be known, or else when it is read.
+        FileNotFoundError: If a path is missing or holds no HDF5 files.
+    """
+    cutting = {"axis": axis, "frames": frames, "stride": stride, "iterate": iterate}
+    values = {"dtype": dtype, "decode": decode, "channels": channels}
+    keys = Keys(key, {**cutting, "select": select or {}, **values})
+    fields = [field for field, _ in keys.fields]
+    windows = Windows(
+        span=max(field.reach for field in fields),
+        step=arguments.optional_integer("shift", shift, 1)
+        or max(field.offset + field.frame_count * field.stride for field in fields),
+        skip=arguments.integer("skip_frames", skip_frames, 0),
+        limit=arguments.optional_integer("max_frames", max_frames, 1),
+        skip_short=arguments.choice("short", short, ("error", "skip")) == "skip",
+    )
+    if all(field.axis is None for field in fields) and (shift or skip_frames or max_frames):
+        raise ValueError(
+            "shift, skip_frames and max_frames count frames, and with axis=None there are none. "
+            "To take a part of each dataset, pass select={0: slice(start, stop)}."
+        )
+    arguments.choice("shapes", shapes, ("same", "pad", "ragged"))
+    arguments.choice("conventions", conventions, (None, False, True))
+    arguments.choice("skip_damaged", skip_damaged, (False, True, "files", "samples"))
+    if skip_damaged and skip_damaged != "files":
+        skip_damaged = "samples"
+    if not (file_filter is None or callable(file_filter)):
+        raise TypeError(f"file_filter must be a function of an h5py.File, got {file_filter!r}")
+    listed, limits = as_list(paths), checked_limits(limits)
+    options: dict[str, Any] = {"conventions": conventions, "skip_damaged": skip_damaged}
+    options |= {"limits": limits, "remote": remote}
+    reader = open_reader(
+        listed, keys, windows, shapes_vary=shapes != "same", file_filter=file_filter, **options
+    )
+
+    # A filter is often a lambda, which would not pickle, and local files need it no more.
+    chosen = local_names(reader.files)
+    options |= {"shift": shift, "skip_frames": skip_frames, "max_frames": max_frames}
+    options |= {"short": short, "shapes": shapes, "file_filter": None if chosen else file_filter}
+    recipe = partial(open_hdf5, chosen or listed, keys.tree, **options)
+    given = {
+        "key": keys.tree,
+        "shift": windows.step,
+        "skip_frames": windows.skip or None,
+        "max_frames": windows.limit,
+        "short": windows.skip_short and short,
+        "shapes": shapes != "same" and shapes,
+        "conventions": bool(conventions),
+        "skip_damaged": skip_damaged or False,
+    }
+    version_1 = "hdf5", keys.tree, windows.in_version_1(), shapes, bool(conventions), skip_damaged
+    return ArraySource(reader, shapes == "pad", recipe, Call("hdf5", given), version_1)
+
+
+def open_reader(
+    paths: Paths,
+    keys: Keys,
+    windows: Windows,
+    limits: Limits,
+    *,
+    shapes_vary: bool = False,
+    conventions: bool | None = None,
+    file_filter: Callable[[h5py.File], Any] | None = None,
+    skip_damaged: bool | str = False,
+    remote: Remote | None = None,
+) -> ArrayReader:
+    """Finds, indexes and checks the files. The options are those of `open_hdf5`."""
+    resources = Resources(limits)
+    sources = find_files(paths, SUFFIXES, resources.open_files, remote)
+    files, problems = index_files(
+        sources, keys.lookups, resources.open_files, file_filter, bool(skip_damaged), conventions
+    )
+    if conventions is None:
+        _point_to_conventions(files, keys)
+    table = SampleTable(files, keys.lookups, keys.fields, windows, problems)
+    return keys.reader(table, resources, shapes_vary, may_skip=skip_damaged == "samples")
+
+
+def _point_to_conventions(files: Sequence[IndexedFile], keys: Keys) -> None:
+    for file in files:
+        for _, lookup in keys.fields:
+            for layout in (match.found for match in file.record[lookup]):
+                if layout.convention and (name := name_of(layout)):
+                    warnings.warn(
+                        f"{layout.name!r} in {file.source.name!r} follows the {name} convention, "
+                        f"and loads as h5py reads it. Pass conventions=True to {EFFECTS[name]}, "
+                        "or conventions=False to keep it so without this warning.",
+                        DataWarning,
+                        stacklevel=4,
+                    )
+                    return

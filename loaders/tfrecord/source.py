@@ -1,0 +1,101 @@
+"""`open_tfrecord`: uncompressed TFRecord files as a `Source`."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from types import EllipsisType
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from crossfeed.errors import DataError, listing
+from crossfeed.loaders.core import worker_server
+from crossfeed.loaders.core.collate import Leaves
+from crossfeed.loaders.core.fingerprint import Call, Fingerprint
+from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.rescaling import Rescaling
+from crossfeed.loaders.core.source import Recipe, Source
+from crossfeed.loaders.files.find import Paths, as_list, local_names
+from crossfeed.loaders.files.options import Remote
+from crossfeed.loaders.limits import Limits, checked_limits
+from crossfeed.loaders.tfrecord.parsing.rescaled_column import RescaledColumn
+from crossfeed.loaders.tfrecord.records import ReadOptions, Records
+
+Features = Mapping[str | EllipsisType, Any] | Iterable[str] | Literal["raw"] | None
+
+
+def open_tfrecord(
+    paths: Paths,
+    *,
+    features: Features = None,
+    skip_damaged: bool = False,
+    limits: Limits | None = None,
+    remote: Remote | None = None,
+) -> Source:
+    """Opens uncompressed TFRecord files as a source of dicts. TensorFlow parses the records.
+
+    The arguments are those of `load_tfrecord`.
+
+        source = open_tfrecord("train.tfrecord@8", features=["image", "label"])
+
+    Raises:
+        DataError: For damaged or unfit data; or for compressed files, which have no random access.
+        FileNotFoundError: If a path, or a shard of a set, is missing.
+    """
+    listed, limits = as_list(paths), checked_limits(limits)
+    options = {"skip_damaged": skip_damaged, "limits": limits, "remote": remote}
+    records = Records(listed, features, ReadOptions(**options))  # type: ignore[arg-type]
+    features = "raw" if records.requests is None else records.requests
+    found = local_names(records.sources) or listed
+    return RecordSource(records, partial(open_tfrecord, found, features=features, **options))  # type: ignore[arg-type]
+
+
+class RecordSource(Source):
+    """Serves parsed records. `calls` are the methods that have changed the columns since."""
+
+    def __init__(self, records: Records, recipe: Recipe, calls: tuple[Call, ...] = ()) -> None:
+        if (reading := records.reading()) is None:
+            pairs = zip(records.files, records.index.scans if records.index else (), strict=True)
+            names = [repr(file.source.name) for file, scan in pairs if scan.compression]
+            raise DataError(
+                f"Compressed files can only be read from their start: {listing(names)}. Stream "
+                "them with load_tfrecord, or unpack them."
+            )
+        super().__init__(reading, recipe)
+        self._records, self._calls = records, calls
+        self._number = worker_server.offer(self._answer_child, to_any_child=True)
+
+    def _fingerprint(self, order: Order) -> Fingerprint:
+        fingerprint = self._records.fingerprint(order)
+        for call in self._calls:
+            fingerprint = fingerprint.then(call)
+        return fingerprint
+
+    def _dataset(self, order: Order) -> tf.data.Dataset:
+        return self._records.dataset(self._plan(order))
+
+    def _rescaled(self, rescaling: Rescaling, recipe: Recipe) -> Source:
+        records, names = copy.copy(self._records), [f.source.name for f in self._records.files]
+        records.columns = columns = dict(records.columns)
+        for name in (sorted(columns)[leaf] for leaf in rescaling.leaves):
+            columns[name] = RescaledColumn(columns[name], name, rescaling.conversion, names)
+        return RecordSource(records, recipe, (*self._calls, rescaling.call))
+
+    def _read(self, ids: SampleIds, batched: bool) -> list[Leaves]:
+        if self._process == os.getpid():
+            return super()._read(ids, batched)
+        # TensorFlow would hang in a forked child, so its parent reads for it.
+        ticket = worker_server.ticket(self._number, forked=True)
+        return list(worker_server.ask(ticket, "read", (ids, batched)))
+
+    def _answer_child(self, request: worker_server.Request, argument: Any) -> list[Leaves]:
+        return self._read(*argument)
+
+    def _here(self) -> Source:
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "TensorFlow cannot parse records in a forked process. Index or read the source "
+                "there, or start the process with 'spawn'."
+            )
+        return self
