@@ -112,7 +112,7 @@ def test_messages_name_a_new_row(refusal, toys):
 
 def test_the_general_modules_name_no_format():
     """The commands' help may, and so may imports of helpers that serve any format."""
-    helpers = {"publish", "recognise", "NUMBERS"}
+    helpers = {"recognise", "NUMBERS"}
     names = re.compile("|".join([*FORMATS, "h5"]), re.IGNORECASE)
     folder = ROOT / "crossfeed" / "cli"
     paths = {*folder.glob("*.py"), *folder.glob("commands/*.py")} - {folder / "formats.py"}

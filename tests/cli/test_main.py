@@ -11,8 +11,8 @@ import h5py
 import pytest
 
 import crossfeed as cf
-from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.main import main
+from crossfeed.loaders.files import atomic_write
 from tests.cli.common import write_examples
 from tests.support import counting, run_python, write_h5
 
@@ -121,7 +121,7 @@ def test_a_closed_pipe_and_a_plain_locale_cause_no_noise(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_removes_the_drafts(tmp_path, monkeypatch, number):
     path = write_h5(tmp_path / "a.h5", {"x": [1]}, chunks=True)
-    monkeypatch.setattr(writing, "sync", lambda _: signal.raise_signal(number))
+    monkeypatch.setattr(atomic_write, "sync", lambda _: signal.raise_signal(number))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):

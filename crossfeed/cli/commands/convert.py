@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crossfeed.cli.data import Data, format_by_name
-from crossfeed.cli.drafts import drafts_beside
 from crossfeed.cli.formats import FORMATS
 from crossfeed.cli.terminal import RefusalError, counted, say, size_text
 from crossfeed.errors import DataError, listing
-from crossfeed.loaders.tfrecord.writing.output import publish
+from crossfeed.loaders.files.atomic_write import drafts_beside, publish
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ import crossfeed as cf
 from crossfeed.cli import images
 from crossfeed.cli.commands import pictures
 from crossfeed.cli.data import Data
-from crossfeed.cli.drafts import drafts_beside
 from crossfeed.cli.terminal import RefusalError, counted, say
 from crossfeed.errors import listing
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.files.atomic_write import atomic_write
 from crossfeed.loaders.limits import Limits
 
 _ENDINGS = (".png", ".jpg", ".jpeg")
@@ -47,8 +47,6 @@ class Request:
 
 
 def preview(data: Data, output: Path, request: Request) -> None:
-    from crossfeed.loaders.tfrecord.writing.output import publish
-
     if output.suffix.lower() not in _ENDINGS:
         raise RefusalError(f"The output must end in {listing(_ENDINGS)}, got {str(output)!r}.")
     names, samples = data.samples(request)
@@ -64,9 +62,8 @@ def preview(data: Data, output: Path, request: Request) -> None:
         tiles.append(pictures.Tile(frames, caption))
     title = f"{names[0]}: {described.pop() if len(described) == 1 else 'of several shapes'}"
     title += f"; labels: {', '.join(names[1:])}" * (len(names) > 1)
-    with drafts_beside(output) as folder:
-        pictures.grid(tiles, title).save(folder / output.name)
-        publish({folder / output.name: output}, overwrite=True)
+    with atomic_write(output) as draft:
+        pictures.grid(tiles, title).save(draft)
     say(f"Wrote {output}: {counted(len(tiles), 'sample')} of {title}")
 
 

@@ -79,7 +79,6 @@ def _rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
             writing.mark(new, "hdf5")
     with draft.open("r+b") as file:  # MATLAB knows its files by their user block.
         file.write(source.read_bytes(0, block))
-    writing.sync(draft)
     for name in writing.read_back(draft, copy.written, source.name):
         options.advance(copy.piece_bytes[name])
     return copy.rechunked

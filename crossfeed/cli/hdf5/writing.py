@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,8 +86,3 @@ def check_mark(file: h5py.File, name: str) -> None:
             f"{name!r} is in version {version!r} of crossfeed's format, and this release knows "
             f"version {VERSION}. Upgrade crossfeed."
         )
-
-
-def sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

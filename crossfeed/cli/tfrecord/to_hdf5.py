@@ -120,7 +120,6 @@ def _write(data: Data, draft: Path, request: Request) -> list[str]:
                     writing.write(datasets[name], piece, values)
                     written[name][piece] = digest_of(values)
                 bar.update()
-        writing.sync(draft)
         for _ in writing.read_back(draft, written):
             bar.update(1 / len(written))
     return [f"{counted(records.count, 'row')} of {listing(names)}."]

@@ -9,8 +9,7 @@ from typing import Any
 
 from isal import isal_zlib
 
-from crossfeed.loaders.files.atomic_write import discard, refuse_existing
-from crossfeed.loaders.files.atomic_write import publish as publish
+from crossfeed.loaders.files.atomic_write import discard, publish, refuse_existing
 from crossfeed.loaders.tfrecord.compression import WINDOW_BITS
 from crossfeed.loaders.tfrecord.framing import framed
 
