@@ -22,6 +22,7 @@ from crossfeed.adapters.iteration.iterators import Passes
 from crossfeed.adapters.iteration.loader_base import LoaderBase
 from crossfeed.adapters.iteration.plan_pipeline import PlanPipeline
 from crossfeed.adapters.iteration.tensor_feed import TensorFeed
+from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.tfdata import annotations, exceptions, lineage
 from crossfeed.loaders.tfdata.analysis.pipeline import DatasetPipeline
 from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
@@ -75,7 +76,9 @@ class Loader(LoaderBase, lineage.Wrapper):
         service: str | Service | None = None,
     ) -> None:
         if not isinstance(dataset, tf.data.Dataset):
-            raise TypeError(f"dataset must be a tf.data.Dataset, got {type(dataset).__name__}")
+            hint = ". Use Batches, or its dataset()." if isinstance(dataset, Source) else ""
+            kind = type(dataset).__name__
+            raise TypeError(f"dataset must be a tf.data.Dataset, got {kind}{hint}")
         clock = EpochClock()
         if isinstance(dataset, Loader):
             dataset, clock = dataset.dataset, dataset._passes.clock.copy()

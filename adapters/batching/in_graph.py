@@ -8,6 +8,7 @@ from crossfeed.adapters.backends.tensorflow import structure_of
 from crossfeed.adapters.batching.equal_batches import equal_batches
 from crossfeed.adapters.batching.last_batch import ReadOnce, apply_policy
 from crossfeed.adapters.batching.options import BatchOptions, channel_orders
+from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis import batching
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 
@@ -17,7 +18,9 @@ def with_options(
 ) -> tf.data.Dataset:
     policy, channels_first, ranks, divisor = options
     if channels_first is not False:
-        dataset = _channels_first(dataset, channels_first)
+        sizes, dataset = batching.stated_batching(dataset), _channels_first(dataset, channels_first)
+        if sizes and policy != "keep":  # It saves reading a batch to see if the map kept its rows.
+            lineage.annotate(dataset, sizes)
     if ranks > 1:
         return equal_batches(dataset, ranks, policy, divisor, read_once)
     return apply_policy(dataset, policy, divisor, read_once)

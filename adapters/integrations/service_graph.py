@@ -12,7 +12,6 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.adapters.integrations import service_limits as limits
-from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
 from crossfeed.loaders.tfdata.analysis.operations import (
@@ -25,7 +24,7 @@ from crossfeed.loaders.tfdata.epoch_variable import (
     key_of_pass,
     plain_function,
 )
-from crossfeed.loaders.tfdata.stateless_random import fold_in
+from crossfeed.loaders.tfdata.stateless_random import Stream, fold_in
 
 Watch = Callable[[tf.data.Dataset], tf.data.Dataset]
 
@@ -142,7 +141,7 @@ class WorkerPipeline:
 
     def _as_shuffle(self, node: Any, source: str, size: str) -> str:
         """A shuffle with new seeds in each pass. A copy of its generator would start afresh."""
-        stream = base.Stream.SHUFFLE, len(self._slots)
+        stream = Stream.SHUFFLE, len(self._slots)
         seeds = [
             self._slot(tf.int64, lambda key, half=half: key_of_pass(key, stream)[half])  # type: ignore[misc]
             for half in range(2)

@@ -20,7 +20,7 @@ from crossfeed.loaders.core.order import ENDLESS, Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.loaders.limits import Limits
-from crossfeed.loaders.steps.resize import Resizer
+from crossfeed.loaders.steps.resize import METHODS, Resizer
 from crossfeed.zea import conventions
 from crossfeed.zea.image_stages import ImageStages
 
@@ -199,4 +199,7 @@ def _resizer(method: Any, size: Any, axes: Any, options: Any) -> Resizer | None:
         if method is not None:
             raise ValueError(f"resize_type={method!r} needs image_size")
         return None
-    return Resizer(method or "center_crop", size, (-3, -2) if axes is None else axes, options)
+    method = arguments.choice("resize_type", method or "center_crop", METHODS)
+    size = arguments.integer_pair("image_size", size, 1)
+    axes = arguments.integer_pair("resize_axes", (-3, -2) if axes is None else axes)
+    return Resizer(method, size, axes, options, "resize_axes")

@@ -26,10 +26,10 @@ from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis.batching import stated_batching
 from crossfeed.loaders.tfdata.dataset import plan_dataset
 from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_random_keys
+from crossfeed.loaders.tfdata.stateless_random import Stream
 from crossfeed.zea.clips import ResizedClips
 from crossfeed.zea.cropping import CroppingReader, salted
 
-_CROP_STREAM, _AUGMENTATION_STREAM = 0, 1
 _IMAGE_RANK = 3
 _MIN_FRAME_BYTES_TO_CROP = 2**16  # Smaller frames are read quicker whole, many in one call.
 _FLOAT = np.dtype(np.float32)
@@ -127,7 +127,7 @@ class ImageStages:
             return rescale(images, *ranges) if ranges else images
 
         def resized(dataset: tf.data.Dataset) -> tf.data.Dataset:
-            keys = (seed, _CROP_STREAM) if is_random else None
+            keys = (seed, Stream.FRAME_CROP) if is_random else None
             dataset = self._map_images(dataset, prepare, keys, threads)
             if singly and order.batch_size is not None:
                 return dataset.batch(order.batch_size, drop_remainder=bool(order.drop_remainder))
@@ -158,7 +158,7 @@ class ImageStages:
         return self._map_images(
             dataset,
             lambda images, key: keras_layers.call_keyed(function, images, key, "The augmentation"),
-            (seed, _AUGMENTATION_STREAM),
+            (seed, Stream.FRAME_AUGMENT),
             threads if keras_layers.is_keras(function) else None,
         )
 

@@ -228,7 +228,7 @@ class AttributeColumn:
 
     def read(self, places: Places) -> list[LeafValues]:
         if isinstance(self._values, list):
-            return [[self._values[segment] for segment in places.segments]]
+            return [[self._values[segment].copy() for segment in places.segments]]
         return [self._values[places.segments]]
 
 

@@ -93,5 +93,5 @@ class RescaledReader:
             for index, row in np.ndenumerate(sample):
                 out[index] = self._converted_sample(row)
         else:
-            self._conversion(sample.copy(), out)  # An attribute's array is served again.
+            self._conversion(sample, out)
         return out

@@ -51,7 +51,7 @@ class RemoteFinder:
 
     def _connect(self, url: str) -> tuple[Any, str]:
         options = dict(self._remote.storage_options)
-        # zea's `hf://org/repo/path` means a dataset repository; fsspec would look for a model.
+        # `hf://org/repo/path` means a dataset repository here; fsspec would look for a model.
         if url.startswith("hf://") and not url.removeprefix("hf://").startswith(_HUB_KINDS):
             url = url.replace("hf://", "hf://datasets/", 1)
         try:

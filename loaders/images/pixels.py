@@ -1,11 +1,9 @@
 """Turn encoded images into float32 arrays of one shape, in [0, 1], without TensorFlow."""
 
-import collections
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +14,7 @@ from PIL import Image
 from crossfeed.errors import DataError, printable, report_all
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, image_shape
 from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.parallel import OrderedMap
 from crossfeed.loaders.files.base import T
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
 from crossfeed.loaders.limits import Limits
@@ -93,20 +92,15 @@ class Pixels:
         return max(1, min(_BATCH_IMAGES, _BATCH_BYTES // (4 * math.prod(self.shape))))
 
     def batches(self) -> Iterator[Batch]:
-        """All of the split in order, with one batch per thread under way."""
-        threads = self.limits.thread_count
-        pending: collections.deque[Future[Batch]] = collections.deque()
+        """Yields all of the split in order, with one batch per thread under way."""
+        threads, runs = self.limits.thread_count, _runs(self.split.size, self.batch_size)
         with (
-            ThreadPoolExecutor(threads) as pool,
+            OrderedMap(self.read, runs, threads=threads, ahead=threads + 1) as batches,
             progress_bar("Decoding", self.split.size, "image") as bar,
         ):
-            for ids in _runs(self.split.size, self.batch_size):
-                pending.append(pool.submit(self.read, ids))
-                if len(pending) > threads:
-                    yield pending.popleft().result()
-                bar.update(len(ids))
-            while pending:
-                yield pending.popleft().result()
+            for batch in batches:
+                bar.update(len(batch[1]))
+                yield batch
 
     def _decoded(self, encoded: Encoded) -> NDArray[np.float32]:
         decode = functools.partial(decode_image, channels=self.shape[2])

@@ -10,7 +10,7 @@ import tensorflow as tf
 from crossfeed.loaders.core.fields import Field, Fields, Path, chosen_paths, get, path_of, replaced
 from crossfeed.loaders.steps import base, keras_layers
 from crossfeed.loaders.steps.stateless import call_stateless
-from crossfeed.loaders.tfdata.stateless_random import draw_key, fold_in, fractions
+from crossfeed.loaders.tfdata.stateless_random import Stream, draw_key, fold_in, fractions
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 
@@ -81,7 +81,7 @@ def augment(
                 element = applied()
         return element
 
-    return base.map_with_draws(ds, transform, seed, base.Stream.AUGMENT)
+    return base.map_with_draws(ds, transform, seed, Stream.AUGMENT)
 
 
 def checked_functions(functions: Functions | None, name: str = "An augmentation") -> list[Any]:

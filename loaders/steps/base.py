@@ -1,6 +1,5 @@
 """What every step shares: keeping a `Loader` one, mapping whole elements, and keying draws."""
 
-import enum
 import functools
 import numbers
 from collections.abc import Callable
@@ -12,17 +11,9 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_draw_numbers
 from crossfeed.loaders.tfdata.raw_ops import is_dense, map_directly
+from crossfeed.loaders.tfdata.stateless_random import Stream
 
 Step = TypeVar("Step", bound=Callable[..., tf.data.Dataset])
-
-
-class Stream(enum.IntEnum):
-    """Keeps apart the kinds of steps that share a seed. `make_dataloader` has 0 and 1."""
-
-    SHUFFLE = 2
-    AUGMENT = 3
-    MIX = 4
-    CROP = 5
 
 
 def step(function: Step) -> Step:

@@ -11,7 +11,7 @@ from crossfeed.loaders.core.fields import Fields, Path, chosen_paths, get, label
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.rescale import rescale as rescale_values
 from crossfeed.loaders.steps.resize import METHODS, Resizer
-from crossfeed.loaders.tfdata.stateless_random import draw_key
+from crossfeed.loaders.tfdata.stateless_random import Stream, draw_key
 
 
 @base.step
@@ -63,7 +63,7 @@ def resize(
         return element
 
     if method == "random_crop":
-        return base.map_with_draws(ds, transform, seed, base.Stream.CROP, own_code=True)
+        return base.map_with_draws(ds, transform, seed, Stream.CROP, own_code=True)
     return base.map_elements(ds, transform)
 
 

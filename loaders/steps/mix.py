@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from crossfeed.loaders import arguments
 from crossfeed.loaders.steps import base
-from crossfeed.loaders.tfdata.stateless_random import draw_key, fractions
+from crossfeed.loaders.tfdata.stateless_random import Stream, draw_key, fractions
 
 _PARTNERS, _METHOD, _GAMMAS, _POWERS, _BOXES = range(5)
 # Beyond these, float32 overflows, and the shares are 0, 1 or a half anyway.
@@ -67,7 +67,7 @@ def mix(
 
     if not (mixup or cutmix):
         return base.map_elements(ds, converted, own_code=True)
-    return base.map_with_draws(ds, mixed, seed, base.Stream.MIX, own_code=True)
+    return base.map_with_draws(ds, mixed, seed, Stream.MIX, own_code=True)
 
 
 def _check(spec: Any, classes: int | None, cutmix: bool) -> None:

@@ -1,7 +1,7 @@
 """Resize, crop and pad on any two axes, with the results of the Keras layers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -20,19 +20,18 @@ class Resizer:
     """Brings two axes of each sample in a batch to `size`, as float32.
 
     `axes` count within one sample. `options` are those of the Keras layer, and for
-    "crop_or_pad" also `mode` and `constant_values`.
+    "crop_or_pad" also `mode` and `constant_values`. Messages call the axes `axes_name`.
     """
 
     def __init__(
         self,
         method: str,
-        size: Sequence[int],
-        axes: Sequence[int],
+        size: tuple[int, int],
+        axes: tuple[int, int],
         options: Mapping[str, Any] | None = None,
+        axes_name: str = "axes",
     ) -> None:
-        self.method = arguments.choice("resize_type", method, METHODS)
-        self.size = arguments.integer_pair("image_size", size, 1)
-        self._axes = arguments.integer_pair("resize_axes", axes)
+        self.method, self.size, self._axes, self._axes_name = method, size, axes, axes_name
         options = dict(options or {})
         self.is_plain_bilinear = method == "resize" and options in (
             {},
@@ -44,7 +43,7 @@ class Resizer:
         # Keras's global data format and dtype policy must not change the batches.
         fixed = {"data_format": "channels_last", "dtype": "float32"}
         if options.get("data_format") not in (None, "channels_last"):
-            raise ValueError("Choose the axes with resize_axes, not with data_format.")
+            raise ValueError(f"Choose the axes with {axes_name}, not with data_format.")
         layer = getattr(keras.layers, _LAYERS.get(method, "CenterCrop"))
         self._layer = layer(*self.size, **{**options, **fixed})  # This checks the options too.
         self.seed = options.get("seed")
@@ -54,7 +53,8 @@ class Resizer:
         axes = [axis % rank for axis in self._axes if -rank <= axis < rank]
         if len(set(axes)) != 2:
             raise ValueError(
-                f"resize_axes must be two different axes of a rank-{rank} sample, got {self._axes}"
+                f"{self._axes_name} must be two different axes of a rank-{rank} sample, "
+                f"got {self._axes}"
             )
         return axes
 

@@ -6,6 +6,7 @@ from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, key_of_pass
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, raw_types
+from crossfeed.loaders.tfdata.stateless_random import Stream
 
 EVERYTHING = int(tf.data.UNKNOWN_CARDINALITY)
 
@@ -27,7 +28,7 @@ def default_buffer(spec: object) -> int:
 
 def shuffled(ds: tf.data.Dataset, buffer_size: int, seed: int | None) -> tf.data.Dataset:
     """Its length is left unknown, since stating it here would cost time for each element."""
-    stream = base.stream_after(ds, base.Stream.SHUFFLE)
+    stream = base.stream_after(ds, Stream.SHUFFLE)
     wanted_size = buffer_size
     if (length := int(ds.cardinality())) >= 0:  # TensorFlow allocates every slot at once.
         buffer_size = min(buffer_size, max(length, 1))

@@ -4,9 +4,21 @@ These are the values of `tf.random.stateless_*` with Philox. Those functions spe
 scrambling of the key in some fifty operations, which TensorFlow optimises anew for each pass.
 """
 
+import enum
 from typing import Any
 
 import tensorflow as tf
+
+
+class Stream(enum.IntEnum):
+    """Keeps apart the kinds of random stages that share a seed. Seeded batches depend on these."""
+
+    FRAME_CROP = 0
+    FRAME_AUGMENT = 1
+    SHUFFLE = 2
+    AUGMENT = 3
+    MIX = 4
+    CROP = 5
 
 
 def draw_key(number: tf.Tensor, use: int) -> tf.Tensor:
