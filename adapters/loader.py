@@ -134,7 +134,10 @@ class Loader(LoaderBase, lineage.Wrapper):
 
     @functools.cached_property
     def _tensor_feed(self) -> TensorFeed:
-        return TensorFeed(self._planner, self._depth)
+        # Only tf.data gives ragged tensors the static sizes that their spec promises.
+        direct = self._on_threads is not None and self._on_threads.structure.is_dense
+        on_threads = self._host_feed("tensorflow") if direct else None
+        return TensorFeed(self._planner, self._depth, on_threads)
 
     def _layout(self) -> tuple[Structure, int]:
         return structure_of(self.element_spec), max(shard_counts(self.dataset), default=1)

@@ -11,7 +11,6 @@ from typing import Any, Self, cast
 
 import optree
 
-from crossfeed.adapters.backends.numpy import NumpyPlacement
 from crossfeed.adapters.backends.placement import Placement, make_placement, resolve_backend
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.batching.options import PADDING, POLICIES, BatchOptions
@@ -52,7 +51,7 @@ class LoaderBase(abc.ABC):
     ) -> BatchOptions:
         """Decides `even` and the padded size from the devices, and gives a mask its device."""
         ranks = max(shard_counts, default=1)
-        placement = self._placement(structure, ranks)
+        placement = self._placement(self._backend, structure, ranks)
         if even is None:
             even = placement.is_global or any(isinstance(n, EngineShards) for n in shard_counts)
         if last_batch in PADDING and not optree.tree_is_leaf(self._device, none_is_leaf=True):
@@ -158,20 +157,20 @@ class LoaderBase(abc.ABC):
         return self.state_dict()
 
     def _open_on_host(self, backend: str, read_ahead: int) -> PassIterator:
-        if backend not in self._host_feeds:
-            structure, ranks = self._layout()
-            placement = (
-                NumpyPlacement() if backend == "numpy" else self._placement(structure, ranks)
-            )
-            arrays, single = self._arrays(structure, placement.writable), self._planner.length == 1
-            self._host_feeds[backend] = HostFeed(arrays, structure, placement, self._depth, single)
-        feed = self._host_feeds[backend]
+        feed = self._host_feed(backend)
         return PassIterator(self._passes, feed.open, self._planner, read_ahead=read_ahead)
 
-    def _placement(self, structure: Structure, ranks: int) -> Placement:
-        return make_placement(
-            self._backend, self._device, partial(structure.spread, "device"), ranks
-        )
+    def _host_feed(self, backend: str) -> HostFeed:
+        if backend not in self._host_feeds:
+            structure, ranks = self._layout()
+            placement = self._placement(backend, structure, ranks)
+            arrays, single = self._arrays(structure, placement.writable), self._planner.length == 1
+            self._host_feeds[backend] = HostFeed(arrays, structure, placement, self._depth, single)
+        return self._host_feeds[backend]
+
+    def _placement(self, backend: str, structure: Structure, ranks: int) -> Placement:
+        device = self._device if backend == self._backend else None
+        return make_placement(backend, device, partial(structure.spread, "device"), ranks)
 
     def _check_process(self) -> None:
         """Refuses a forked process, which has none of the threads that a pass waits for."""

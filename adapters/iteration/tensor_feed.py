@@ -5,50 +5,68 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.backends.tensorflow import structure_of
 from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.adapters.iteration.epochs import PEEK_BATCHES, PassRecord
-from crossfeed.adapters.iteration.iterators import Passes, PassIterator
+from crossfeed.adapters.iteration.host_feed import HostFeed
+from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Stream
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.loaders.tfdata.analysis.ownership import detached
 from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables
 
 
 class TensorFeed:
-    """Opens passes that yield elements as they are. tf.data does the prefetching."""
+    """Opens passes that yield TensorFlow's tensors: from `on_threads` if given, or from tf.data."""
 
-    def __init__(self, planner: ResumePlanner, prefetch: int) -> None:
-        self.planner = planner
+    def __init__(self, planner: ResumePlanner, prefetch: int, on_threads: HostFeed | None) -> None:
+        self.planner, self.on_threads = planner, on_threads
         self.dataset = dataset = planner.pipeline.last_stage
+        self.structure = structure_of(dataset.element_spec)
         self._prefetched = detached(dataset).prefetch(prefetch) if prefetch else dataset
         self._variables = find_epoch_variables(dataset)
-        self._structure = structure_of(dataset.element_spec)
 
     def iterator(self, passes: Passes, counts: bool = True) -> "TensorIterator":
-        iterator = TensorIterator(passes, self._open, self.planner, counts)
+        open_stream = functools.partial(_TensorStream, self)
+        iterator = TensorIterator(passes, open_stream, self.planner, counts)
         iterator.element_spec = self.dataset.element_spec
         return iterator
 
-    def _open(self, record: PassRecord) -> "_TensorStream":
-        return _TensorStream(Cursor(self._prefetched, self._variables, record), self._structure)
+    def cursor(self, record: PassRecord) -> Cursor:
+        return Cursor(self._prefetched, self._variables, record)
 
 
 class _TensorStream:
-    def __init__(self, cursor: Cursor, structure: Structure) -> None:
-        self.cursor = cursor
-        self._structure = structure
+    """Reads on threads until a graph asks for the pass, since only tf.data can serve one."""
+
+    def __init__(self, feed: TensorFeed, record: PassRecord) -> None:
+        self._feed, self._record = feed, record
+        self._cursor = None if feed.on_threads else feed.cursor(record)
+        self._on_threads: Stream | None = None
 
     def next_batch(self) -> Any:
-        if self._structure.is_dense:
-            return self._structure.build(self.cursor.next_tensors())
-        return self.cursor.fetch(next)
+        if self._cursor is None and self._feed.on_threads:
+            self._on_threads = self._on_threads or self._feed.on_threads.open(self._record)
+            return self._on_threads.next_batch()
+        if self._feed.structure.is_dense:
+            return self._feed.structure.build(self.cursor().next_tensors())
+        return self.cursor().fetch(next)
+
+    def cursor(self) -> Cursor:
+        if self._cursor is None:
+            self.stop()
+            self._record.replay += self._record.received
+            self._cursor = self._feed.cursor(self._record)
+        return self._cursor
 
     def stop(self) -> None:
-        self.cursor.close()
+        if self._on_threads:
+            self._on_threads.stop()
+        if self._cursor:
+            self._cursor.close()
 
     def join(self) -> None:
-        """`stop` has waited already."""
+        if self._on_threads:
+            self._on_threads.join()
 
 
 @tf.data.Iterator.register
@@ -90,10 +108,10 @@ class TensorIterator(PassIterator):
         if self._closed:
             raise tf.errors.OutOfRangeError(None, None, "End of sequence")
         with tf.init_scope():
-            stream = self._stream or self._begin()
+            cursor = (self._stream or self._begin()).cursor()
             self._record.received = max(self._record.received, PEEK_BATCHES + 1)
             self._record.read_in_graph = True
-            return stream.cursor.iterator()
+            return cursor.iterator()
 
 
 @tf.experimental.Optional.register

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class BufferPool:
@@ -34,8 +34,8 @@ class BufferPool:
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:
-    padded = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -padded.__array_interface__["data"][0] % _ALIGNMENT
+    padded = np.empty(size + ALIGNMENT, np.uint8)
+    start = -padded.__array_interface__["data"][0] % ALIGNMENT
     return padded[start : start + size]
 
 

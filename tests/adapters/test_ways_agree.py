@@ -13,7 +13,7 @@ import crossfeed as cf
 from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.loaders.core import plan
 from tests.sources import SOURCES, write_files
-from tests.support import KERAS_BACKEND
+from tests.support import KERAS_BACKEND, assert_same, counting, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample")
 EXAMPLES = settings().max_examples // 12
@@ -169,7 +169,7 @@ def test_only_what_is_chained_goes_through_tf_data(folder, monkeypatch, options)
     loader = cf.Loader(cf.load_hdf5(folder / "h5", "pixels", **order), "numpy", **options)
     frames = cf.make_dataloader(folder / "h5", 4, "pixels", image_range=(0, 255))
     assert len(some(loader)) == 3
-    assert len(some(frames.as_numpy_iterator())) == 6
+    assert len(some(frames)) == len(some(cf.Loader(frames, "tensorflow"))) == 6
     assert not opened
     assert some(loader.map(lambda *batch: batch if options else batch[0])) == some(loader)
     assert len(opened) == 1
@@ -182,3 +182,28 @@ def test_a_repeat_of_batches_is_not_taken_for_a_repeat_of_samples(folder):
     some(iterator, 8)
     with pytest.raises(ValueError, match="differs in what is repeated"):
         cf.Loader(source.dataset(**order).repeat(2), "numpy").load_state_dict(batches.state_dict())
+
+
+@pytest.mark.parametrize("batch_size", [3, 4])
+def test_tensorflow_may_compute_with_and_keep_what_threads_have_read(tmp_path, batch_size):
+    import tensorflow as tf
+
+    values = counting(60, 4099, dtype="int32")  # Only some of the batches are aligned.
+    dataset = cf.load_hdf5(write_h5(tmp_path / "a.h5", {"x": values}), "x", batch_size=batch_size)
+    loader = cf.Loader(dataset, "tensorflow")
+    held = [batch for _ in range(8) for batch in loader]
+    assert_same(tf.concat([batch + 1 for batch in held], 0).numpy(), np.tile(values + 1, (8, 1)))
+
+
+@pytest.mark.parametrize("last_batch", ["keep", "drop"])
+def test_a_graph_goes_on_where_the_threads_have_stopped(folder, last_batch):
+    import tensorflow as tf
+
+    dataset = SOURCES["numbers"](folder).dataset(batch_size=3, shuffle=True, seed=0)
+    whole, resumed = (cf.Loader(dataset, "tensorflow", last_batch=last_batch) for _ in range(2))
+    unbroken = iter(whole)
+    some(unbroken, 2)
+    resumed.load_state_dict(whole.state_dict())
+    iterator = iter(resumed)
+    taken = [next(iterator), next(iterator), tf.function(lambda it: next(it))(iterator), *iterator]
+    assert some(taken) == some(unbroken)
