@@ -152,7 +152,7 @@ class Contestant:
     settings: Callable[[Workload], list[Setting]]
     """Keywords for `build`, of which a trial picks the fastest. None if it cannot take part."""
     module: str
-    """Imported before any clock starts."""
+    """Imported before any clock starts. After a colon, it names something in the module."""
     backend: str = "numpy"
     zea: str = ""
 
@@ -175,7 +175,7 @@ PEERS = {
 }
 OURS = {
     f"crossfeed-{backend}": Contestant(
-        crossfeed_loader, lambda _: [{}], "crossfeed.zea.dataloader", backend
+        crossfeed_loader, lambda _: [{}], "crossfeed:make_dataloader", backend
     )
     for backend in BACKENDS
 }

@@ -5,8 +5,8 @@ docs/performance.md gives the method.
 
 import argparse
 import functools
-import importlib
 import math
+import pkgutil
 import re
 import subprocess
 import sys
@@ -32,7 +32,7 @@ _SPY_SECONDS, _SPY_RATE = 4, 250
 def peak_memory(name: str, workload: str, setting: Setting) -> list[float]:
     """Megabytes after imports, and the peak growth. Allocators keep memory, so run it once."""
     contestant = CONTESTANTS[name]
-    importlib.import_module(contestant.module)
+    pkgutil.resolve_name(contestant.module)
     with PeakMemory() as peak:
         build = functools.partial(contestant.build, WORKLOADS[workload], **setting)
         run_epoch(build, _MEMORY_SECONDS)

@@ -36,7 +36,7 @@ def _settings(name: str, workload: Workload) -> list[Setting]:
     return bare.settings(workload) if name == LIMIT else CONTESTANTS[name].settings(workload)
 
 
-def _slow_reads() -> str:
+def slow_reads() -> str:
     library = data_folder("tools") / "slow_reads.so"
     source = Path(__file__).with_name("slow_reads.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
@@ -45,7 +45,7 @@ def _slow_reads() -> str:
 
 @contextlib.contextmanager
 def _processes(names: Sequence[str], workloads: Sequence[Workload]) -> Iterator[dict[str, Process]]:
-    preload = {"LD_PRELOAD": _slow_reads()} if any(w.latency_ms for w in workloads) else {}
+    preload = {"LD_PRELOAD": slow_reads()} if any(w.latency_ms for w in workloads) else {}
     with contextlib.ExitStack() as stack:
         yield {
             name: stack.enter_context(

@@ -18,7 +18,7 @@ _RESULTS = ROOT / "benchmarks" / "results.json"  # So that some workloads can be
 _SHOWN = "crossfeed-numpy"
 
 PROGRAMS = {
-    **{name: [name] for name in ("training", "footprint", "zca", "steps", "resume")},
+    **{name: [name] for name in ("training", "startup", "footprint", "zca", "steps", "resume")},
     **{
         part: [name, "--parts", part]
         for name, parts in {

@@ -2,9 +2,9 @@
 
 import ctypes
 import gc
-import importlib
 import itertools
 import math
+import pkgutil
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -83,7 +83,7 @@ def take_turn(name: str, workload_name: str, setting: Setting, seconds: float) -
             slow_down()
             return Epoch(workload.samples, bare.rate(workload_name, **setting), 0)
         contestant = CONTESTANTS[name]
-        importlib.import_module(contestant.module)
+        pkgutil.resolve_name(contestant.module)
         batches = 2 * workload.samples // workload.batch_size * workload.endless
         epoch = run_epoch(
             lambda: contestant.build(workload, **setting), seconds, batches, slow_down
