@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import os
 import sys
@@ -58,6 +59,10 @@ def pytest_collection_modifyitems(config, items):
             home = marker.args[0] if marker and marker.args else "tensorflow"
             if marker and home != os.environ["KERAS_BACKEND"]:
                 item.add_marker(pytest.mark.skip(f"Keras plays no part, so {home} alone runs it"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection would walk the frameworks' modules again.
 
 
 @pytest.fixture(autouse=True)
