@@ -95,9 +95,9 @@ def _leaf_to_numpy(leaf: Any) -> Any:
     return np.asarray(leaf)
 
 
-def _batches(loader: Loader, epoch: int, most: int | None) -> Iterator[Any]:
+def _batches(loader: Loader, epoch: int, max_batches: int | None) -> Iterator[Any]:
     loader.set_epoch(epoch)
-    return map(to_numpy, itertools.islice(loader, most))
+    return map(to_numpy, itertools.islice(loader, max_batches))
 
 
 def _difference(expected: Any, actual: Any, backend: str) -> str | None:

@@ -45,8 +45,8 @@ def _uncut(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """With the samples that an earlier loader has dropped, since padding must count each."""
 
     def cut_from(node: tf.data.Dataset) -> tf.data.Dataset | None:
-        note = lineage.annotation(node, annotations.EqualBatches)
-        return note.source if note and not note.filled else None
+        equal = lineage.annotation(node, annotations.EqualBatches)
+        return equal.source if equal and not equal.filled else None
 
     while (source := cut_from(dataset)) is not None:
         dataset = source

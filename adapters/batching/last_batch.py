@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from crossfeed.adapters.backends.tensorflow import structure_of
 from crossfeed.adapters.batching.options import check_last_batch, round_up
-from crossfeed.adapters.batching.rows import Rows, check
+from crossfeed.adapters.batching.rows import Rows
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import batching, ownership
 from crossfeed.loaders.tfdata.analysis.batching import BatchSizes
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.length import with_length
+from crossfeed.loaders.tfdata.raw_ops import check
 
 ReadOnce = Callable[[tf.data.Dataset], Iterable[Any]]
 """Iterates a dataset without using up an epoch."""

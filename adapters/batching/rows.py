@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.adapters.backends.tensorflow import structure_of
+from crossfeed.loaders.tfdata.raw_ops import check
 
 
 class Rows:
@@ -69,11 +70,6 @@ class Rows:
         pairs = zip(tf.nest.flatten(batch), self.present, strict=True)
         leaves = [first_rows(leaf) if has_rows else leaf for leaf, has_rows in pairs]
         return tf.nest.pack_sequence_as(batch, leaves)
-
-
-def check(condition: tf.Tensor, message: str) -> Any:
-    # `tf.debugging.Assert` adds a stateful branch, behind which `ownership` would have to copy.
-    return tf.raw_ops.Assert(condition=condition, data=[message])
 
 
 def _length(leaf: Any) -> tf.Tensor:

@@ -110,12 +110,10 @@ def _after_peek(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
 def _uncut(batches: Iterator[Any], dataset: tf.data.Dataset) -> Iterator[Any]:
     """The batches, checked for integers that Keras would cut to 32 bits."""
     spec = dataset.element_spec
-    wide = {}
-    for index, (leaf, name) in enumerate(
-        zip(tf.nest.flatten(spec), structure_of(spec).names, strict=True)
-    ):
+    wide, names = {}, structure_of(spec).names
+    for index, leaf in enumerate(tf.nest.flatten(spec)):
         if isinstance(leaf, tf.TensorSpec) and leaf.dtype in (tf.int64, tf.uint64):
-            wide[index] = name
+            wide[index] = names[index]
     framework = _who_cuts_integers() if wide else None
     for batch in batches:
         if framework:
@@ -141,8 +139,8 @@ def _who_cuts_integers() -> str | None:
 def _padding(dataset: tf.data.Dataset) -> Padded | None:
     """The padding since the last `map`, which may have made anything of it."""
     for node in lineage.ancestors(dataset, lineage.inputs):
-        if (note := lineage.annotation(node, Padded)) or lineage.operation(node) == "Map":
-            return note
+        if (padded := lineage.annotation(node, Padded)) or lineage.operation(node) == "Map":
+            return padded
     return None
 
 

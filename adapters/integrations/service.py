@@ -190,7 +190,7 @@ def _accounted_for(
 ) -> tf.data.Dataset:
     """The messages that hold elements, until all parts are read or the rest is given up."""
     # Ticks are counted and not timed, so a pause of the consumer is no silence of the workers.
-    most_ticks = math.ceil(service.patience / _TICK_SECONDS) + 2
+    max_ticks = math.ceil(service.patience / _TICK_SECONDS) + 2
 
     @plain_function
     def follow(state: Any, message: Any) -> Any:
@@ -199,7 +199,7 @@ def _accounted_for(
         reports += tf.cast(status >= 0, tf.int64)
         ticks = tf.where(status == _TICK, ticks + 1, tf.zeros_like(ticks))
         complete = (reports > 0) & (read == parts)
-        given_up = (status == _ALL_ENDED) | (ticks > most_ticks)
+        given_up = (status == _ALL_ENDED) | (ticks > max_ticks)
         return (read, reports, ticks), (complete, given_up, read, reports, message)
 
     def give_up(read: Any, reports: Any, total: Any) -> Any:

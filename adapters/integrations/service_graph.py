@@ -79,12 +79,10 @@ class WorkerPipeline:
         if planned and isinstance(planned.division, annotations.Divisible):
             return self._as_source(planned.division)
         if (variable := lineage.annotation(ds, EpochVariable)) and _SOURCE in self._nodes:
-            return self._slot(
-                tf.variant, functools.partial(_own_key, variable.value, ds.element_spec)
-            )
-        if stated := lineage.annotation(
-            ds, annotations.StatedLength
-        ):  # A worker's share is shorter.
+            own_key = functools.partial(_own_key, variable.value, ds.element_spec)
+            return self._slot(tf.variant, own_key)
+        # A stated length is dropped, since a worker's share is shorter.
+        if stated := lineage.annotation(ds, annotations.StatedLength):
             while ds is not stated.source:
                 ds, name = self._before(ds, name)
             return self._rewritten(ds, name, trusted)
@@ -98,9 +96,8 @@ class WorkerPipeline:
         if operation == "Shuffle":
             return self._as_shuffle(node, self._rewritten(inputs[0], node.input[0]), node.input[1])
         if has(node.op, Property.DIVISIBLE):
-            return self._as_source(
-                annotations.Divisible(None, lambda _: ds, lambda parts, _: parts)
-            )
+            division = annotations.Divisible(None, lambda _: ds, lambda parts, _: parts)
+            return self._as_source(division)
 
         if regrouped := lineage.annotation(ds, annotations.Regrouped):
             trusted = regrouped.source

@@ -67,9 +67,7 @@ class EpochBindings:
     def needs_holding(self) -> bool:
         if self._late is None or self._late:
             return True
-        return any(
-            variable.bound_for is not binding for variable, binding in self._bindings.items()
-        )
+        return any(variable.bound_for is not own for variable, own in self._bindings.items())
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -88,9 +86,7 @@ class EpochBindings:
                         raise RuntimeError(MIXED_UP)
             if self._late is None:
                 self._late = {
-                    variable: binding
-                    for variable, binding in self._bindings.items()
-                    if binding.unclaimed
+                    v: binding for v, binding in self._bindings.items() if binding.unclaimed
                 }
 
     def check_end(self) -> None:
@@ -98,9 +94,7 @@ class EpochBindings:
         for variable, binding in (self._late or {}).items():
             with variable.lock:
                 variable.count_claims()
-                suspect = binding.unclaimed and any(
-                    conflict.claims for conflict in binding.conflicts
-                )
+                suspect = binding.unclaimed and any(other.claims for other in binding.conflicts)
             if suspect and self._any_stage(Property.JOINS) and self._reads_every_part():
                 raise RuntimeError(MIXED_UP) from None
 

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from crossfeed.errors import DamageError, DataError, printable
@@ -16,6 +16,8 @@ Ranges = Sequence[tuple[int, memoryview]]
 RETRY_PAUSES_SECONDS = (0.05, 0.2, 0.8)
 # Some file systems and servers keep times to 2 s, so a file this young could change unnoticed.
 _SETTLED_NS = 2 * 10**9
+# How long after a change a second one can leave a file's times as they were.
+_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 
 
 class Identity(NamedTuple):
@@ -30,6 +32,15 @@ class Identity(NamedTuple):
     def pins_content(self) -> bool:
         """Tell whether any later change would show, so that results may be cached under this."""
         return bool(self.origin) and abs(time.time_ns() - self.modified_ns) > _SETTLED_NS
+
+
+def wait_until_changes_would_show(identities: Iterable[Identity]) -> None:
+    now, wait = time.time(), 0.0
+    for identity in identities:
+        latest = max(identity.modified_ns, identity.changed_ns)
+        tick = _TICK_SECONDS if latest % 10**9 else _COARSE_TICK_SECONDS
+        wait = max(wait, tick - abs(now - latest / 1e9))
+    time.sleep(wait)
 
 
 class SourceFile(abc.ABC):

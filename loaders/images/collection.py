@@ -1,17 +1,13 @@
 """Define what each kind of source provides: splits of encoded images with their labels."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.core.order import SampleIds
-from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.base import SourceFile, wait_until_changes_would_show
 from crossfeed.loaders.images.store import digest
-
-# How long after a change a second one can leave a file's times as they were.
-_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 
 
 class Encoded(NamedTuple):
@@ -52,12 +48,7 @@ class Snapshot:
             [(file.name, *identity) for file, identity in self._states],
             collection.upright,
         )
-        now, wait = time.time(), 0.0
-        for _, identity in self._states:
-            latest = max(identity.modified_ns, identity.changed_ns)
-            tick = _TICK_SECONDS if latest % 10**9 else _COARSE_TICK_SECONDS
-            wait = max(wait, tick - abs(now - latest / 1e9))
-        time.sleep(wait)
+        wait_until_changes_would_show(identity for _, identity in self._states)
 
     def check_unchanged(self) -> None:
         for file, identity in self._states:

@@ -115,12 +115,10 @@ def _call_layer(layer: Any, values: list[Any], key: tf.Tensor, with_mask: bool) 
 
 def _call_function(function: Any, values: list[Any], key: tf.Tensor) -> list[Any]:
     keywords = {"seed": key} if "seed" in _required(function) else {}
-    result = _keyed(
-        lambda parts: keras_layers.call_converted(function, *parts, **keywords),
-        values,
-        fold_in(key, 0) if keywords else key,
-        function,
-    )
+    call = functools.partial(keras_layers.call_converted, function, **keywords)
+    key = fold_in(key, 0) if keywords else key
+    with keras_layers.drawing_from_tensorflow():
+        result = call_stateless(lambda parts: call(*parts), values, key, _name(function))
     if len(values) == 1:
         return [result]
     if not isinstance(result, tuple | list) or len(result) != len(values):
@@ -129,12 +127,6 @@ def _call_function(function: Any, values: list[Any], key: tf.Tensor) -> list[Any
             f"returned {result!r}. To change one field, take only that one."
         )
     return list(result)
-
-
-def _keyed(call: Callable[[Any], Any], value: Any, key: tf.Tensor, function: Any) -> Any:
-    """`call(value)`, with `key` deciding the draws of `tf.random` and of Keras layers."""
-    with keras_layers.drawing_from_tensorflow():
-        return call_stateless(call, value, key, _name(function))
 
 
 def _with_results(element: Any, paths: list[Path], results: list[Any], function: Any) -> Any:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from crossfeed.loaders import arguments
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_draw_numbers
-from crossfeed.loaders.tfdata.raw_ops import is_dense, map_directly
+from crossfeed.loaders.tfdata.raw_ops import check, is_dense, map_directly
 from crossfeed.loaders.tfdata.stateless_random import Stream
 
 Step = TypeVar("Step", bound=Callable[..., tf.data.Dataset])
@@ -80,7 +80,7 @@ def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
 
 def checked(value: Any, holds: tf.Tensor, *message: Any) -> Any:
     """`value`, after a check in the graph. `tf.debugging` would add a slower conditional."""
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=list(message))]):
+    with tf.control_dependencies([check(holds, *message)]):
         return tf.nest.map_structure(tf.identity, value, expand_composites=True)
 
 

@@ -33,10 +33,8 @@ class Resizer:
     ) -> None:
         self.method, self.size, self._axes, self._axes_name = method, size, axes, axes_name
         options = dict(options or {})
-        self.is_plain_bilinear = method == "resize" and options in (
-            {},
-            {"interpolation": "bilinear"},
-        )
+        is_bilinear = options in ({}, {"interpolation": "bilinear"})
+        self.is_plain_bilinear = method == "resize" and is_bilinear
         if method == "crop_or_pad":
             self._mode = arguments.choice("mode", options.pop("mode", "constant"), _PAD_MODES)
             self._filler = float(options.pop("constant_values", None) or 0)
@@ -97,9 +95,7 @@ class Resizer:
             room = tf.cast(sizes(images)[1:3], tf.int64) - self.size + 1
             corner = stateless_random.integers([2], key, 2**62, tf.int64) % room
             return tf.slice(images, tf.pad(corner, [[1, 1]]), _int64([1, *self.size, -1]))
-        for axis, axis_key in zip(
-            (1, 2), tf.unstack(stateless_random.bits([2, 2], key)), strict=True
-        ):
+        for axis, axis_key in enumerate(tf.unstack(stateless_random.bits([2, 2], key)), 1):
             size = self.size[axis - 1]
             room = sizes(images)[axis] - size + 1
             starts = stateless_random.integers([count, 1], axis_key, room)

@@ -5,7 +5,7 @@ import tensorflow as tf
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, key_of_pass
-from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, raw_types
+from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, shuffle_directly
 from crossfeed.loaders.tfdata.stateless_random import Stream
 
 EVERYTHING = int(tf.data.UNKNOWN_CARDINALITY)
@@ -34,23 +34,13 @@ def shuffled(ds: tf.data.Dataset, buffer_size: int, seed: int | None) -> tf.data
         buffer_size = min(buffer_size, max(length, 1))
 
     def of_pass(pass_key: tf.Tensor) -> tf.data.Dataset:
-        first, second = tf.unstack(key_of_pass(pass_key, stream))
-        # `Dataset.shuffle` would mix in the global seed.
-        variant = tf.raw_ops.ShuffleDataset(
-            input_dataset=tf.data.experimental.to_variant(ds),
-            buffer_size=buffer_size,
-            seed=first,
-            seed2=second,
-            reshuffle_each_iteration=False,
-            **raw_types(ds),
-        )
-        return tf.data.experimental.from_variant(variant, ds.element_spec)
+        return shuffle_directly(ds, buffer_size, *tf.unstack(key_of_pass(pass_key, stream)))
 
     result = flat_map_directly(EpochVariable(seed).dataset(), of_pass)
-    for note in (
+    for annotation in (
         annotations.Captured(ds),
         annotations.Shuffling(buffer_size, wanted_size),
         annotations.RandomStep(),
     ):
-        lineage.annotate(result, note)
+        lineage.annotate(result, annotation)
     return result

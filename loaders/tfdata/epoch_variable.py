@@ -15,7 +15,7 @@ import tensorflow as tf
 from crossfeed.loaders.core.order import Seed, Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly
-from crossfeed.loaders.tfdata.stateless_random import fold_in
+from crossfeed.loaders.tfdata.stateless_random import fold_in, key_from
 
 # Tracing through AutoGraph is slow, and these functions have no Python control flow to convert.
 plain_function = tf.autograph.experimental.do_not_convert
@@ -238,7 +238,4 @@ def with_draw_numbers(
 def key_of_pass(pass_key: tf.Tensor, stream: tuple[int, ...]) -> tf.Tensor:
     """A random key from the seed, epoch and repeat of a variable's element, and `stream`."""
     pass_seed, _, epoch, repeat = tf.unstack(pass_key[:KEY_SIZE])
-    key = tf.stack([pass_seed, tf.constant(0, tf.int64)])
-    for number in (epoch, repeat, *stream):
-        key = fold_in(key, number)
-    return key
+    return key_from(pass_seed, epoch, repeat, *stream)

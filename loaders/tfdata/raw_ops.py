@@ -79,6 +79,24 @@ def scan_directly(
     return lineage.RawCall(variant, spec, "Scan", dataset, traced)
 
 
+def shuffle_directly(dataset: tf.data.Dataset, size: int, seed: Any, seed2: Any) -> tf.data.Dataset:
+    """Shuffles in a buffer by these seeds alone. `Dataset.shuffle` would mix in the global seed."""
+    variant = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        buffer_size=size,
+        seed=seed,
+        seed2=seed2,
+        reshuffle_each_iteration=False,
+        **raw_types(dataset),
+    )
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def check(condition: tf.Tensor, *message: Any) -> Any:
+    # `tf.debugging.Assert` adds a slow, stateful branch, behind which `ownership` must copy.
+    return tf.raw_ops.Assert(condition=condition, data=list(message))
+
+
 def raw_types(dataset: tf.data.Dataset) -> dict[str, Any]:
     """How a raw operation names this dataset's elements. Unless they are dense, while tracing."""
     if is_dense(dataset.element_spec):

@@ -5,6 +5,7 @@ scrambling of the key in some fifty operations, which TensorFlow optimises anew 
 """
 
 import enum
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -29,6 +30,10 @@ def draw_key(number: tf.Tensor, use: int) -> tf.Tensor:
 def fold_in(key: tf.Tensor, number: Any) -> tf.Tensor:
     """A new random key from a key and a number."""
     return tf.stack([bits([], key), tf.cast(number, tf.int64)])
+
+
+def key_from(seed: tf.Tensor, *numbers: Any) -> tf.Tensor:
+    return functools.reduce(fold_in, numbers, tf.stack([seed, tf.constant(0, tf.int64)]))
 
 
 def bits(shape: Any, key: tf.Tensor) -> tf.Tensor:

@@ -73,7 +73,7 @@ def refuse(damage: Damage) -> None:
 def split_records(
     pieces: Iterable[bytes],
     file: str,
-    most_bytes: int,
+    max_bytes: int,
     on_damage: Callable[[Damage], None] = refuse,
 ) -> Iterator[Record]:
     """The sound records of a stream of bytes, however it is cut into pieces.
@@ -111,8 +111,8 @@ def split_records(
                     if not starts_with_frame(header):
                         return report_header(data)
                     checked_header, length = header, _HEADER.unpack(header)[0]
-                    if length > most_bytes:
-                        raise too_long(Place(file, number, offset), length, most_bytes)
+                    if length > max_bytes:
+                        raise too_long(Place(file, number, offset), length, max_bytes)
                 stop = start + HEADER_BYTES + length
                 if stop + FOOTER_BYTES > held:
                     needed = length + FRAME_BYTES
@@ -135,8 +135,8 @@ def split_records(
         report("the file is truncated within this record")
 
 
-def too_long(place: Place, length: int, most_bytes: int) -> DataError:
+def too_long(place: Place, length: int, max_bytes: int) -> DataError:
     return DataError(
-        f"{place}: it declares {length} bytes, and the limit is {most_bytes}. "
+        f"{place}: it declares {length} bytes, and the limit is {max_bytes}. "
         "If the record is sound, raise Limits(item_bytes=...)."
     )

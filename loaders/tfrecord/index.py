@@ -36,11 +36,11 @@ class RecordFile:
             raise self.changed()
 
     def records(
-        self, most_bytes: int, on_damage: Callable[[Damage], None] = refuse
+        self, max_bytes: int, on_damage: Callable[[Damage], None] = refuse
     ) -> Iterator[Record]:
         source, size = self.source, self.identity.size
         pieces = content(source, size, compression_of(source, size))
-        return split_records(pieces, source.name, most_bytes, on_damage)
+        return split_records(pieces, source.name, max_bytes, on_damage)
 
     def changed(self) -> DataError:
         return DataError(

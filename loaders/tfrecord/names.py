@@ -56,7 +56,7 @@ def find_record_files(
     for file in files:
         check_regular(file)
     _check_sets(files, {file.name for file in searched})
-    _warn_of_rival_sets(searched)
+    _warn_of_conflicting_sets(searched)
     return files
 
 
@@ -167,17 +167,17 @@ def _check_sets(files: Sequence[SourceFile], searched: set[str]) -> None:
             warnings.warn(message, DataWarning, stacklevel=2)
 
 
-def _warn_of_rival_sets(files: Sequence[SourceFile]) -> None:
+def _warn_of_conflicting_sets(files: Sequence[SourceFile]) -> None:
     """Writing again with another `num_shards` leaves the old files, and so each record twice."""
     versions: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for file in files:
         shard = _SHARD.fullmatch(file.name)
         stem = shard[1][:-1] + shard[3].removeprefix(f"-of-{shard[4]}") if shard else file.name
         versions[stem].setdefault(int(shard[4]) if shard else 0, file.name)
-    for rivals in versions.values():
-        if len(rivals) > 1:
+    for conflicting in versions.values():
+        if len(conflicting) > 1:
             warnings.warn(
-                f"{listing([*map(repr, rivals.values())], ' and ')} look like one dataset, written "
+                f"{listing([*map(repr, conflicting.values())], ' and ')} look like one dataset, written "
                 "with different numbers of shards. All are read. Choose one set as name@N.",
                 DataWarning,
                 stacklevel=2,

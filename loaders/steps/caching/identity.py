@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from crossfeed.loaders.core.fingerprint import Unknown, digest
-from crossfeed.loaders.files.base import Identity
+from crossfeed.loaders.files.base import Identity, wait_until_changes_would_show
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching.graph_files import Outside
 from crossfeed.loaders.tfdata import annotations, lineage
@@ -24,8 +23,6 @@ from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 # A graph is a protocol buffer, which cannot reach 2 GiB.
 _MAX_CONSTANT_BYTES = 2**30
-# How long after a change a second one can leave a file's times as they were.
-_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 
 
 class PipelineIdentity:
@@ -39,7 +36,7 @@ class PipelineIdentity:
         # An upgrade may change what an operation or a loader computes.
         versions = tf.__version__, _own_version()
         self.digest = digest(*versions, self._of_dataset(ds))
-        self._wait_until_changes_would_show()
+        wait_until_changes_would_show(identity for _, _, identity in self._files if identity)
 
     @property
     def file_names(self) -> list[str]:
@@ -47,7 +44,7 @@ class PipelineIdentity:
 
     def files_are_unchanged(self) -> bool:
         try:
-            return all(look() == identity for _, look, identity in self._files)
+            return all(identify() == identity for _, identify, identity in self._files)
         except OSError:
             return False
 
@@ -102,9 +99,9 @@ class PipelineIdentity:
         name = path if "://" in path else os.path.abspath(path)
         return self._of_file(name, lambda: _identity_of(name))
 
-    def _of_file(self, name: str, look: Callable[[], Identity | None]) -> str:
-        identity = look()
-        self._files.append((name, look, identity))
+    def _of_file(self, name: str, identify: Callable[[], Identity | None]) -> str:
+        identity = identify()
+        self._files.append((name, identify, identity))
         return digest(name, repr(identity and tuple(identity)))
 
     def _of_value(self, value: Any) -> str:
@@ -133,16 +130,6 @@ class PipelineIdentity:
         else:
             return self._of_value(Unknown(f"depends on a {type(value).__name__}"))
         return digest(type(value).__name__, *map(self._of_value, parts))
-
-    def _wait_until_changes_would_show(self) -> None:
-        wait = 0.0
-        for _, _, identity in self._files:
-            if identity is not None:
-                latest = max(identity.modified_ns, identity.changed_ns)
-                tick = _TICK_SECONDS if latest % 10**9 else _COARSE_TICK_SECONDS
-                age = time.time() - latest / 1e9
-                wait = max(wait, tick - abs(age))
-        time.sleep(wait)
 
 
 _PRINTED_IN_FULL = (

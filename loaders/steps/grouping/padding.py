@@ -132,9 +132,7 @@ def _scalar(value: Any, dtype: tf.DType, path: fields.Path) -> tf.Tensor:
     elif given.ndim == 0 and given.dtype.kind not in "SUO":
         with np.errstate(invalid="ignore", over="ignore"):
             cast = given.astype(dtype.as_numpy_dtype)
-        rounded = (dtype.is_floating or dtype.is_complex) and np.isfinite(cast) == np.isfinite(
-            given
-        )
-        if rounded or cast == given:
+        may_round = dtype.is_floating or dtype.is_complex
+        if (may_round and np.isfinite(cast) == np.isfinite(given)) or cast == given:
             return tf.constant(cast)
     raise ValueError(f"{fields.label(path)} is {dtype.name}, and cannot be padded with {value!r}.")

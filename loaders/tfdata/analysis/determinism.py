@@ -77,9 +77,8 @@ def _own_reasons(node: tf.data.Dataset) -> Iterator[str]:
         return
     operation = lineage.operation(node)
     if lineage.annotation(node, annotations.Frozen):
-        if any(
-            variable.given is None for variable in _unfrozen_variables(lineage.all_inputs(node)[-1])
-        ):
+        cached = _unfrozen_variables(lineage.all_inputs(node)[-1])
+        if any(variable.given is None for variable in cached):
             yield "caches an order or draws that have no seed. Give them one"
     elif operation == "Cache" and any(_unfrozen_variables(node)):
         yield "caches the order or the draws of whichever epoch came first. Use steps.cache"

@@ -58,15 +58,11 @@ def size_on(node: tf.data.Dataset, rank: int) -> Size:
         return _batched(rows, plan.batch_size, bool(plan.order.drop_remainder))
     if lineage.annotation(node, annotations.EqualBatches):
         return Size(int(node.cardinality()))
-    if inner := lineage.annotation(node, annotations.StatedLength) or lineage.annotation(
-        node, annotations.Captured
-    ):
+    stated = lineage.annotation(node, annotations.StatedLength)
+    if inner := stated or lineage.annotation(node, annotations.Captured):
         size = size_on(inner.source, rank)
-        return (
-            size._replace(shuffled=True)
-            if lineage.annotation(node, annotations.Shuffling)
-            else size
-        )
+        shuffling = lineage.annotation(node, annotations.Shuffling)
+        return size._replace(shuffled=True) if shuffling else size
     is_shared = max(shard_counts(node), default=1) == 1
     if is_shared and (length := int(node.cardinality())) >= 0:
         return Size(length)

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from crossfeed.loaders.tfdata import raw_ops
 from crossfeed.loaders.tfrecord.parsing import expectations as expect
 from crossfeed.loaders.tfrecord.parsing.columns import Column, Parsed, Shaped, Values, map_strings
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
@@ -99,7 +100,7 @@ class Array(Shaped):
         itemsize = NUMBERS[self.dtype].itemsize if self.is_raw else 1
         fits = tf.reduce_all(tf.reduce_prod(shapes, axis=1) * itemsize == sizes)
         problem = f"In some record, {self.key} does not fit its stored shape. Write the file again."
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[problem])]):
+        with tf.control_dependencies([raw_ops.check(fits, problem)]):
             return tf.identity(shapes)
 
 

@@ -28,7 +28,7 @@ class ImageDecoder:
     strings: Values
     image: EncodedImage
     file_names: Sequence[str]
-    most_bytes: int
+    max_bytes: int
 
     def decode(self, parsed: Parsed) -> tuple[tf.Tensor, tf.Tensor]:
         """The pixels of all images in one vector, and each image's shape."""
@@ -58,7 +58,7 @@ class ImageDecoder:
         return [values, np.array([each.shape for each in images], np.int64).reshape(-1, 3)]
 
     def _decode_one(self, data: bytes) -> NDArray[Any]:
-        pixels = decode_image(data, self.image.channels, self.most_bytes)
+        pixels = decode_image(data, self.image.channels, self.max_bytes)
         if pixels.dtype != self.image.dtype:
             raise ImageError(f"it is {pixels.dtype}, not {self.image.dtype}")
         if self.image.size not in (None, pixels.shape[:2]):

@@ -77,7 +77,7 @@ class Schema:
     survey: Survey
     """Empty if the files were not scanned."""
     file_names: Sequence[str]
-    most_bytes: int
+    max_bytes: int
 
     def columns(self, requests: Requests) -> dict[str, Column]:
         expect.examples(self.survey)
@@ -112,7 +112,7 @@ class Schema:
         elif key in self.survey.features:
             strings = replace(Values.of(key, infer_values(self.survey, key)), kind=BYTES)
         if isinstance(spec, EncodedImage):
-            decoder = ImageDecoder(strings, spec, self.file_names, self.most_bytes)
+            decoder = ImageDecoder(strings, spec, self.file_names, self.max_bytes)
             return ImagesOfOneSize(decoder) if spec.size else ImagesOfAnySize(decoder)
         if None in spec.shape:
             return Array(key, spec.dtype, spec.shape, BYTES, is_raw=True)

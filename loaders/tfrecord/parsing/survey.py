@@ -40,7 +40,7 @@ class Facts:
     divisors: dict[str, list[Extreme]] = field(default_factory=dict)
     """The few sizes that lowered the common divisor. A number that divides these divides all."""
 
-    def note(self, measure: str, size: int, place: Place) -> None:
+    def observe(self, measure: str, size: int, place: Place) -> None:
         seen = size, place
         least, most = self.ranges.get(measure, (seen, seen))
         self.ranges[measure] = seen if size < least[0] else least, seen if size > most[0] else most
@@ -86,7 +86,7 @@ class Survey:
             if outline is None:
                 self.foreign = place
             else:
-                self._note_record(outline[0], outline[1], place)
+                self._observe_record(outline[0], outline[1], place)
         except UnicodeDecodeError:  # The names in an Example are UTF-8.
             self.foreign = place
         self.first = self.first or place
@@ -95,7 +95,7 @@ class Survey:
     def merge(self, later: "Survey") -> None:
         if later.first is None:
             return
-        self._note_absent(set(later.features), later.first)
+        self._observe_absent(set(later.features), later.first)
         for key, theirs in later.features.items():
             ours = self._facts_to_fill(key, later.first)
             for kind, place in theirs.kinds.items():
@@ -103,42 +103,42 @@ class Survey:
             ours.missing = ours.missing or theirs.missing
             for measure, extremes in (*theirs.ranges.items(), *theirs.divisors.items()):
                 for extreme in extremes:
-                    ours.note(measure, *extreme)
+                    ours.observe(measure, *extreme)
         for text, place in later.descriptions.items():
             self.descriptions.setdefault(text, place)
         self.first, self.foreign = self.first or later.first, self.foreign or later.foreign
 
-    def _note_record(self, features: Any, lists: Any, place: Place) -> None:
+    def _observe_record(self, features: Any, lists: Any, place: Place) -> None:
         # As in a protobuf map, the last entry of a name wins.
         forms = {Key(name.decode()): (None, [form]) for name, form in features}
         forms |= {Key(name.decode(), True): (steps, each) for name, steps, each in lists}
-        self._note_absent(set(forms), place)
+        self._observe_absent(set(forms), place)
         for key, (steps, each) in forms.items():
             facts = self._facts_to_fill(key, place)
             if steps is not None:
-                facts.note("steps", steps, place)
+                facts.observe("steps", steps, place)
             for kind, count, sizes, content in each:
                 if kind is None and not key.in_lists:
                     facts.missing = facts.missing or place
                     continue
                 if kind is not None:
                     facts.kinds.setdefault(kind, place)
-                facts.note("values", count, place)
+                facts.observe("values", count, place)
                 for size in sizes:
-                    facts.note("bytes", size, place)
-                self._note_content(key, kind, content, place)
+                    facts.observe("bytes", size, place)
+                self._observe_content(key, kind, content, place)
 
-    def _note_content(self, key: Key, kind: str, content: tuple[Any, ...], place: Place) -> None:
+    def _observe_content(self, key: Key, kind: str, content: tuple[Any, ...], place: Place) -> None:
         if key.name.startswith(SHAPE_PREFIX) and kind == INTEGERS:
             for axis, size in enumerate(content):
-                self.features[key].note(f"axis {axis}", size, place)
+                self.features[key].observe(f"axis {axis}", size, place)
         elif key.name == DESCRIPTION_KEY and content:
             text = content[0].decode(errors="replace") if kind == BYTES else ""  # Refused later.
             self.descriptions.setdefault(text, place)
             if len(self.descriptions) > _MAX_DESCRIPTIONS:
                 raise _too_many(place, f"{_MAX_DESCRIPTIONS} values of {DESCRIPTION_KEY!r}")
 
-    def _note_absent(self, present: set[Key], place: Place) -> None:
+    def _observe_absent(self, present: set[Key], place: Place) -> None:
         for key in self._never_absent - present:
             self.features[key].missing = self.features[key].missing or place
         self._never_absent = present if self.first is None else self._never_absent & present
@@ -166,7 +166,7 @@ class Survey:
             facts.kinds = {kind: Place(*place) for kind, place in kinds.items()}
             for measure, extremes in (*ranges.items(), *divisors.items()):
                 for size, place in extremes:
-                    facts.note(measure, size, Place(*place))
+                    facts.observe(measure, size, Place(*place))
         return survey
 
 

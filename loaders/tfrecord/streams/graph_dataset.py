@@ -11,7 +11,8 @@ import tensorflow as tf
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function
-from crossfeed.loaders.tfdata.stateless_random import fold_in
+from crossfeed.loaders.tfdata.raw_ops import shuffle_directly
+from crossfeed.loaders.tfdata.stateless_random import key_from
 from crossfeed.loaders.tfrecord.compression import compression_of
 from crossfeed.loaders.tfrecord.index import RecordFile
 from crossfeed.loaders.tfrecord.streams.streaming import INTERLEAVED_FILES
@@ -102,14 +103,16 @@ def dealt_out(count: int, order: Order, key: tf.Tensor) -> tf.Tensor:
     """`count` files or parts, in the order in which the shards divide them."""
     if not order.shuffle or order.seed is None or order.num_shards == 1:
         return tf.range(count)
-    return tf.random.experimental.stateless_shuffle(tf.range(count), _key(key[0], _DEAL, key[1]))
+    return _permutation(count, key_from(key[0], _DEAL, key[1]))
 
 
 def turns(count: tf.Tensor | int, order: Order, key: tf.Tensor) -> tf.Tensor:
     """The order in which one pass of a shard reads its files or parts."""
-    return tf.random.experimental.stateless_shuffle(
-        tf.range(count), _key(key[0], _EPOCH, key[2], key[3], order.shard_index)
-    )
+    return _permutation(count, key_from(key[0], _EPOCH, key[2], key[3], order.shard_index))
+
+
+def _permutation(count: tf.Tensor | int, key: tf.Tensor) -> tf.Tensor:
+    return tf.random.experimental.stateless_shuffle(tf.range(count), key)
 
 
 def held_stretches(
@@ -127,25 +130,8 @@ def held_stretches(
     return dealt, start, stop - start
 
 
-def _key(seed: tf.Tensor, *numbers: tf.Tensor | int) -> tf.Tensor:
-    key = tf.stack([seed, tf.constant(0, tf.int64)])
-    for number in numbers:
-        key = fold_in(key, number)
-    return key
-
-
 def shuffled(
     records: tf.data.Dataset, buffer: int, order: Order, key: tf.Tensor
 ) -> tf.data.Dataset:
-    """`Dataset.shuffle` would mix the global seed into the order."""
-    seeds = _key(key[0], _BUFFER, key[2], key[3], order.shard_index)
-    variant = tf.raw_ops.ShuffleDataset(
-        input_dataset=tf.data.experimental.to_variant(records),
-        buffer_size=buffer,
-        seed=seeds[0],
-        seed2=seeds[1],
-        reshuffle_each_iteration=False,
-        output_types=[tf.string],
-        output_shapes=[[]],
-    )
-    return tf.data.experimental.from_variant(variant, records.element_spec)
+    seeds = key_from(key[0], _BUFFER, key[2], key[3], order.shard_index)
+    return shuffle_directly(records, buffer, seeds[0], seeds[1])
