@@ -34,7 +34,7 @@ def printable(text: object) -> str:
 
 
 def report_all(problems: Sequence[str], subject: str = "files") -> DataError:
-    """One error for every offender, so that users need not fix them one run at a time."""
+    """Returns one error for all problems, so that users need not fix them one run at a time."""
     if len(problems) == 1:
         return DataError(problems[0])
     return DataError(f"{len(problems)} {subject} cannot be loaded:\n  " + listing(problems, "\n  "))

@@ -82,7 +82,7 @@ def apply_model(
 
 
 def _runs_in_graph(infer: Any, weights: Any, inputs: Any) -> bool:
-    """tf.data runs on the CPU, and traces with only the sizes that all batches share."""
+    """Says whether the model can run in tf.data: on the CPU, knowing only static sizes."""
     if keras.config.backend() != "tensorflow" or tf.config.get_visible_devices("GPU"):
         return False
     try:
@@ -129,7 +129,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _architecture(model: keras.Model) -> object:
-    """The configuration, without the names that Keras numbers as it goes."""
+    """Returns the model's configuration, without the names that Keras numbers as it goes."""
     own_code = Unknown(f"runs the model {model.name!r}, which holds code of its own")
     try:
         config = keras.saving.serialize_keras_object(model)

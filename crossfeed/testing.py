@@ -79,7 +79,7 @@ def assert_parity(
 
 
 def to_numpy(batch: Any) -> Any:
-    """A batch of any backend as NumPy arrays, with `Ragged` and `Sparse` where they apply."""
+    """Converts any backend's batch to NumPy arrays, with `Ragged` and `Sparse` where they apply."""
     return tf.nest.map_structure(_leaf_to_numpy, batch)
 
 

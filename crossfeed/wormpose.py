@@ -44,7 +44,7 @@ def get_tfrecord_dataset(
     *,
     seed: int | None = None,
 ) -> tf.data.Dataset:
-    """Batches of `(images, labels)`. For training they are shuffled and endless.
+    """Loads batches of `(images, labels)`. For training they are shuffled and endless.
 
     Images are (batch, height, width, 1) float32, divided by 255. Labels are (batch, 2, theta_dims).
     """
@@ -77,7 +77,7 @@ def get_tfrecord_dataset(
 def read(
     filename: str | os.PathLike[str], theta_dims: int
 ) -> Iterator[tuple[tf.Tensor, list[tf.Tensor]]]:
-    """Each record as `(image, [label0, label1])`, in tensors. The uint8 image must be square."""
+    """Yields each record as tensors `(image, [label0, label1])`. The uint8 image must be square."""
     features = {"data": RawArray("uint8", [None]), **_label_specs(theta_dims)}
     records = load_tfrecord(filename, features=features, scan=False)
     try:

@@ -67,7 +67,7 @@ def choice(name: str, value: T, options: Sequence[Any]) -> T:
 
 
 def is_endless(values: Any) -> bool:
-    """Whether `values` is a `tf.data.Dataset` known to be so. Needs no TensorFlow."""
+    """Says whether `values` is a `tf.data.Dataset` known to be endless. Needs no TensorFlow."""
     return hasattr(values, "cardinality") and bool(values.cardinality() == _INFINITE_CARDINALITY)
 
 

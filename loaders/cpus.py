@@ -1,4 +1,4 @@
-"""How many CPUs this process may really use."""
+"""Count the CPUs that this process may really use."""
 
 import contextlib
 import math
@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
-"""By controller. Version 2 of cgroups has a single hierarchy, with no name."""
+"""The quota's files for each controller. Version 2 of cgroups has one hierarchy, with no name."""
 
 
 def usable_cpus(
     mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
-    """The least of the affinity mask and the quotas of this process's cgroup and those above it."""
+    """Returns the fewest CPUs that the affinity mask, this cgroup or one above it allows."""
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
     for controller, names in _QUOTA_FILES.items():

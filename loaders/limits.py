@@ -11,7 +11,7 @@ _MAX_DEFAULT_THREADS = 16  # Each thread holds a batch, and more rarely read any
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a loader may use. None of these grows with the data.
+    """Bounds what a loader may use. None of these budgets grows with the data.
 
     Args:
         cache_bytes: For decoded chunks that hold several samples.

@@ -17,7 +17,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 @contextlib.contextmanager
 def hidden_bars() -> Iterator[None]:
-    """No bar appears meanwhile, in any thread."""
+    """Keeps progress bars from appearing, in any thread, until the block ends."""
     before, _Bar.is_hidden = _Bar.is_hidden, True
     try:
         yield

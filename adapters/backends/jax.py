@@ -16,7 +16,7 @@ from crossfeed.errors import DataWarning
 
 
 class JaxPlacement:
-    """A device, sharding or None for each leaf of a batch."""
+    """Places each leaf of a batch on its own device or sharding, or by default if it has None."""
 
     writable = False
     wrap = None
@@ -43,7 +43,7 @@ class JaxPlacement:
         return _Converter(slots, [targets[slot.leaf] for slot in slots], parts, single_batch)
 
     def _parts(self, target: Any, warn: bool) -> int:
-        """How many processes' batches make one global batch."""
+        """Returns how many processes' batches make one global batch."""
         if not _spans_processes(target):
             return 1
         parts, _ = process_part(target)
@@ -103,7 +103,7 @@ class _Converter:
         return staged
 
     def _as_global(self, target: Any, array: NDArray[Any], slot: Slot) -> Any:
-        """No process waits for another here, which a prefetching thread could not afford."""
+        """Builds a global array without waiting for other processes, as prefetching requires."""
         if not _spans_processes(target):
             return jax.device_put(array, self._fit(target, array.shape, slot))
         if slot.is_component or not array.ndim:  # These differ between processes, and have no rows.
@@ -119,7 +119,7 @@ class _Converter:
         return jax.make_array_from_callback(shape, target, _rows_of(array))
 
     def _fit(self, target: Any, shape: tuple[int, ...], slot: Slot) -> Any:
-        """The target, replicated along whatever this array cannot be split on."""
+        """Returns the target, replicated along any axis on which this array cannot be split."""
         if not isinstance(target, NamedSharding):
             return target
         axes = () if slot.is_component else tuple(target.spec)[: len(shape)]
@@ -149,7 +149,7 @@ def _spans_processes(target: Any) -> bool:
 
 
 def process_part(sharding: NamedSharding) -> tuple[int, int]:
-    """Into how many parts a batch falls across processes, and which of them this one holds."""
+    """Returns the number of parts of a batch across processes, and this process's part."""
     shards = _batch_shards(sharding)
     spec = PartitionSpec(*tuple(sharding.spec)[:1])  # type: ignore[no-untyped-call]
     indices = NamedSharding(sharding.mesh, spec).addressable_devices_indices_map((shards,))
@@ -163,7 +163,7 @@ def process_part(sharding: NamedSharding) -> tuple[int, int]:
 
 
 def _rows_of(array: NDArray[Any]) -> Callable[[Any], NDArray[Any]]:
-    """From a slice of the global batch to the same slice of this process's part."""
+    """Returns a function that looks up a slice of the global batch in this process's part."""
 
     def piece(index: Any) -> NDArray[Any]:
         start, stop = index[0].start or 0, index[0].stop or len(array)
@@ -179,7 +179,7 @@ def keras_data_sharding() -> Any:
 
 
 def keras_shards_datasets() -> bool:
-    """Whether Keras wants the whole of each global batch in every process."""
+    """Says whether Keras wants the whole of each global batch in every process."""
     distribution = _keras_distribution()
     return distribution is not None and bool(distribution.auto_shard_dataset)
 

@@ -14,7 +14,7 @@ _NARROWER: dict[np.dtype[Any], np.dtype[Any]] = {
 
 
 def narrowed(array: NDArray[Any], name: str, framework: str) -> NDArray[Any]:
-    """The array's 32-bit form. Floats may lose precision, but must stay finite."""
+    """Returns the array's 32-bit form. Floats may lose precision, but must stay finite."""
     dtype = _NARROWER.get(array.dtype)
     if dtype is None:
         return array

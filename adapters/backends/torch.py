@@ -35,7 +35,7 @@ class TorchPlacement:
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
-    """A tensor over the array's memory."""
+    """Returns a tensor that shares the array's memory."""
     if array.dtype.isbuiltin == 2:  # bfloat16 and the float8 types, which NumPy itself lacks.
         dtype = getattr(torch, array.dtype.name, None)
         if dtype is None:

@@ -19,7 +19,7 @@ from crossfeed.loaders.tfdata.length import with_length_unchecked
 def equal_batches(
     dataset: tf.data.Dataset, ranks: int, policy: str, divisor: int, read_once: ReadOnce
 ) -> tf.data.Dataset:
-    """`apply_policy`, and then as many batches as each of the other ranks has."""
+    """Applies the last-batch policy, and gives this rank as many batches as every other."""
     pads = policy in PADDING
     if pads:
         dataset = _uncut(dataset)
@@ -42,7 +42,7 @@ def equal_batches(
 
 
 def _uncut(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """With the samples that an earlier loader has dropped, since padding must count each."""
+    """Brings back the samples that an earlier loader dropped, since padding must count each."""
 
     def cut_from(node: tf.data.Dataset) -> tf.data.Dataset | None:
         equal = lineage.annotation(node, annotations.EqualBatches)
@@ -59,7 +59,7 @@ def _uncut(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
-    """Every rank keeps the rows of the smallest, so that even the last batches agree."""
+    """Cuts this rank to the rows of the smallest one, so that even the last batches agree."""
     size, rows_of = fewest.per_batch, Rows(dataset.element_spec)
 
     def whole(rows: Any) -> Any:
@@ -92,7 +92,7 @@ def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
 def _filled(
     dataset: tf.data.Dataset, ranks: int, policy: str, divisor: int, read_once: ReadOnce
 ) -> tf.data.Dataset:
-    """A rank that is short gets its first batch again, with every row masked."""
+    """Pads the batches. A rank with too few repeats its first one, with every row masked."""
     most, fewest, own = size_on(dataset, 0), size_on(dataset, ranks - 1), int(dataset.cardinality())
     if own < 0 or (policy == "pad_weighted" and most.per_batch == 1 and most != fewest):
         raise ValueError(

@@ -23,7 +23,7 @@ ReadOnce = Callable[[tf.data.Dataset], Iterable[Any]]
 
 @dataclass(frozen=True)
 class Padded:
-    """A note: the elements are `(x, y, sample_weight)` if weighted, or else `(batch, mask)`."""
+    """Marks padded elements: `(x, y, sample_weight)` if weighted, or else `(batch, mask)`."""
 
     weighted: bool
 
@@ -35,7 +35,7 @@ def apply_policy(
     read_once: ReadOnce,
     scale: float | None = None,
 ) -> tf.data.Dataset:
-    """Padding fills batches up to the batch size, rounded up to a multiple of `divisor`.
+    """Drops short batches, or pads to the batch size, rounded up to a multiple of `divisor`.
 
     `scale` is the weight of a real row, if other ranks' rows count too.
     """
@@ -91,7 +91,7 @@ def apply_policy(
 def _with_full_size(
     dataset: tf.data.Dataset, rows: Rows, size: int | None, divisor: int
 ) -> tf.data.Dataset:
-    """Elements of (batch, its rows, the rows that it should have).
+    """Makes each element a triple: the batch, its rows, and the rows that it should have.
 
     Without a `size`, the first batch sets it.
     """

@@ -9,7 +9,7 @@ from crossfeed.loaders.tfdata.raw_ops import check
 
 
 class Rows:
-    """The leaves of a batch that have a row for each sample."""
+    """Finds the leaves of a batch that have a row for each sample, and works on those."""
 
     def __init__(self, spec: Any, only_size: int | None = None) -> None:
         """`only_size` is the size that every batch had when it was made, if there is one."""
@@ -58,7 +58,7 @@ class Rows:
         return tf.nest.pack_sequence_as(batch, leaves), tf.range(full) < count
 
     def cut(self, batch: Any, rows: tf.Tensor, size: int) -> Any:
-        """The first `rows` rows, if those are fewer than a full batch's `size`."""
+        """Keeps only the first `rows` rows, if those are fewer than a full batch's `size`."""
         stop = tf.where(rows < size, rows, tf.int32.max)
 
         def first_rows(leaf: Any) -> Any:

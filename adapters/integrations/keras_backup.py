@@ -19,7 +19,7 @@ _PREFIX = "crossfeed-loader-"
 class BackupLoader(keras.callbacks.Callback):
     """Resumes `fit` with the next batch, beside a `BackupAndRestore` on the same folder.
 
-    It notes the loader's place and the optimizer's step at the start of each epoch. The restored
+    It saves the loader's place and the optimizer's step at the start of each epoch. The restored
     optimizer then tells how many steps were trained since, so the two cannot disagree, wherever
     the process was killed and however far Keras had read ahead.
 
@@ -77,7 +77,7 @@ class BackupLoader(keras.callbacks.Callback):
         self._done = 0
 
     def _counter(self) -> int:
-        """`iterations` itself counts only every n-th step if gradients are accumulated."""
+        """Returns the optimizer's steps. `iterations` omits any that only accumulate gradients."""
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         return int(keras.ops.convert_to_numpy(optimizer.variables[0]))
 
@@ -108,12 +108,12 @@ class BackupLoader(keras.callbacks.Callback):
         tf.io.gfile.rename(partial, self._path(state), overwrite=True)
 
     def _path(self, state: dict[str, Any]) -> str:
-        """Ranks may share the folder."""
+        """Returns this shard's own file, since ranks may share the folder."""
         shard = "".join(filter(str.isalnum, state["pipeline"].get("shard_index", "0")))
         return str(tf.io.gfile.join(self._folder, f"{_PREFIX}{shard}.json"))
 
     def _stored_marks(self) -> list[list[dict[str, Any]]]:
-        """Each rank's, with this one's first."""
+        """Reads the marks that each rank has stored, with this rank's first."""
         names = tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else []
         paths = [tf.io.gfile.join(self._folder, n) for n in names if n.startswith(_PREFIX)]
         own = self._path(self._loader._states.save(self._loader._planner.place(at_start=True)))
@@ -166,7 +166,7 @@ class BackupLoader(keras.callbacks.Callback):
 
 
 class _TrueOnce:
-    """As `stop_training`, ends the epoch but not `fit`, and leaves other callbacks their say."""
+    """Ends the epoch but not `fit` when set as `stop_training`. Other callbacks can still stop."""
 
     def __init__(self) -> None:
         self._answers = iter([True])

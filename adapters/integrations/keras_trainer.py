@@ -51,7 +51,7 @@ def open_pass(caller: FrameType, feed: TensorFeed, passes: Passes) -> Iterator[A
 
 
 def check_division(dataset: tf.data.Dataset) -> None:
-    """Keras's own distribution is about to give each process a part of every batch."""
+    """Raises unless Keras's own distribution can give each process a part of every batch."""
     if max(shard_counts(dataset), default=1) > 1:
         raise ValueError(
             "This loader reads one shard already, and Keras would shard it again. Build the "
@@ -82,9 +82,9 @@ def _check_resumed_length(feed: TensorFeed, frames: list[FrameType]) -> None:
 
 
 def _peek(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
-    """The batch that Keras builds a model from, under JAX and torch.
+    """Yields the batch that Keras builds a model from, under JAX and torch.
 
-    Its pass is kept for the first epoch to go on with. So looking costs no epoch, no turn of
+    Its pass is kept for the first epoch to go on with. So peeking costs no epoch, no turn of
     tf.data's own `shuffle`, and no element of a generator.
     """
     peek = Peek(feed, _iterator(feed, passes, counts=False), [])
@@ -108,7 +108,7 @@ def _after_peek(feed: TensorFeed, passes: Passes) -> Iterator[Any]:
 
 
 def _uncut(batches: Iterator[Any], dataset: tf.data.Dataset) -> Iterator[Any]:
-    """The batches, checked for integers that Keras would cut to 32 bits."""
+    """Yields the batches, and raises at any integer that Keras would cut to 32 bits."""
     spec = dataset.element_spec
     wide, names = {}, structure_of(spec).names
     for index, leaf in enumerate(tf.nest.flatten(spec)):
@@ -137,7 +137,7 @@ def _who_cuts_integers() -> str | None:
 
 
 def _padding(dataset: tf.data.Dataset) -> Padded | None:
-    """The padding since the last `map`, which may have made anything of it."""
+    """Finds padding that was added after the last `map`, which may have changed earlier padding."""
     for node in lineage.ancestors(dataset, lineage.inputs):
         if (padded := lineage.annotation(node, Padded)) or lineage.operation(node) == "Map":
             return padded

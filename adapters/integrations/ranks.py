@@ -15,7 +15,7 @@ class Shard(TypedDict):
 
 
 def auto_shard(source: Any = None) -> Shard:
-    """The `num_shards` and `shard_index` of this process, as keywords for any loader.
+    """Returns the `num_shards` and `shard_index` of this process, as keywords for any loader.
 
     A `Loader` over such a shard gives every rank the same number of batches.
 
@@ -68,7 +68,7 @@ def _of(source: Any) -> tuple[int, int]:
 
 
 def _of_engine(name: str) -> tuple[int, int] | None:
-    """An engine that has not been imported is not running."""
+    """Returns the engine's shard count and index, or None unless it is imported and running."""
     distributed = sys.modules.get(f"{name}.distributed")
     if distributed is None or not getattr(distributed, "is_initialized", bool)():
         return None

@@ -33,10 +33,10 @@ _ELEMENT, _TICK, _ALL_ENDED = -1, -2, -3
 
 @dataclass(frozen=True)
 class Service:
-    """A tf.data service, for `Loader(dataset, service=...)`.
+    """Names a tf.data service, for `Loader(dataset, service=...)`.
 
     Args:
-        address: The dispatcher's, as "grpc://host:port".
+        address: The dispatcher's address, as "grpc://host:port".
         patience: How many seconds a pass waits while no worker sends anything.
     """
 
@@ -60,7 +60,7 @@ class Service:
 def through_service(
     dataset: tf.data.Dataset, service: str | Service, last_batch: str
 ) -> tf.data.Dataset:
-    """The dataset's elements, made by the service's workers. Each pass is a job of its own."""
+    """Returns the dataset as the service's workers make it. Each pass is a job of its own."""
     service = service if isinstance(service, Service) else Service(service)
     if last_batch == "pad_weighted":
         raise ValueError(
@@ -97,7 +97,7 @@ def through_service(
 
 
 def _once_reachable(service: Service) -> np.int64:
-    """Gives -1. TensorFlow would try for an hour, and could not be interrupted."""
+    """Waits until the dispatcher answers. TensorFlow would try for an hour, uninterruptibly."""
     host, _, port = service.address.removeprefix("grpc://").rpartition(":")
     seconds = min(service.patience, _CONNECT_SECONDS)
     deadline = time.monotonic() + seconds
@@ -112,11 +112,11 @@ def _once_reachable(service: Service) -> np.int64:
                 ) from None
             time.sleep(_TICK_SECONDS)
         else:
-            return np.int64(-1)
+            return np.int64(-1)  # As the count of a `take`, this means all elements.
 
 
 def _count(more: int) -> tf.Tensor:
-    """Add to the parts that this worker has taken. Each of its jobs has its own resources."""
+    """Adds to this worker's count of parts, and returns it. Each job has a count of its own."""
     table = tf.raw_ops.MutableHashTableV2(
         key_dtype=tf.int64, value_dtype=tf.int64, shared_name="crossfeed_parts"
     )
@@ -151,7 +151,7 @@ def _remotely(messages: tf.data.Dataset, service: Service) -> tf.data.Dataset:
     options = tf.data.Options()
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     api = tf.data.experimental.service
-    with warnings.catch_warnings():  # TensorFlow warns of its own look at the options.
+    with warnings.catch_warnings():  # TensorFlow warns of its own reading of the options.
         warnings.filterwarnings("ignore", "To make it possible to preserve tf.data options")
         number = api.register_dataset(service.address, messages.with_options(options))
     return api.from_dataset_id(
@@ -164,7 +164,7 @@ def _remotely(messages: tf.data.Dataset, service: Service) -> tf.data.Dataset:
 
 
 def _with_ticks(messages: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
-    """The workers' messages as they come, and a tick now and then, whether they come or not."""
+    """Merges the workers' messages with regular ticks, which come even if no message does."""
     ended = messages.concatenate(tf.data.Dataset.from_tensors(_blank(spec, _ALL_ENDED)))
     loose = ended.element_spec
     variant = tf.raw_ops.SleepDataset(
@@ -188,7 +188,7 @@ def _with_ticks(messages: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
 def _accounted_for(
     messages: tf.data.Dataset, parts: tf.Tensor, service: Service
 ) -> tf.data.Dataset:
-    """The messages that hold elements, until all parts are read or the rest is given up."""
+    """Keeps the messages that hold elements, until all parts are read or the rest is given up."""
     # Ticks are counted and not timed, so a pause of the consumer is no silence of the workers.
     max_ticks = math.ceil(service.patience / _TICK_SECONDS) + 2
 

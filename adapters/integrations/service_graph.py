@@ -32,12 +32,12 @@ _SOURCE = "crossfeed_source"
 
 
 def one_for_each_worker() -> tf.data.Dataset:
-    """One number, which the dispatcher gives to no other worker."""
+    """Returns a dataset from which each worker gets one number that no other worker gets."""
     return tf.data.Dataset.range(2**62).take(1)
 
 
 class WorkerPipeline:
-    """A pipeline's graph, with slots for all that differs between passes."""
+    """Holds a pipeline's graph, with placeholders for all that differs between passes."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         limits.check_annotations(dataset)
@@ -57,7 +57,7 @@ class WorkerPipeline:
         return self._source.seed
 
     def of_pass(self, key: tf.Tensor, watch: Watch) -> tuple[tf.data.Dataset, tf.Tensor]:
-        """While tracing: what a worker runs, and how many parts pass through `watch` in all."""
+        """Traces the dataset that a worker runs, and the count of all parts that `watch` sees."""
         parts = self._source.parts(key)
         source = self._source.read(watch(parts), key)
         values = {name: value_of(key) for name, value_of in self._slots.items()}
@@ -71,7 +71,7 @@ class WorkerPipeline:
         return tf.data.experimental.from_variant(variant, self._spec), parts.cardinality()
 
     def _rewritten(self, ds: tf.data.Dataset, name: str, trusted: Any = None) -> str:
-        """The node that replaces `ds`, whose node is `name`. Up to `trusted`, all is fit."""
+        """Rewrites node `name` of `ds`, and names the result. All stages after `trusted` fit."""
         trusted = None if ds is trusted else trusted
         node, inputs = self._nodes[name], lineage.inputs(ds)
         operation = _operation(node)
@@ -137,7 +137,7 @@ class WorkerPipeline:
         return self._placeholder(_SOURCE, tf.variant)
 
     def _as_shuffle(self, node: Any, source: str, size: str) -> str:
-        """A shuffle with new seeds in each pass. A copy of its generator would start afresh."""
+        """Makes the node a shuffle with new seeds per pass. A copied generator would restart."""
         stream = Stream.SHUFFLE, len(self._slots)
         seeds = [
             self._slot(tf.int64, lambda key, half=half: key_of_pass(key, stream)[half])  # type: ignore[misc]
@@ -162,7 +162,7 @@ class WorkerPipeline:
                 yield from self._called_by(inner)
 
     def _prune(self) -> None:
-        """Drop what was replaced."""
+        """Drops the nodes and functions that the rewritten graph no longer uses."""
         body = graphs.Body(self._graph)
         body.results = [self._result]
         needed = body.evaluate({}, lambda *_: None)
@@ -183,7 +183,7 @@ def _names_called(node: Any) -> list[str]:
 
 
 def _is_alias(ds: tf.data.Dataset) -> bool:
-    """Whether the dataset only gives its input another class or structure."""
+    """Says whether the dataset only gives its input another class or structure."""
     variant = tf.data.experimental.to_variant
     return variant(ds) is variant(lineage.inputs(ds)[0])
 
@@ -196,7 +196,7 @@ def _is_keys(ds: tf.data.Dataset) -> bool:
 
 
 def _own_key(seed: int, spec: tf.TensorSpec, key: tf.Tensor) -> tf.data.Dataset:
-    """In place of a variable: the pass's key, with a seed that no other worker has."""
+    """Stands in for an epoch variable: yields the pass's key, with this worker's own seed."""
 
     @plain_function
     def own(worker: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""What the workers of tf.data service cannot run, or would get wrong on a share of the data."""
+"""Refuse what tf.data service's workers cannot run, or would get wrong on a share of the data."""
 
 import re
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ def refuse_operation(operation: str) -> NoReturn:
 
 
 def check_annotations(dataset: tf.data.Dataset) -> None:
-    """Refuse what shows without the graph. The source comes first, as no other change helps it."""
+    """Refuses what annotations show to be unfit: the source first, as no other change helps it."""
     for node in reversed(list(lineage.ancestors(dataset))):
         planned = lineage.annotation(node, annotations.Planned)
         if planned and isinstance(planned.division, annotations.Indivisible):
@@ -62,7 +62,7 @@ def check_for_python(nodes: Iterable[Any]) -> None:
 
 
 def check_for_state(nodes: Iterable[Any]) -> None:
-    """Unseeded draws are fine, since each worker then seeds them by itself."""
+    """Refuses seeded draws and writes to variables. Each worker seeds other draws by itself."""
     for node in nodes:
         unseeded = "seed2" in node.attr and not (node.attr["seed"].i or node.attr["seed2"].i)
         if has(node.op, Property.WRITES_VARIABLE) or (draws_from_state(node) and not unseeded):

@@ -1,4 +1,4 @@
-"""What a `Loader` is inside a worker of a torch `DataLoader`. Needs no TensorFlow."""
+"""Stand in for a `Loader` inside a worker of a torch `DataLoader`. Needs no TensorFlow."""
 
 import multiprocessing
 from collections.abc import Iterator
@@ -33,12 +33,12 @@ class WorkerDataset(torch.utils.data.IterableDataset[Any]):
         return self.batches(self)
 
     def batches(self, loader: object) -> Iterator[Any]:
-        """One pass. `loader` is the object that the user's code holds in this process."""
+        """Opens one pass. `loader` is the object that the user's code holds in this process."""
         _begun.discard(self._ticket.number)
         return _WorkerPass(self._fetch(loader))
 
     def state_dict(self) -> Any:
-        """Worker 0 fetches on demand, so the loader's count is that worker's."""
+        """Returns the loader's state in worker 0, whose count it shares by fetching on demand."""
         if not _is_first_worker():
             return None
         return worker_server.ask(self._ticket, "state", self._ticket.number not in _begun)
@@ -65,7 +65,7 @@ class WorkerDataset(torch.utils.data.IterableDataset[Any]):
 
 
 class _WorkerPass:
-    """Once ended it stays so when restored, and leaves the next epoch to the next iterator."""
+    """Iterates one pass. If restored after its end, it leaves the next epoch to a new iterator."""
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self._batches, self._ended = batches, False

@@ -33,7 +33,7 @@ class Cursor:
         self._is_dense = is_dense(leaves)
 
     def iterator(self) -> Any:
-        """The raw iterator, at the first element that the caller has not had."""
+        """Returns the raw iterator, at the first element that the caller has not had."""
         if self._to_replay:
             self._replay()
         self._to_check = False
@@ -47,7 +47,7 @@ class Cursor:
         return self._iterator
 
     def next_tensors(self) -> list[tf.Tensor]:
-        """The next element of a dense dataset, flat. Skipping `tf.nest` saves most of the time."""
+        """Returns a dense dataset's next element, flat. Skipping `tf.nest` saves most time."""
         return self.fetch(self._get_next)
 
     def fetch(self, get: Callable[[Any], T]) -> T:

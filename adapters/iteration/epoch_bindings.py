@@ -90,7 +90,7 @@ class EpochBindings:
                 }
 
     def check_end(self) -> None:
-        """A pass that has read every part must have claimed each under its own binding."""
+        """Raises if a pass that has read every part claimed one under another pass's binding."""
         for variable, binding in (self._late or {}).items():
             with variable.lock:
                 variable.count_claims()
@@ -106,6 +106,6 @@ class EpochBindings:
         return not (self._any_stage(Property.MAY_SKIP_INPUT) or any(captures))
 
     def release(self) -> None:
-        """Notes that the pass's threads have ended. Finalizers call it, so it takes no lock."""
+        """Records that the pass's threads have ended. Finalizers call it, so it takes no lock."""
         for binding in self._bindings.values():
             binding.live, binding.conflicts = False, set()

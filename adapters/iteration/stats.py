@@ -1,23 +1,23 @@
-"""Whether a training loop waits for its data."""
+"""Measure how long a training loop waits for its data."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Stats:
-    """Timings of one pass, as the loop that consumes it sees them."""
+    """Holds the timings of one pass, as the loop that consumes it sees them."""
 
     batches: int = 0
     first_batch_seconds: float = 0.0
-    """From asking for the first batch to having it."""
+    """The time from asking for the first batch to having it."""
     waiting_seconds: float = 0.0
-    """Spent asking for the later batches."""
+    """The time spent asking for the later batches."""
     elapsed_seconds: float = 0.0
-    """From having the first batch to having the latest."""
+    """The time from having the first batch to having the latest."""
 
     @property
     def waiting_share(self) -> float:
-        """Near 0 when the step is the bottleneck, and near 1 when the input is."""
+        """Returns about 0 when the step is the bottleneck, and about 1 when the input is."""
         return self.waiting_seconds / self.elapsed_seconds if self.elapsed_seconds else 0.0
 
     def __str__(self) -> str:

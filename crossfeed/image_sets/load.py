@@ -45,7 +45,7 @@ _STORAGE: dict[type, tuple[str, str]] = {
 
 @dataclass(frozen=True)
 class ImageInfo:
-    """The sizes count images over all shards."""
+    """Describes an image set. The sizes count images over all shards."""
 
     name: str
     image_shape: Shape
@@ -60,13 +60,13 @@ class ImageInfo:
 
     @property
     def prototype_scale(self) -> float:
-        """FRePo's sqrt(3 * resolution**2). The 3 stays for grey images."""
+        """Returns FRePo's sqrt(3 * resolution**2). The 3 stays for grey images."""
         return math.sqrt(3 * self.image_shape[0] * self.image_shape[1])
 
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Datasets of (float32 image, int64 label). `test` is None without a labelled split for it."""
+    """Holds datasets of (float32 image, int64 label). `test` is None if none is labelled."""
 
     train: tf.data.Dataset
     test: tf.data.Dataset | None
@@ -75,7 +75,7 @@ class ImageSet:
     _served: dict[str, Served] = field(repr=False)
 
     def arrays(self, split: Literal["train", "test"] = "train") -> Batch:
-        """A whole split as new NumPy arrays of images and labels, unshuffled and unsharded."""
+        """Returns a whole split as new NumPy images and labels, unshuffled and unsharded."""
         return self._served[arguments.choice("split", split, list(self._served))].arrays()
 
 
@@ -185,7 +185,7 @@ def load_images(
 
 @dataclass(frozen=True)
 class _Whitening:
-    """The ZCA options as they were given."""
+    """Holds the ZCA options as they were given."""
 
     regularization: float = 0.1
     block_size: int | None = None
@@ -200,7 +200,7 @@ class _Whitening:
                 arguments.flag(name, getattr(self, name))
 
     def options(self, shape: Shape, preset: Preset | None, memory_bytes: int) -> dict[str, Any]:
-        """Completed from the preset, and checked before any image is decoded."""
+        """Completes the options from the preset, and checks them before any image is decoded."""
         own = preset.block_size if preset else None
         size = int(self.block_size) if self.block_size else None
         if size is None and own and shape[0] > own:
@@ -254,7 +254,7 @@ class _Processing:
         return (images for images, _ in self._pixels["train"].batches())
 
     def _pieces(self, split: str) -> list[Images]:
-        """Views of the decoded split, cut as `Pixels.batches` would cut it."""
+        """Returns views of the decoded split, cut as `Pixels.batches` would cut it."""
         pixels = self._pixels[split]
         if split not in self._decoded:
             self._decoded[split] = joined(pixels.batches(), pixels.split.size, pixels.shape)

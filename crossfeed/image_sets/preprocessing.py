@@ -38,7 +38,7 @@ class Preprocessing:
         return self.zca(standard) if self.zca else standard
 
     def inverse(self, images: Array) -> Array:
-        """Back to the scale of [0, 1], without clipping."""
+        """Maps preprocessed images back to the scale of [0, 1], without clipping."""
         values, mean, std = self._operands(self.zca.inverse(images) if self.zca else images)
         restored: Array = values * std + mean
         return restored
@@ -67,7 +67,7 @@ def read_preprocessing(folder: Path) -> Preprocessing:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a `Preprocessing`, beside the images."""
+    """Holds all that decides a `Preprocessing`, beside the images."""
 
     statistics: tuple[Sequence[float], Sequence[float]] | None
     """The channels' means and deviations, or None to compute them."""
@@ -87,7 +87,7 @@ class Recipe:
 
 
 def channel_statistics(batches: Iterable[Images]) -> tuple[list[float], list[float]]:
-    """In one pass, merging each batch's moments about its own mean."""
+    """Returns each channel's mean and deviation, merging the batches' own moments in one pass."""
     count, mean, scatter = 0, np.zeros(1), np.zeros(1)
     for batch in batches:
         values = np.array(batch.reshape(-1, batch.shape[-1]).T, np.float64, order="C")

@@ -40,7 +40,7 @@ def _aligned_bytes(size: int) -> NDArray[np.uint8]:
 
 
 class _Loan:
-    """The base of a lent array. Returns the block when the last array or tensor over it goes."""
+    """Lends a block as an array's base, and returns it when the last array or tensor on it goes."""
 
     def __init__(self, block: NDArray[np.uint8], idle: collections.deque[Any]) -> None:
         self.__array_interface__ = block.__array_interface__

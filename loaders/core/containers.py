@@ -17,7 +17,7 @@ class Ragged(NamedTuple):
     row_splits: Any
 
     def rows(self) -> list[Any]:
-        """Each row as an array, in nested lists if there are several ragged axes."""
+        """Returns each row as an array, in nested lists if there are several ragged axes."""
         values = self.values.rows() if isinstance(self.values, Ragged) else self.values
         return [values[start:stop] for start, stop in itertools.pairwise(self.row_splits.tolist())]
 

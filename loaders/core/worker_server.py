@@ -28,13 +28,13 @@ _HANG_UP_SECONDS = 10.0
 
 Request = Literal["pass", "state", "load", "read"]
 Answer = Callable[[Request, Any], Any]
-"""A loader's side. It opens a pass of NumPy batches, given how many its consumer may fetch ahead;
-gives its state, given whether the worker's iterator is new; or loads a state. A source that needs
-TensorFlow reads samples."""
+"""Answers a request. "pass" opens a pass of NumPy batches, given how many may be fetched ahead;
+"state" returns the state, given whether the worker's iterator is new; "load" loads a state; and
+"read" reads samples of a source that needs TensorFlow."""
 
 
 class Ticket(NamedTuple):
-    """All that a worker needs to reach one loader."""
+    """Holds all that a worker needs to reach one loader."""
 
     process: int
     address: str
@@ -43,7 +43,7 @@ class Ticket(NamedTuple):
 
 
 def fetch_pass(ticket: Ticket, read_ahead: int) -> Iterator[Any]:
-    """In a worker: the batches of one pass."""
+    """Yields the batches of one pass, which a worker fetches from its parent process."""
     with connection.Client(ticket.address, authkey=ticket.secret) as server:
         server.send((ticket.number, "pass", read_ahead))
         while True:
@@ -57,7 +57,7 @@ def fetch_pass(ticket: Ticket, read_ahead: int) -> Iterator[Any]:
 
 
 def ask(ticket: Ticket, request: Request, argument: Any) -> Any:
-    """In a worker: the loader's answer to a request about its state."""
+    """Sends a worker's request to the loader in its parent process, and returns the answer."""
     with connection.Client(ticket.address, authkey=ticket.secret) as server:
         server.send((ticket.number, request, argument))
         kind, payload = server.recv()
@@ -67,7 +67,7 @@ def ask(ticket: Ticket, request: Request, argument: Any) -> Any:
 
 
 class _Server:
-    """One per process, started when the first worker is about to be."""
+    """Accepts workers' connections. A process starts one, just before its first worker."""
 
     def __init__(self) -> None:
         secret = secrets.token_bytes(32)

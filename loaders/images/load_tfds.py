@@ -33,7 +33,7 @@ def load_tfds(
     shard_index: int = 0,
     limits: Limits | None = None,
 ) -> tf.data.Dataset:
-    """One split, decoded as TFDS decodes it, with a known length and a uniform shuffle.
+    """Loads one split, decoded as TFDS decodes it, with a known length and a uniform shuffle.
 
         dataset = load_tfds("imdb_reviews", "train[:80%]", batch_size=32, shuffle=True)
 

@@ -1,4 +1,4 @@
-"""Where a processed split is served from: memory, TFRecord shards, or the source itself."""
+"""Serve a processed split from memory, from TFRecord shards, or from the source itself."""
 
 import abc
 import contextlib
@@ -42,7 +42,7 @@ class Served(Protocol):
     def dataset(self, fingerprint: Fingerprint, order: Order) -> tf.data.Dataset: ...
 
     def arrays(self) -> Batch:
-        """New arrays of the whole split, in its stored order."""
+        """Returns new arrays of the whole split, in its stored order."""
 
 
 def joined(batches: Iterator[Batch], size: int, shape: Shape) -> Batch:
@@ -55,7 +55,7 @@ def joined(batches: Iterator[Batch], size: int, shape: Shape) -> Batch:
 
 
 class _Reader(abc.ABC):
-    """What the two `SampleReader`s below have in common."""
+    """Implements what the two `SampleReader`s below have in common."""
 
     may_skip = False
 
@@ -99,7 +99,7 @@ class InMemory(_Reader):
 
 
 class OnDemand(_Reader):
-    """Decodes and transforms in every pass."""
+    """Decodes and transforms the images anew in every pass."""
 
     def __init__(self, pixels: Pixels, transform: Transform) -> None:
         super().__init__(pixels.split.size, pixels.shape, pixels.limits.thread_count)
@@ -113,7 +113,7 @@ class OnDemand(_Reader):
         return joined(self._batches(), self.size, self._pixels.shape)
 
     def write(self, folder: Path) -> None:
-        """Each shard holds a run of neighbours, so the order is that of the other two kinds."""
+        """Writes shards of consecutive samples, which keeps the order of the other two kinds."""
         names, per_shard = _shards(folder, self.size, self._pixels.shape)
         with contextlib.closing(self._batches()) as batches:  # type: ignore[type-var]
             pairs = (pair for batch in batches for pair in zip(*batch, strict=True))

@@ -21,7 +21,7 @@ _SHUFFLE_BUFFER = 10_000
 
 
 class SplitRecords:
-    """A `SampleReader` of serialized examples, shard after shard. `split` may be a slice."""
+    """Reads serialized examples as a `SampleReader`, shard after shard. `split` may be a slice."""
 
     may_skip = False
     structure = RECORD
@@ -59,14 +59,14 @@ class SplitRecords:
         self._index = Index([], [], Survey())
 
     def open(self) -> None:
-        """Index the files, and hold them against TFDS's description."""
+        """Indexes the files, and checks their record counts against TFDS's description."""
         with self._lock:
             if self._reader is None and self.files:
                 indexed = self._format == "tfrecord"
                 self._reader = self._open_tfrecords() if indexed else self._open_array_records()
 
     def parts(self, order: Order) -> RecordParts | None:
-        """The same records for TensorFlow's own reader, if it knows their format."""
+        """Returns the records as parts for TensorFlow's own reader, if it knows their format."""
         if self._format != "tfrecord":
             return None
         self.open()

@@ -145,7 +145,7 @@ def _with_results(element: Any, paths: list[Path], results: list[Any], function:
 
 
 def _sometimes(gate: tf.Tensor, applied: Callable[[], Any], element: Any, function: Any) -> Any:
-    """`applied()` if `gate`, and otherwise the element in the same dtypes."""
+    """Returns `applied()` if `gate` is true, and otherwise the element in the same dtypes."""
     changed = []
 
     def change() -> Any:

@@ -30,7 +30,7 @@ def step(function: Step) -> Step:
 
 
 def on_element(spec: Any, function: Callable[[Any], Any]) -> Any:
-    """A function for tf.data that passes the element whole, where tf.data spreads a tuple."""
+    """Wraps a function so that it gets each element whole, though tf.data spreads a tuple."""
     spread = type(spec) is tuple
     return plain_function(lambda *parts: function(parts if spread else parts[0]))
 
@@ -38,9 +38,9 @@ def on_element(spec: Any, function: Callable[[Any], Any]) -> Any:
 def map_elements(
     ds: tf.data.Dataset, function: Callable[[Any], Any], *, own_code: bool = False
 ) -> tf.data.Dataset:
-    """`function(element)` for each element, in parallel and in order.
+    """Calls `function(element)` for each element, in parallel and in order.
 
-    `own_code` is short already, so it needs no optimiser, and keeps dense elements dense.
+    `own_code` marks a function that is too short to need optimising, and keeps elements dense.
     """
     if own_code and is_dense(ds.element_spec):
         return map_directly(ds, function, tf.data.AUTOTUNE)
@@ -59,14 +59,14 @@ def map_with_draws(
     *,
     own_code: bool = False,
 ) -> tf.data.Dataset:
-    """`function(element, number)`, with a number for `draw_key` that threads cannot change."""
+    """Maps `function(element, number)`. The number is for `draw_key`; threads cannot change it."""
     pairs = with_draw_numbers(ds, arguments.seed(seed), stream_after(ds, stream))
     mapped = map_elements(pairs, lambda pair: function(*pair), own_code=own_code)
     return lineage.annotate(mapped, annotations.RandomStep())
 
 
 def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
-    """Numbers that differ between any two steps of one pipeline, and between its shards."""
+    """Returns numbers that differ between any two steps of a pipeline, and between its shards."""
     earlier, shards = 0, []
     for node in lineage.ancestors(ds):
         earlier += lineage.annotation(node, annotations.RandomStep) is not None
@@ -79,19 +79,19 @@ def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
 
 
 def checked(value: Any, holds: tf.Tensor, *message: Any) -> Any:
-    """`value`, after a check in the graph. `tf.debugging` would add a slower conditional."""
+    """Returns `value`, which the graph computes only after checking that `holds` is true."""
     with tf.control_dependencies([check(holds, *message)]):
         return tf.nest.map_structure(tf.identity, value, expand_composites=True)
 
 
 def sizes(tensor: tf.Tensor) -> list[Any]:
-    """Each axis's size: a number where it is static, and otherwise a tensor."""
+    """Returns each axis's size: a number where it is static, and otherwise a tensor."""
     dynamic = tf.shape(tensor)
     return [dynamic[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
 
 
 def element_bytes(spec: Any) -> int | None:
-    """The size of one element, or None if it varies."""
+    """Returns the bytes in one element, or None if that varies."""
     total = 0
     for leaf in tf.nest.flatten(spec):
         if not has_static_shape(leaf) or leaf.dtype in (tf.string, tf.variant):

@@ -18,7 +18,7 @@ _patching = threading.RLock()
 
 
 def call_keyed(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name: str) -> Any:
-    """`call_for_training`, with `key` deciding the draws of layers and of `tf.random`."""
+    """Runs `call_for_training`, with `key` deciding the draws of layers and of `tf.random`."""
     if not is_keras(function) or holds_own_code(function):
         with drawing_from_tensorflow():
             return call_stateless(functools.partial(call_for_training, function), value, key, name)
@@ -28,12 +28,12 @@ def call_keyed(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name:
 
 
 def drawing_from_tensorflow() -> contextlib.AbstractContextManager[None]:
-    """While tracing: layers take their seeds from `tf.random`, which `call_stateless` can key."""
+    """Makes traced layers take their seeds from `tf.random`, which `call_stateless` can key."""
     return _generators_giving(lambda: tf.random.uniform([2], 0, _SEEDS, tf.int32))
 
 
 def holds_own_code(layer: Any) -> bool:
-    """Whether the layer runs code that is not Keras's, and so might use `tf.random`."""
+    """Says whether the layer runs code that is not Keras's, and so might use `tf.random`."""
     if isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith("keras."):
         return True
     held = tf.nest.flatten([getattr(layer, name, None) for name in ("layer", "layers")])
@@ -45,26 +45,26 @@ def blends_samples(layer: Any) -> bool:
 
 
 def call_for_training(function: Callable[[Any], Any], value: Any) -> Any:
-    """While tracing: apply a layer, a `Sequential` or a function, in training mode."""
+    """Traces a layer, a `Sequential` or a function on a value, in training mode."""
     for stage in _stages(function):
         value = _call(stage, value)
     return value
 
 
 def call_for_inference(function: Callable[[Any], Any], value: Any) -> Any:
-    """While tracing: apply a layer, a `Sequential` or a function, with random layers off."""
+    """Traces a layer, a `Sequential` or a function on a value, with random layers off."""
     for stage in _stages(function):
         value = _call(stage, value, training=False)
     return value
 
 
 def call_converted(function: Callable[..., Any], *values: Any, **keywords: Any) -> Any:
-    """Through AutoGraph, as `Dataset.map` would call it, so that `if` works on tensors."""
+    """Calls a function through AutoGraph, as `Dataset.map` does, so that `if` works on tensors."""
     return _converted_apply()(function, values, keywords)
 
 
 def own_seed(function: Callable[[Any], Any]) -> int | None:
-    """The first seed that the user gave to one of the layers."""
+    """Returns the first seed that the user gave to one of the layers."""
     for stage in _stages(function):
         generator = getattr(stage, "generator", None)
         if isinstance(generator, keras.random.SeedGenerator):
@@ -75,7 +75,7 @@ def own_seed(function: Callable[[Any], Any]) -> int | None:
 
 
 def random_layers(function: Callable[[Any], Any]) -> list[str]:
-    """The names of the layers that draw when they are in training mode."""
+    """Lists the names of the layers that draw when they are in training mode."""
     return [
         stage.name
         for stage in filter(is_keras, _stages(function))

@@ -122,13 +122,13 @@ def _floating(values: tf.Tensor) -> tf.Tensor:
 
 
 def _partners(count: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-    """The successors in one random cycle, so that no sample is its own partner."""
+    """Pairs each sample with its successor in one random cycle, so none is its own partner."""
     order = tf.argsort(fractions([count], key))
     return tf.gather(tf.roll(order, 1, 0), tf.math.invert_permutation(order))
 
 
 def _beta(alpha: float, count: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
-    """X / (X + Y) for two Gamma(alpha) draws, each made as Gamma(alpha + 1) * U ** (1 / alpha).
+    """Draws X / (X + Y), where X and Y are Gamma(alpha), as Gamma(alpha + 1) * U ** (1 / alpha).
 
     That allows logarithms. With a small alpha both draws would underflow, and blend evenly.
     """
@@ -146,7 +146,7 @@ def _blended(values: tf.Tensor, partners: tf.Tensor, shares: tf.Tensor) -> tf.Te
 def _pasted(
     images: tf.Tensor, partners: tf.Tensor, shares: tf.Tensor, number: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """A box of each partner pasted in, and the share that it covers once cut at the edges."""
+    """Pastes in a box of each partner. Also returns the share that it covers within the edges."""
     count, height, width, *channels = base.sizes(images)
     centres = fractions([2, count, 1], draw_key(number, _BOXES))
     half = tf.sqrt(shares)[:, None] / 2

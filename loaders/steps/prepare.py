@@ -213,13 +213,13 @@ def _shuffled(
 
 
 def _default_prefetch(sample_spec: Any, batch_size: int | None) -> int:
-    """With only two small batches in between, the threads would wake each other for each one."""
+    """Prefetches more of small batches, or the threads would wake each other for each one."""
     sample_bytes = base.element_bytes(sample_spec) or _PREFETCH_BYTES
     return min(max(_PREFETCH_BYTES // (sample_bytes * (batch_size or 1)), 2), 16)
 
 
 def _length_after(length: int, operation: Any) -> int:
-    """What TensorFlow would work out, had the shuffle not hidden the length."""
+    """Returns the length that TensorFlow would work out, had the shuffle not hidden it."""
     like = tf.data.Dataset.range(max(length, 0))
     if length == tf.data.INFINITE_CARDINALITY:
         like = tf.data.Dataset.range(1).repeat()
@@ -229,7 +229,7 @@ def _length_after(length: int, operation: Any) -> int:
 
 
 def _augmented_field(ds: tf.data.Dataset, report: padding.Report) -> list[fields.Field] | None:
-    """With a report the batch is one level down, and its labels must still be left alone."""
+    """Finds the field to augment when a report nests the batch, so that labels are left alone."""
     if report is None:
         return None
     return [(0, *fields.chosen_paths(ds.element_spec[0], None)[0])]

@@ -6,7 +6,7 @@ import tensorflow as tf
 def rescale(
     values: tf.Tensor, source: tuple[float, float], target: tuple[float, float]
 ) -> tf.Tensor:
-    """The float32 counterpart of `conversion.Rescale`, for values that were resized first."""
+    """Rescales in float32 as `conversion.Rescale` does, for values that were resized first."""
     # Each operation is a pass over the values, so those that change nothing are left out.
     values = tf.cast(values, tf.float32)
     if source[0]:

@@ -47,7 +47,7 @@ class Resizer:
         self.seed = options.get("seed")
 
     def axes_in(self, rank: int) -> list[int]:
-        """The two axes, counted from 0, in a sample of this rank."""
+        """Returns the two axes, counted from 0, in a sample of this rank."""
         axes = [axis % rank for axis in self._axes if -rank <= axis < rank]
         if len(set(axes)) != 2:
             raise ValueError(
@@ -57,7 +57,7 @@ class Resizer:
         return axes
 
     def __call__(self, batch: tf.Tensor, key: tf.Tensor | None = None) -> tf.Tensor:
-        """`key` seeds "random_crop", which crops each sample at a place of its own."""
+        """Resizes a batch. `key` seeds "random_crop", which crops each sample at its own place."""
         axes = [axis + 1 for axis in self.axes_in(batch.shape.rank - 1)]
         order = [0, *axes, *(axis for axis in range(1, batch.shape.rank) if axis not in axes)]
         moved = _transposed(batch, order)
@@ -103,7 +103,7 @@ class Resizer:
         return images
 
     def _enlarged(self, images: tf.Tensor) -> tf.Tensor:
-        """For an image smaller than the crop: its middle, at the crop's aspect ratio, resized."""
+        """Enlarges the middle of an image smaller than the crop, at the crop's aspect ratio."""
         (height, width), (rows, columns) = sizes(images)[1:3], self.size
         kept_rows = tf.clip_by_value(width * rows // columns, 1, height)
         kept_columns = tf.clip_by_value(height * columns // rows, 1, width)

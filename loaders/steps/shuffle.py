@@ -27,7 +27,7 @@ def default_buffer(spec: object) -> int:
 
 
 def shuffled(ds: tf.data.Dataset, buffer_size: int, seed: int | None) -> tf.data.Dataset:
-    """Its length is left unknown, since stating it here would cost time for each element."""
+    """Shuffles in a buffer. The length stays unknown, as stating it costs time for each element."""
     stream = base.stream_after(ds, Stream.SHUFFLE)
     wanted_size = buffer_size
     if (length := int(ds.cardinality())) >= 0:  # TensorFlow allocates every slot at once.

@@ -35,7 +35,7 @@ _INT64 = tf.int64.as_datatype_enum
 
 
 def call_stateless(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name: str) -> Any:
-    """While tracing: `function(value)`, with `key` deciding each of its stateful draws."""
+    """Traces `function(value)`, with `key` deciding each of its stateful draws."""
     leaves = tf.nest.flatten(value, expand_composites=True)
 
     @plain_function

@@ -21,7 +21,7 @@ class Planned:
 
     @property
     def draws(self) -> bool:
-        """Whether the values of a sample differ between passes."""
+        """Says whether the values of a sample differ between passes."""
         reading = self.plan.reading
         return len(self.variables) > 1 or bool(reading and reading.renumber)
 
@@ -33,7 +33,7 @@ class Batching:
     batch_size: int | None
     """None if each element is one sample."""
     samples: int | None
-    """In one pass, if known and finite."""
+    """The samples in one pass, if known and finite."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Shuffling:
 
     buffer_size: int
     wanted_size: int
-    """Before it was cut down to the length, which differs between shards."""
+    """The buffer size before it was cut down to the length, which differs between shards."""
 
 
 @dataclass(frozen=True)

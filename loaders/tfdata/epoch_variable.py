@@ -22,7 +22,7 @@ plain_function = tf.autograph.experimental.do_not_convert
 
 
 class PassStart(NamedTuple):
-    """What follows the `PassKey` in an element of `EpochVariable.dataset(with_start=True)`."""
+    """Follows the `PassKey` in an element of `EpochVariable.dataset(with_start=True)`."""
 
     restarts: Any
     """How many times this iterator has repeated the variable. A `Start` applies while it is 0."""
@@ -46,7 +46,7 @@ class EpochBinding:
     """How many readers of the variable the pass has."""
     live: bool = True
     seed: int | None = None
-    """In place of the one that the variable drew."""
+    """A seed to use in place of the one that the variable drew."""
     start: Start = field(default_factory=Start)
     claims: int = 0
     conflicts: set["EpochBinding"] = field(default_factory=set, repr=False)
@@ -62,7 +62,7 @@ class EpochBinding:
 
     @property
     def was_mixed_up(self) -> bool:
-        """Whether a conflicting pass has taken this binding, or this pass another's."""
+        """Says whether a conflicting pass has taken this binding, or this pass another's."""
         if self.unclaimed:
             return any(conflict.claims > conflict.branches for conflict in self.conflicts)
         return bool(self.conflicts) and self.claims > self.branches
@@ -75,7 +75,7 @@ class EpochVariable(Seed):
         super().__init__(seed, random=random)
         self.starts = [Start()]
         self.lock = threading.RLock()
-        """Held from binding until the pass has its element."""
+        """A pass holds this from binding until the pass has its element."""
         self.bound_for: EpochBinding | None = None
         self._bindings: weakref.WeakSet[EpochBinding] = weakref.WeakSet()
         self._counted = 0
@@ -159,14 +159,14 @@ def start_of(element: tf.Tensor) -> PassStart:
 
 
 def endless_by_position(variable: EpochVariable, of_pass: Any) -> tf.data.Dataset:
-    """The dataset that `of_pass(element)` makes, which must begin at the start's position."""
+    """Returns the dataset that `of_pass(element)` makes, which must begin at its `Start`."""
     values = flat_map_directly(variable.dataset(with_start=True), of_pass)
     values = values.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return lineage.annotate(values, annotations.ByPosition(variable))
 
 
 def unshared_variable(value: Any) -> tf.Variable:
-    """A plain variable, even inside a `tf.distribute` scope, which would mirror it."""
+    """Makes a plain variable, even inside a `tf.distribute` scope, which would mirror it."""
     made: list[tf.Variable] = []
 
     def make() -> None:  # Strategy scopes are per thread.
@@ -197,7 +197,7 @@ def own_variables(node: tf.data.Dataset) -> tuple[EpochVariable, ...]:
 
 
 def random_variables(dataset: tf.data.Dataset) -> list[EpochVariable]:
-    """Lists those whose seed matters, in an order that is the same for equally built pipelines."""
+    """Lists the variables whose seed matters, in the same order for equally built pipelines."""
     return [variable for variable in find_epoch_variables(dataset) if variable.random]
 
 
@@ -236,6 +236,6 @@ def with_draw_numbers(
 
 
 def key_of_pass(pass_key: tf.Tensor, stream: tuple[int, ...]) -> tf.Tensor:
-    """A random key from the seed, epoch and repeat of a variable's element, and `stream`."""
+    """Derives a random key from `stream` and the seed, epoch and repeat in a variable's element."""
     pass_seed, _, epoch, repeat = tf.unstack(pass_key[:KEY_SIZE])
     return key_from(pass_seed, epoch, repeat, *stream)

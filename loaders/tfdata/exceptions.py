@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 
 class RelayedError(Exception):
-    """What TensorFlow sees in place of a reader's exception."""
+    """Stands in for a reader's exception while that passes through TensorFlow."""
 
 
 def hold(error: Exception) -> RelayedError:
@@ -43,7 +43,7 @@ def hold(error: Exception) -> RelayedError:
 
 
 def original(error: Exception) -> BaseException:
-    """The Python exception behind a TensorFlow error, or that error itself if there is none."""
+    """Returns the Python exception behind a TensorFlow error, or else that error itself."""
     found: BaseException = error
     text = str(error)
     if error_id := _ERROR_ID.search(text):

@@ -10,7 +10,7 @@ from crossfeed.loaders.tfdata.raw_ops import is_dense, map_directly
 
 
 def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    """A pass of another length raises. An unknown length changes nothing."""
+    """States a length, so that a pass of another one raises. An unknown length changes nothing."""
     if length == tf.data.UNKNOWN_CARDINALITY:
         return dataset
     checked = dataset.apply(tf.data.experimental.assert_cardinality(length))
@@ -28,21 +28,21 @@ def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
 
 
 def with_length_unchecked(ds: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    """For a length that falls short if elements fail, or if the pass is a resumed one.
+    """States a length that a pass may fall short of, if elements fail or it is a resumed one.
 
     Unlike `with_length`, such a pass ends without a second error. This adds a part that is endless
     on paper and empty in fact, and takes `length` elements of the whole.
     """
     if length in (tf.data.UNKNOWN_CARDINALITY, ds.cardinality()):
         return ds
-    nothing = tf.data.Dataset.range(0).unique()  # Which hides the length, and needs no tracing.
+    nothing = tf.data.Dataset.range(0).unique()  # It hides the length, and needs no tracing.
     filler = posing_as(ds.element_spec, nothing).repeat()
     taken = ds.concatenate(lineage.annotate(filler, annotations.FreshBuffers())).take(length)
     return lineage.annotate(taken, annotations.StatedLength(ds, checked=False))
 
 
 def posing_as(spec: Any, numbers: tf.data.Dataset) -> tf.data.Dataset:
-    """A dataset of any structure, which raises in place of each of `numbers`."""
+    """Returns a dataset with the structure `spec`, which raises in place of each of `numbers`."""
 
     def missing(_: tf.Tensor) -> Any:
         return tf.experimental.Optional.empty(spec).get_value()

@@ -21,7 +21,7 @@ _annotations: "weakref.WeakKeyDictionary[tf.data.Dataset, list[object]]" = (
 
 
 class Wrapper(tf.data.Dataset):
-    """A dataset that TensorFlow takes for the one it wraps."""
+    """Wraps a dataset, so that TensorFlow takes the wrapper for the dataset itself."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._wrapped = dataset
@@ -36,7 +36,7 @@ class Wrapper(tf.data.Dataset):
 
 
 class RawCall(tf.data.Dataset):
-    """The result of a raw `operation` that calls one traced function on `source`'s elements."""
+    """Wraps the result of a raw `operation` that calls a traced function on `source`'s elements."""
 
     def __init__(
         self, variant: tf.Tensor, spec: Any, operation: str, source: tf.data.Dataset, function: Any
@@ -74,7 +74,7 @@ def ancestors(last: T, inputs_of: Callable[[T], Iterable[T]] = all_inputs) -> It
 
 
 def operation(dataset: tf.data.Dataset) -> str:
-    """The dataset's last operation, such as "Batch", "Map" or "Prefetch"."""
+    """Names the dataset's last operation, such as "Batch", "Map" or "Prefetch"."""
     if plan_of(dataset):
         return "Plan"
     if isinstance(dataset, Wrapper):
@@ -85,45 +85,45 @@ def operation(dataset: tf.data.Dataset) -> str:
 
 
 def reshuffles(dataset: tf.data.Dataset) -> bool:
-    """Whether the last operation gives another order in each pass, or in each run."""
+    """Says whether the last operation gives another order in each pass, or in each run."""
     return operation(dataset) == "Shuffle" and bool(
         dataset._reshuffle_each_iteration or not (dataset._seed or dataset._seed2)
     )
 
 
 def redraws(dataset: tf.data.Dataset) -> bool:
-    """Whether the last operation is a `Dataset.random` that differs between passes or runs."""
+    """Says whether the last operation is a `Dataset.random` that differs between passes or runs."""
     return operation(dataset) == "Random" and bool(
         dataset._rerandomize or not (dataset._seed or dataset._seed2)
     )
 
 
 def races(dataset: tf.data.Dataset) -> bool:
-    """Whether the last operation is a parallel map or batch with `deterministic=False`."""
+    """Says whether the last operation is a parallel map or batch with `deterministic=False`."""
     return hasattr(dataset, "_deterministic") and dataset._deterministic == "false"
 
 
 def batch_size(dataset: tf.data.Dataset) -> int | None:
-    """The size that a "Batch", "PaddedBatch" or "Rebatch" was given, if it is one constant."""
+    """Returns the size given to a "Batch", "PaddedBatch" or "Rebatch", if it is one constant."""
     size = dataset._batch_sizes if operation(dataset) == "Rebatch" else dataset._batch_size
     value = tf.get_static_value(size)
     return int(value.item()) if value is not None and value.size == 1 else None
 
 
 def argument(dataset: tf.data.Dataset, name: str) -> int:
-    """A whole number that the last operation was given, such as "count" or "drop_remainder"."""
+    """Returns an integer that the last operation was given, such as "count" or "drop_remainder"."""
     return int(getattr(dataset, f"_{name}"))
 
 
 def functions(dataset: tf.data.Dataset) -> list[Any]:
-    """The traced functions that the dataset's last operation calls."""
+    """Lists the traced functions that the dataset's last operation calls."""
     if isinstance(dataset, RawCall):
         return [dataset.function]
     return [wrapper.function for wrapper in dataset._functions()]
 
 
 def tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
-    """The last operation's arguments, such as a shard's index, and what its functions capture."""
+    """Lists the last operation's arguments, such as a shard's index, and any captured tensors."""
     held = [value for _, value in sorted(vars(dataset).items())]
     held += [tensor for function in functions(dataset) for tensor in function.captured_inputs]
     dense = (value for value in held if isinstance(value, tf.Tensor))

@@ -22,7 +22,7 @@ _exiting = threading.Event()
 def call_python(
     function: Callable[..., Any], tensors: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]
 ) -> list[tf.Tensor]:
-    """`tf.numpy_function` for a pure function, whose exceptions a `Loader` can re-raise."""
+    """Calls a pure function as `tf.numpy_function` does, so a `Loader` can re-raise its errors."""
 
     def guarded(*arrays: Any) -> Any:
         if _exiting.is_set():

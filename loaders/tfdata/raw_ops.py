@@ -29,7 +29,7 @@ def map_directly(
     *,
     blocking: bool = False,
 ) -> tf.data.Dataset:
-    """In order. `blocking` calls get threads of their own, and not those that run operations."""
+    """Maps in order. `blocking` calls get threads of their own, not those that run operations."""
     traced = _traced(function, dataset.element_spec)
     spec = _spec_of(traced.structured_outputs)
     arguments = _arguments(dataset, traced) | _types(spec)
@@ -67,7 +67,7 @@ def flat_map_directly(
 def scan_directly(
     dataset: tf.data.Dataset, state: Any, state_spec: Any, function: Callable[[Any, Any], Any]
 ) -> tf.data.Dataset:
-    """`function(state, element)` gives the next state, which must fit its spec, and a result."""
+    """Scans with `function(state, element)`, which returns a state of `state_spec` and a result."""
     traced = _traced(lambda pair: function(*pair), (state_spec, dataset.element_spec))
     spec = _spec_of(traced.structured_outputs[1])
     variant = tf.raw_ops.ScanDataset(
@@ -98,7 +98,7 @@ def check(condition: tf.Tensor, *message: Any) -> Any:
 
 
 def raw_types(dataset: tf.data.Dataset) -> dict[str, Any]:
-    """How a raw operation names this dataset's elements. Unless they are dense, while tracing."""
+    """Returns the elements' types for a raw operation. Unless they are dense, it needs tracing."""
     if is_dense(dataset.element_spec):
         return _types(dataset.element_spec)
     model = tf.data.experimental.to_variant(dataset.take(0)).op
@@ -119,7 +119,7 @@ def _traced(function: Callable[[Any], Any], spec: Any) -> Any:
 
 
 def _calls_functions(traced: Any) -> bool:
-    """As `tf.cond` and `tf.while_loop` do."""
+    """Says whether a traced function calls others, as `tf.cond` and `tf.while_loop` do."""
     operations = traced.graph.get_operations()
     return any("func" in attribute.type for op in operations for attribute in op.op_def.attr)
 

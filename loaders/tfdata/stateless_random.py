@@ -23,12 +23,12 @@ class Stream(enum.IntEnum):
 
 
 def draw_key(number: tf.Tensor, use: int) -> tf.Tensor:
-    """The key for one use of an element's number. Stateless operations scramble it themselves."""
+    """Returns the key for one use of an element's number. Stateless operations scramble it."""
     return tf.stack([number, tf.constant(use, tf.int64)])
 
 
 def fold_in(key: tf.Tensor, number: Any) -> tf.Tensor:
-    """A new random key from a key and a number."""
+    """Derives a new random key from a key and a number."""
     return tf.stack([bits([], key), tf.cast(number, tf.int64)])
 
 
@@ -37,17 +37,17 @@ def key_from(seed: tf.Tensor, *numbers: Any) -> tf.Tensor:
 
 
 def bits(shape: Any, key: tf.Tensor) -> tf.Tensor:
-    """Any int64."""
+    """Draws int64 values from their whole range."""
     return tf.raw_ops.StatelessRandomUniformFullInt(shape=_shape(shape), seed=key, dtype=tf.int64)
 
 
 def fractions(shape: Any, key: tf.Tensor) -> tf.Tensor:
-    """float32 from 0 to below 1."""
+    """Draws float32 values from 0 to below 1."""
     return tf.raw_ops.StatelessRandomUniform(shape=_shape(shape), seed=key)
 
 
 def integers(shape: Any, key: tf.Tensor, stop: Any, dtype: tf.DType = tf.int32) -> tf.Tensor:
-    """From 0 to below `stop`."""
+    """Draws integers from 0 to below `stop`."""
     low, high = (tf.convert_to_tensor(bound, dtype) for bound in (0, stop))
     return tf.raw_ops.StatelessRandomUniformInt(
         shape=_shape(shape), seed=key, minval=low, maxval=high

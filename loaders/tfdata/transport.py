@@ -15,12 +15,12 @@ def tensor_dtype(leaf: Leaf) -> tf.DType:
 
 
 def wire_dtypes(leaf: Leaf) -> list[tf.DType]:
-    """The dtypes of the arrays that `pack` makes."""
+    """Lists the dtypes of the arrays that `pack` makes."""
     return [tensor_dtype(leaf), tf.int64] if leaf.varies else [tensor_dtype(leaf)]
 
 
 def pack(leaf: Leaf, values: LeafValues) -> list[NDArray[Any]]:
-    """A varying leaf travels as its flattened values, and each sample's shape or row lengths."""
+    """Packs a leaf. One that varies becomes flat values, and each sample's shape or row lengths."""
     if isinstance(values, np.ndarray):
         return [values]
     if leaf.ragged_rows:
@@ -34,7 +34,7 @@ def pack(leaf: Leaf, values: LeafValues) -> list[NDArray[Any]]:
 
 
 def unpack_group(leaf: Leaf, tensors: list[tf.Tensor], rows: int | None) -> Any:
-    """Packed tensors as something with one row per sample, which `unbatch` can split."""
+    """Turns packed tensors into values with one row per sample, which `unbatch` can split."""
     if not leaf.varies:
         tensors[0].set_shape((rows, *leaf.shape))
         return tensors[0]
@@ -46,7 +46,7 @@ def unpack_group(leaf: Leaf, tensors: list[tf.Tensor], rows: int | None) -> Any:
 
 
 def unpack_sample(leaf: Leaf, row: Any, pad: bool) -> Any:
-    """One row of `unpack_group` in the sample's own shape."""
+    """Gives one row of `unpack_group`'s result the sample's own shape."""
     if not leaf.varies:
         return row
     flat, layout = row

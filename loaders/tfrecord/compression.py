@@ -11,13 +11,13 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.tfrecord.framing import HEADER_BYTES, BrokenStreamError, starts_with_frame
 
 Compression = Literal["", "GZIP", "ZLIB"]
-"""As TensorFlow spells them."""
+"""The kinds of compression, as TensorFlow spells them."""
 
 WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 
 _PIECE_BYTES = 2**20
 _COMPRESSED_PIECE_BYTES = 2**18
-_FIRST_PIECE_BYTES = 2**14  # A look at the first record should be cheap.
+_FIRST_PIECE_BYTES = 2**14  # A peek at the first record should be cheap.
 _CAREFUL_INPUT_BYTES, _CAREFUL_OUTPUT_BYTES = 4096, 16
 _IsalError: type[Exception] = igzip_lib.IsalError  # type: ignore[assignment]
 _ISAL_FLAGS = {"GZIP": igzip_lib.DECOMP_GZIP, "ZLIB": igzip_lib.DECOMP_ZLIB}
@@ -43,7 +43,7 @@ def content(
     compression: Compression,
     on_read: Callable[[int], None] = lambda position: None,
 ) -> Iterator[bytes]:
-    """The first `size` bytes of a file, inflated if need be."""
+    """Yields the first `size` bytes of a file in pieces, inflated if need be."""
     largest_step = _COMPRESSED_PIECE_BYTES if compression else _PIECE_BYTES
 
     def stored() -> Iterator[bytes]:
@@ -58,7 +58,7 @@ def content(
 
 
 def inflated(stored: Callable[[], Iterator[bytes]], compression: Compression) -> Iterator[bytes]:
-    """What a compressed stream holds, up to any damage. `stored` starts the stream anew."""
+    """Yields what a compressed stream holds, up to any damage. `stored` starts the stream anew."""
     bits, delivered = WINDOW_BITS[compression], 0
     # Unlike `decompressobj`, it fills a piece in one go, and so takes the GIL back only once.
     quick = functools.partial(igzip_lib.IgzipDecompressor, _ISAL_FLAGS[compression])

@@ -20,7 +20,7 @@ _TAR_MARK = slice(257, 262)
 
 
 def recognise(head: bytes) -> tuple[str, str] | None:
-    """The kind of file and what to do with it, if it is a well-known one."""
+    """Returns the kind of file and what to do with it, if it is a well-known one."""
     if head[_TAR_MARK] == b"ustar":
         return "a tar archive", _UNPACK
     for signature, known in _SIGNATURES.items():

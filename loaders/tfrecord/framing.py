@@ -52,7 +52,7 @@ class BrokenStreamError(Exception):
 
 
 def masked(checksum: Any) -> Any:
-    """A CRC-32C in the form that files store. Takes an integer or an int64 array."""
+    """Returns a CRC-32C in the form that files store. It takes an integer or an int64 array."""
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -76,7 +76,7 @@ def split_records(
     max_bytes: int,
     on_damage: Callable[[Damage], None] = refuse,
 ) -> Iterator[Record]:
-    """The sound records of a stream of bytes, however it is cut into pieces.
+    """Yields the sound records of a stream of bytes, however it is cut into pieces.
 
     If `on_damage` returns, a record with bad data is passed over. Any other damage ends the
     stream: a search for the next frame could find one that is merely part of a record's data.

@@ -63,7 +63,7 @@ class Index:
 
     @property
     def record_bytes(self) -> int:
-        """The mean size of a record."""
+        """Returns the mean size of a record."""
         return sum(scan.total_bytes for scan in self.scans) // max(sum(self.counts), 1)
 
 

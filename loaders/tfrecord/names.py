@@ -61,7 +61,7 @@ def find_record_files(
 
 
 def check_regular(file: SourceFile) -> None:
-    """A pipe has a size of 0, and would pass for an empty file."""
+    """Refuses a pipe or a device, whose size of 0 would let it pass for an empty file."""
     path = file.local_path
     if path and os.path.exists(path) and not os.path.isfile(path):
         raise DataError(f"{path!r} is a pipe or a device. Save its content to a file first.")
@@ -85,7 +85,7 @@ def _whole_set(
 
 
 def _records_under(path: str, open_files: OpenFiles, remote: Remote | None) -> list[SourceFile]:
-    """All files that are named or matched. Within folders, those that look like TFRecords."""
+    """Finds all files that are named or matched, and in folders those that look like TFRecords."""
     everything = find_files(path, _ANY_ENDING, open_files, remote)
     if all(has_usual_name(file.name) for file in everything):
         return everything
@@ -110,7 +110,7 @@ def _records_under(path: str, open_files: OpenFiles, remote: Remote | None) -> l
 
 
 def _warn_of_lookalikes(chosen: Sequence[SourceFile], everything: Sequence[SourceFile]) -> None:
-    """A `train.bin` whose first bytes are damaged must not vanish from beside `val.bin`."""
+    """Warns of files left out, so that a damaged `train.bin` does not vanish beside `val.bin`."""
     names = {file.name for file in chosen}
     endings = {_ending(name) for name in names} - {""}
     left_out = [
@@ -143,7 +143,7 @@ def holds_records(file: SourceFile) -> bool:
 
 
 def _check_sets(files: Sequence[SourceFile], searched: set[str]) -> None:
-    """Part of a set may be chosen on purpose, so only a shard that does not exist is missing."""
+    """Reports shards that do not exist. Choosing only part of a set may be on purpose."""
     sets = collections.defaultdict(list)
     for file in files:
         if shard := _SHARD.fullmatch(file.name):
@@ -168,16 +168,16 @@ def _check_sets(files: Sequence[SourceFile], searched: set[str]) -> None:
 
 
 def _warn_of_conflicting_sets(files: Sequence[SourceFile]) -> None:
-    """Writing again with another `num_shards` leaves the old files, and so each record twice."""
+    """Warns of files left from writing with another `num_shards`, which double each record."""
     versions: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for file in files:
         shard = _SHARD.fullmatch(file.name)
         stem = shard[1][:-1] + shard[3].removeprefix(f"-of-{shard[4]}") if shard else file.name
         versions[stem].setdefault(int(shard[4]) if shard else 0, file.name)
-    for conflicting in versions.values():
-        if len(conflicting) > 1:
+    for counts in versions.values():
+        if len(counts) > 1:
             warnings.warn(
-                f"{listing([*map(repr, conflicting.values())], ' and ')} look like one dataset, written "
+                f"{listing([*map(repr, counts.values())], ' and ')} look like one dataset, written "
                 "with different numbers of shards. All are read. Choose one set as name@N.",
                 DataWarning,
                 stacklevel=2,

@@ -49,13 +49,13 @@ def _example_class(**changed: dict[str, str]) -> Any:
 
 _Example = _example_class()
 PackedExample = _example_class(Floats={"value": "bytes"})
-"""For writing. Its floats are little-endian bytes, which spares a Python object for each."""
+"""The class for writing. Its floats are little-endian bytes, which spares an object for each."""
 _UnmergedExample = _example_class(Feature=dict.fromkeys(KINDS, "*Bytes"))
 """Keeps each list of a feature apart, and each packed run of numbers in a list."""
 
 
 def parse_example(data: bytes) -> Any:
-    """The message, or None for any other payload and for one that TensorFlow would misread."""
+    """Returns the message, or None for any other payload and one that TensorFlow would misread."""
     try:
         example = _Example.FromString(data)
     except DecodeError:
@@ -70,7 +70,7 @@ def parse_example(data: bytes) -> Any:
 
 
 def _has_split_values(data: bytes) -> bool:
-    """Protobuf joins the parts of a list of values. TensorFlow's parser keeps only the first."""
+    """Says whether a list comes in parts. Protobuf joins them; TensorFlow keeps only the first."""
     example = _UnmergedExample.FromString(data)
     features = [entry.value for entry in example.features.entries]
     features += [step for entry in example.lists.entries for step in entry.value.steps]

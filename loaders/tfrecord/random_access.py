@@ -36,7 +36,7 @@ _BLOCKS_IN_USE = 64
 
 
 class RecordReader:
-    """A `SampleReader` of each record's data, and with `located` of its file, number and offset."""
+    """Reads each record's data as a `SampleReader`, and if `located` its place too."""
 
     may_skip = False
 

@@ -17,7 +17,7 @@ _MAX_DAMAGE_KEPT = 10
 
 @dataclass
 class Losses:
-    """The damage that was passed over."""
+    """Counts the damage that was passed over, and keeps examples of it."""
 
     records: int = 0
     file_ends: int = 0
@@ -34,7 +34,7 @@ class Losses:
 class Scan:
     compression: Compression
     count: int
-    """Of sound records."""
+    """The number of sound records."""
     total_bytes: int
     largest: int
     losses: Losses

@@ -42,7 +42,7 @@ class ArrayType(NamedTuple):
 
     @property
     def is_raw(self) -> bool:
-        """Whether the whole array is one string of little-endian bytes."""
+        """Says whether the whole array is one string of little-endian bytes."""
         return self.kind == BYTES and self.dtype != "string"
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class ArrayType(NamedTuple):
 
 
 def describe(types: Mapping[str, ArrayType]) -> bytes:
-    """The value of the description feature. It leaves out what inference gets right unaided."""
+    """Returns the description feature's value, without what inference gets right unaided."""
     listed = {
         name: each for name, each in types.items() if each.rank or each.dtype not in NATIVE_KINDS
     }

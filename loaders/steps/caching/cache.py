@@ -93,7 +93,7 @@ def cache(
 
 
 def stored_elements(prefix: bytes, spec: Any, length: int) -> tf.data.Dataset:
-    """A complete cache. TensorFlow wants a source to fall back on, and gets one that fails.
+    """Reads a complete cache. TensorFlow wants a source to fall back on, and gets one that fails.
 
     That source also gives the cache its length, which `unique` hides if it is not known.
     """
@@ -155,7 +155,7 @@ class _DiskCache:
             self._publish(partial)
 
     def _filling_as_read(self, stored: tf.data.Dataset) -> tf.data.Dataset:
-        """Each pass reads the cache, fills it, or reads the source while another pass fills it.
+        """Lets each pass read the cache, fill it, or read the source while another fills it.
 
         `Dataset.from_generator` could follow a pass, but it makes the whole process slower at
         allocating large arrays.
@@ -233,7 +233,7 @@ class _DiskCache:
         return self._identity.files_are_unchanged() and self._identity.variables_are_unchanged()
 
     def _claim(self) -> tuple[Path, contextlib.ExitStack] | None:
-        """A staging folder and what releases it, if this pass can fill the cache."""
+        """Returns a staging folder and what releases it, if this pass can fill the cache."""
         with self._costing_speed_only(), contextlib.ExitStack() as stack:
             if partial := stack.enter_context(self._entry.staging("pass")):
                 self._check_room(partial)
@@ -283,7 +283,7 @@ class _Failures:
 
 
 def _read_through(ds: tf.data.Dataset) -> None:
-    """One whole pass, as the first epoch. Python sees only a count now and then."""
+    """Reads one whole pass, as the first epoch. Python sees only a count now and then."""
     for variable, branches in find_epoch_variables(ds).items():
         variable.bind(EpochBinding(0, 0, branches, live=False))
     marks = ds.map(plain_function(lambda *_: True), synchronous=True).batch(_ELEMENTS_PER_UPDATE)

@@ -26,7 +26,7 @@ _MAX_CONSTANT_BYTES = 2**30
 
 
 class PipelineIdentity:
-    """The `digest` is the same in any process, for as long as the elements would be."""
+    """Computes a `digest` that is the same in any process, for as long as the elements would be."""
 
     def __init__(self, ds: tf.data.Dataset) -> None:
         self.unknown: list[str] = []
@@ -83,7 +83,7 @@ class PipelineIdentity:
         return digest(graph.result_digest(known), *map(self._of_path, paths))
 
     def _of_outline(self, ds: tf.data.Dataset, reason: str) -> str:
-        """What can be told without the graph: all but the source's data, variables and tables."""
+        """Hashes what shows without the graph: all but the source's data, variables and tables."""
         self.unknown.append(reason)
         parts = [lineage.operation(ds), repr(ds.element_spec), str(int(ds.cardinality()))]
         parts += [self._of_value(tensor.numpy()) for tensor in lineage.tensors(ds)]
@@ -155,7 +155,7 @@ def _constant_bytes(ds: tf.data.Dataset) -> int:
 
 
 def _identity_of(name: str) -> Identity | None:
-    """None for a string that names no file, such as a label that travels beside the paths."""
+    """Returns a file's identity, or None if the string names no file (such as a label)."""
     try:
         if "://" in name:
             remote = tf.io.gfile.stat(name)

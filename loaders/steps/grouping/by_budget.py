@@ -16,13 +16,13 @@ _BLOCK = 64
 
 
 class _Rows(NamedTuple):
-    """One element, or several padded to one shape."""
+    """Holds one element, or several that are padded to one shape."""
 
     leaves: tuple[tf.Tensor, ...]
     shapes: tuple[tf.Tensor, ...]
-    """Of each leaf before padding."""
+    """The shape of each leaf before padding."""
     costs: tf.Tensor
-    """One per limit."""
+    """What each element costs against each limit."""
 
 
 @base.step
@@ -35,7 +35,7 @@ def batch_by_budget(
     padding_values: Any = None,
     report: padding.Report = None,
 ) -> tf.data.Dataset:
-    """Padded batches, each closed when the next element would take it past a limit.
+    """Makes padded batches, and closes each when the next element would take it past a limit.
 
     The order is kept, the last batch is delivered, and no batch is empty.
 
@@ -114,7 +114,7 @@ def batch_by_budget(
 
 
 def _cuts(costs: tf.Tensor, limits: tf.Tensor, count_padding: bool) -> tf.Tensor:
-    """0 and the end of each batch."""
+    """Returns the bounds of the batches: 0, and then the row at which each one ends."""
     total = tf.shape(costs)[0]
 
     def add_batch(cuts: tf.Tensor) -> list[tf.Tensor]:
@@ -148,7 +148,7 @@ def _joined(first: _Rows, second: _Rows, values: tuple[tf.Tensor, ...]) -> _Rows
 
 
 def _trimmed(rows: _Rows, start: tf.Tensor, stop: tf.Tensor) -> _Rows:
-    """Some of the rows, with no more padding than they need."""
+    """Returns the rows from `start` to `stop`, with no more padding than they need."""
     shapes = tuple(shape[start:stop] for shape in rows.shapes)
     leaves = []
     for leaf, shape in zip(rows.leaves, shapes, strict=True):

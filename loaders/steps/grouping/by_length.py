@@ -25,7 +25,7 @@ def batch_by_length(
     report: padding.Report = None,
     drop_remainder: bool = False,
 ) -> tf.data.Dataset:
-    """Batches padded to their longest element. Fields of a fixed shape are only stacked.
+    """Makes batches padded to their longest element. Fields of a fixed shape are only stacked.
 
         ds = batch_by_length(ds, [64, 32, 0], boundaries=[16, 64], pad_to_boundary=True)
 
@@ -100,7 +100,7 @@ def batch_in_order(
     padding_values: Any,
     report: padding.Report,
 ) -> tf.data.Dataset:
-    """Padded batches in the source's order, lengthened to the next boundary if there is one."""
+    """Makes padded batches in the source's order, lengthened to the next boundary if any."""
     if not boundaries:
         return batch_by_length(ds, batch_size, padding_values=padding_values, report=report)
     batches = batch_by_length(ds, batch_size, padding_values=padding_values, report="lengths")
@@ -133,7 +133,7 @@ def _rows_vary(batch: tf.Tensor) -> bool:
 def checked_buckets(
     boundaries: Sequence[int], batch_size: int | Sequence[int], pad_to_boundary: bool
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The boundaries, and a batch size for each bucket."""
+    """Checks the arguments, and returns the boundaries and a batch size for each bucket."""
     limits = arguments.integers("boundaries", boundaries, 1)
     if any(low >= high for low, high in itertools.pairwise(limits)):
         raise ValueError(f"boundaries must be strictly ascending, got {boundaries!r}")

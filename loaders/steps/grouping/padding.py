@@ -16,7 +16,7 @@ Measure = fields.Field | Callable[..., Any]
 
 
 def fillers(spec: Any, padding_values: Any) -> Any:
-    """A scalar for each leaf: from one value for all, a tuple, or a mapping of some fields."""
+    """Returns each leaf's padding value, from one for all, a tuple, or a mapping of some fields."""
     given = _by_path(spec, padding_values)
     values = spec
     for path in fields.leaf_paths(spec):
@@ -39,7 +39,7 @@ def fillers(spec: Any, padding_values: Any) -> Any:
 
 
 def dense(ds: tf.data.Dataset, values: Any) -> tf.data.Dataset:
-    """Ragged fields as padded ones. Rows sliced from a ragged tensor count as ragged too."""
+    """Pads ragged fields to dense ones. Rows sliced from a ragged tensor count as ragged too."""
     if is_dense(ds.element_spec):
         return ds
 
@@ -50,7 +50,7 @@ def dense(ds: tf.data.Dataset, values: Any) -> tf.data.Dataset:
 
 
 def measurer(spec: Any, measure: Measure | None) -> Callable[[Any], tf.Tensor]:
-    """An element's length: by a function, or the longest first axis in a field or in all."""
+    """Returns what measures an element: a function, or the longest first axis of a field or all."""
     if callable(measure):
         spread = type(spec) is tuple
         return lambda element: _rounded_up(
@@ -84,7 +84,7 @@ def check_report(report: Report) -> None:
 
 
 def masks(batch: Any, lengths: Any) -> Any:
-    """True where a field's first axis holds data. A scalar field gets one True per row."""
+    """Returns True where a field's first axis holds data. A scalar field gets one True per row."""
 
     def mask(leaf: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
         if leaf.shape.rank == 1:
@@ -95,7 +95,7 @@ def masks(batch: Any, lengths: Any) -> Any:
 
 
 def grown(leaf: tf.Tensor, shape: Sequence[Any], value: tf.Tensor) -> tf.Tensor:
-    """A batch padded at the end of each axis after the first, to `shape`."""
+    """Pads a batch to `shape`, at the end of each axis after the first."""
     if leaf.shape[1:].is_fully_defined():
         return leaf
     widths = [[0, want - have] for want, have in zip(shape, base.sizes(leaf)[1:], strict=True)]
@@ -103,7 +103,7 @@ def grown(leaf: tf.Tensor, shape: Sequence[Any], value: tf.Tensor) -> tf.Tensor:
 
 
 def _rounded_up(length: Any) -> tf.Tensor:
-    """Cutting 2.5 to 2 would let it pass a limit of 2."""
+    """Rounds a length up to an int64, since cutting 2.5 to 2 would let it pass a limit of 2."""
     length = tf.convert_to_tensor(length)
     return tf.cast(tf.math.ceil(length) if length.dtype.is_floating else length, tf.int64)
 

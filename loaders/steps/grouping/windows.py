@@ -26,7 +26,7 @@ def windows(
     stride: int = 1,
     targets: Literal["next", "shifted"] | None = None,
 ) -> tf.data.Dataset:
-    """Windows of `size` elements, stacked on a new first axis. A short tail is left out.
+    """Stacks windows of `size` elements on a new first axis. A short tail is left out.
 
     The source is read once, so all fields and the targets stay paired even if it reshuffles.
 
@@ -75,7 +75,7 @@ def _by_blocks(
     split: Callable[..., Any],
 ) -> tf.data.Dataset:
     def cut(state: Any, block: Any) -> Any:
-        """The state holds the rows that are still needed, and how many new ones to pass over."""
+        """Cuts a block's windows. The state is the rows still needed, and how many to skip."""
         tail, first = state
         rows = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), tail, block)
         available = tf.shape(tf.nest.flatten(rows)[0])[0]

@@ -32,7 +32,7 @@ def stated_batching(dataset: tf.data.Dataset) -> annotations.Batching | None:
 
 
 def is_batched(dataset: tf.data.Dataset) -> bool | None:
-    """Whether elements have a batch axis, or None if the pipeline does not tell."""
+    """Says whether elements have a batch axis, or returns None if the pipeline does not tell."""
     if known := stated_batching(dataset):
         return known.batch_size is not None
     if has(dataset, Property.SETS_BATCH_SIZE | Property.GIVES_SAMPLES):

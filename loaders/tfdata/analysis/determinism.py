@@ -26,7 +26,7 @@ def reasons(dataset: tf.data.Dataset) -> list[str]:
 
 
 def is_opaque(dataset: tf.data.Dataset) -> bool:
-    """Whether elements depend on foreign data or on Python, which only reading them can check."""
+    """Says whether elements depend on foreign data or on Python, which only reading can check."""
     return any(
         not (lineage.all_inputs(node) or lineage.plan_of(node))
         or (
@@ -37,7 +37,7 @@ def is_opaque(dataset: tf.data.Dataset) -> bool:
 
 
 def is_stateless(node: tf.data.Dataset) -> bool:
-    """Whether the last operation treats an element the same, whatever came before it."""
+    """Says whether the last operation treats an element the same, whatever came before it."""
     found = _function_nodes(node)
     if lineage.annotation(node, annotations.RandomStep):
         return not any(has(n.op, Property.USERS_PYTHON) for n in found)

@@ -21,7 +21,7 @@ _IGNORE_EXTERNAL_STATE = 1
 
 
 def dataset_graph(ds: tf.data.Dataset) -> Any:
-    """The `GraphDef`, with the values of constants, variables and tables. None if there is none."""
+    """Returns the `GraphDef` with the values of constants, variables and tables, or None."""
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(ds),
@@ -44,7 +44,7 @@ def all_nodes(graph: Any) -> Iterator[Any]:
 
 
 def callees(node: Any) -> list[Any]:
-    """The attributes that name a function."""
+    """Lists the node's attributes that name a function."""
     attributes = [node.attr[name] for name in sorted(node.attr)]
     return [
         callee for value in attributes for callee in (value.func, *value.list.func) if callee.name
@@ -58,12 +58,12 @@ def constant(node: Any) -> Any:
 
 
 def source_of(reference: str) -> str:
-    """The node behind an input such as "^name", "name:1" or "name:output:0"."""
+    """Names the node behind an input such as "^name", "name:1" or "name:output:0"."""
     return reference.lstrip("^").partition(":")[0]
 
 
 class Body:
-    """The nodes of a graph or of one function, and what it returns."""
+    """Holds the nodes of a graph or of one function, and what it returns."""
 
     def __init__(self, definition: Any) -> None:
         if hasattr(definition, "signature"):
@@ -79,7 +79,7 @@ class Body:
             self.results = [node.input[0] for node in definition.node if node.op == "_Retval"]
 
     def evaluate(self, known: Mapping[str, T], value_of: Callable[[Any, Any], T]) -> dict[str, T]:
-        """`value_of(node, values)` for each node that is needed, inputs first.
+        """Calls `value_of(node, values)` for each node that is needed, inputs first.
 
         The search stops at the names in `known`. It keeps its own stack, as graphs are deep.
         """
@@ -98,7 +98,7 @@ class Body:
 
 
 class Graph:
-    """Digests that depend on operations, attributes and wiring, and not on names."""
+    """Computes digests that depend on operations, attributes and wiring, and not on names."""
 
     def __init__(self, definition: Any) -> None:
         self.body = Body(definition)
@@ -109,7 +109,7 @@ class Graph:
         return self._digests(self.body, known)
 
     def result_digest(self, known: Mapping[str, str]) -> str:
-        """`known` replaces the digests of some nodes, and so all that lies before them."""
+        """Hashes the results. `known` gives some nodes' digests, which hides all before them."""
         return digest(*_of_inputs(self.body.results, self.node_digests(known)))
 
     def function_digest(self, name: str) -> str:
@@ -146,7 +146,7 @@ class Graph:
 
 
 def _of_inputs(references: Iterable[str], values: Mapping[str, str]) -> list[str]:
-    """Data inputs in their order, each with its port, and then control inputs in none."""
+    """Lists the digests of data inputs in order, with ports, and then of control inputs, sorted."""
     data, control = [], []
     for reference in references:
         value = values[source_of(reference)]

@@ -1,4 +1,4 @@
-"""What a pipeline's past says about its passes: whether they end, and whether they differ."""
+"""Tell from a pipeline's stages whether its passes end, and whether they differ."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -18,7 +18,7 @@ Variation = Literal["order", "values"]
 
 
 def is_endless(ds: tf.data.Dataset) -> bool:
-    """Whether a pass is known to go on for ever. TensorFlow forgets that at a `filter`."""
+    """Says whether a pass is known to go on for ever. TensorFlow forgets that at a `filter`."""
     length = int(ds.cardinality())
     if length != tf.data.UNKNOWN_CARDINALITY:
         return bool(length == tf.data.INFINITE_CARDINALITY)
@@ -30,12 +30,12 @@ def is_endless(ds: tf.data.Dataset) -> bool:
 
 
 def variations(ds: tf.data.Dataset) -> set[Variation]:
-    """What is known to differ from one pass to the next. Python functions are not looked into."""
+    """Returns what is known to differ between passes. Python functions are not looked into."""
     return set(_variations(ds))
 
 
 def positions_vary(ds: tf.data.Dataset) -> bool:
-    """Whether two runs are known to put different elements at the same position."""
+    """Says whether two runs are known to put different elements at the same position."""
     if "order" in variations(ds) or ds.options().deterministic is False:
         return True
     return any(
@@ -53,7 +53,7 @@ def is_shuffled_by_its_loader(ds: tf.data.Dataset) -> bool:
 
 
 def own_variations(ds: tf.data.Dataset) -> Iterator[Variation]:
-    """Those that come from the last operation alone."""
+    """Yields the variations that come from the last operation alone."""
     if lineage.reshuffles(ds) or lineage.operation(ds) == "Random":
         yield "order"
     for function in lineage.functions(ds):
@@ -90,7 +90,7 @@ def _variations(ds: tf.data.Dataset) -> Iterator[Variation]:
 
 
 def graph_reorders(ds: tf.data.Dataset) -> bool:
-    """Only the graph shows an interleave's `deterministic`, and the datasets that are captured."""
+    """Says whether the graph shuffles or races, which covers interleaves and captured datasets."""
     graph = graphs.dataset_graph(ds)
     attributes = (node.attr for node in graphs.all_nodes(graph)) if graph else ()
     return any(

@@ -22,7 +22,7 @@ from crossfeed.loaders.tfdata.raw_ops import is_dense
 
 
 class Owner(enum.Enum):
-    """Who holds the memory of a leaf."""
+    """Says who holds the memory of a leaf."""
 
     CONSUMER = enum.auto()
     PIPELINE = enum.auto()
@@ -33,7 +33,7 @@ _POOLED_BYTES = 2**17  # From about here on, malloc maps new pages for each arra
 
 
 def owners(dataset: tf.data.Dataset) -> list[Owner]:
-    """For each leaf, as far as the pipeline tells."""
+    """Returns the owner of each leaf's memory, as far as the pipeline tells."""
     leaves = tf.nest.flatten(dataset.element_spec)
     operation = lineage.operation(dataset)
     if is_dense(leaves):
@@ -56,7 +56,7 @@ def owners(dataset: tf.data.Dataset) -> list[Owner]:
 
 
 def _owners_after_map(dataset: tf.data.Dataset) -> list[Owner]:
-    """A leaf that the function only hands on keeps its owner."""
+    """Returns the owners after a `map`. A leaf that the function only hands on keeps its owner."""
     (source,), (function,) = lineage.inputs(dataset), lineage.functions(dataset)
     graph = function.graph
     given = {}
@@ -75,7 +75,7 @@ def _owners_after_map(dataset: tf.data.Dataset) -> list[Owner]:
 
 
 def detached(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The dataset, safe to read ahead although a generator fills one buffer again and again.
+    """Makes a dataset safe to read ahead, even if a generator fills one buffer again and again.
 
     TensorFlow copies an array that Python gives it only if the array is not aligned.
     """
@@ -100,7 +100,7 @@ def detached(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def unshared(tensor: tf.Tensor) -> tf.Tensor:
-    """In a graph: the tensor's own buffer if this is its only holder, and otherwise a copy."""
+    """Copies a tensor in the graph, unless nothing else holds its buffer."""
     return tensor if tensor.dtype == tf.string else tf.raw_ops.Snapshot(input=tensor)
 
 
@@ -113,7 +113,7 @@ def copied(array: NDArray[Any], pool: BufferPool) -> NDArray[Any]:
 
 
 def host_array(tensor: tf.Tensor) -> NDArray[Any]:
-    """A writable array over an eager tensor's memory. `np.asarray` gives a read-only one."""
+    """Returns a writable array over an eager tensor's memory. `np.asarray`'s is read-only."""
     try:
         view = np.asarray(tensor)
     except ValueError:  # TensorFlow cannot view a bfloat16 or float8 scalar.

@@ -13,7 +13,7 @@ from crossfeed.loaders.tfdata.epoch_variable import random_variables
 
 
 class DatasetPipeline:
-    """The `Pipeline` of a `tf.data.Dataset`. Each analysis is made when it is first needed."""
+    """Implements `Pipeline` for a `tf.data.Dataset`. Each analysis is made when first needed."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.last_stage = dataset

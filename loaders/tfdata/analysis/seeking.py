@@ -48,7 +48,7 @@ def seek(dataset: tf.data.Dataset, position: int) -> Seek | None:
 
 
 def _seek(found: Seek, node: tf.data.Dataset, start: Start, per: int) -> bool:
-    """`start` counts this node's elements, and each element of the whole has `per` of them."""
+    """Adds the starts behind `node`. `start` counts its elements, `per` for each final element."""
     if planned := lineage.annotation(node, annotations.Planned):
         drawn = start._replace(position=start.position * planned.draws_per_element)
         return (

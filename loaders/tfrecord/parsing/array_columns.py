@@ -24,7 +24,7 @@ def _from_bytes(strings: tf.Tensor, dtype: str) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class RawArrays(Column):
-    """An array of one shape from each string, however many strings a record has."""
+    """Decodes an array of one shape from each string, however many strings a record has."""
 
     strings: Values
     dtype: str
@@ -49,7 +49,7 @@ class RawArrays(Column):
 
 @dataclass(frozen=True)
 class Array(Shaped):
-    """One array in each record, whose shape may vary."""
+    """Reads one array from each record. Its shape may vary."""
 
     key: Key
     dtype: str
@@ -61,7 +61,7 @@ class Array(Shaped):
 
     @property
     def _unit(self) -> int:
-        """The bytes or values in all the axes of constant size."""
+        """Returns the bytes or values in all the axes of constant size."""
         itemsize = NUMBERS[self.dtype].itemsize if self.is_raw else 1
         return itemsize * math.prod(size for size in self.shape if size is not None)
 
@@ -96,7 +96,7 @@ class Array(Shaped):
         return values, tf.stack([sizes // self._unit, *rest], axis=1)
 
     def _matching(self, shapes: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
-        """If a tool has changed an array but not its shape, values could move between samples."""
+        """Checks the shapes, since an array changed without its shape would shift other samples."""
         itemsize = NUMBERS[self.dtype].itemsize if self.is_raw else 1
         fits = tf.reduce_all(tf.reduce_prod(shapes, axis=1) * itemsize == sizes)
         problem = f"In some record, {self.key} does not fit its stored shape. Write the file again."
@@ -105,7 +105,7 @@ class Array(Shaped):
 
 
 def stored_array(key: Key, stored: ArrayType, shape: tuple[int | None, ...]) -> Array:
-    """The column that restores what `write_tfrecord` was given."""
+    """Returns the column that restores what `write_tfrecord` was given."""
     shapes = None
     if stored.rank > 1 and None in shape:
         shapes = Values(Key(SHAPE_PREFIX + key.name), INTEGERS, stored.rank)

@@ -26,7 +26,7 @@ TF_SPECS = (
 
 
 class Parsed(NamedTuple):
-    """A batch of records after tf.io's parser."""
+    """Holds a batch of records as tf.io's parser returns it."""
 
     values: Mapping[Key, Any]
     rows: tf.Tensor
@@ -40,7 +40,7 @@ class Column(abc.ABC):
     @property
     @abc.abstractmethod
     def is_dense(self) -> bool:
-        """Whether all samples have one shape."""
+        """Says whether all samples have one shape."""
 
     @abc.abstractmethod
     def specs(self) -> dict[Key, Any]: ...
@@ -53,7 +53,7 @@ class Column(abc.ABC):
     def batch(self, parsed: Parsed) -> Any: ...
 
     def sample(self, parsed: Parsed) -> Any:
-        """The only sample of a batch."""
+        """Returns the sample in a batch of one."""
         batch = self.batch(parsed)
         if isinstance(batch, tf.SparseTensor):
             return tf.SparseTensor(batch.indices[:, 1:], batch.values, batch.dense_shape[1:])
@@ -62,7 +62,7 @@ class Column(abc.ABC):
 
 @dataclass(frozen=True)
 class Values(Column):
-    """A feature's own values, with an axis of steps if it is a feature list."""
+    """Reads a feature's own values, with an axis of steps if it is a feature list."""
 
     key: Key
     kind: str
@@ -111,7 +111,7 @@ class Values(Column):
 
 @dataclass(frozen=True)
 class Specified(Column):
-    """Exactly what tf.io makes of the user's spec."""
+    """Reads exactly what tf.io makes of the user's spec."""
 
     key: Key
     spec: Any
@@ -147,7 +147,7 @@ class Specified(Column):
 
 
 class Shaped(Column):
-    """Arrays that come as flat values, with a shape for each sample."""
+    """Builds arrays from flat values and a shape for each sample."""
 
     shape: tuple[int | None, ...]
 
@@ -157,7 +157,7 @@ class Shaped(Column):
 
     @abc.abstractmethod
     def flat(self, parsed: Parsed) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """All values of the batch; and, unless it is dense, an int64 shape for each row."""
+        """Returns all values of the batch and, unless it is dense, an int64 shape for each row."""
 
     def batch(self, parsed: Parsed) -> Any:
         values, shapes = self.flat(parsed)

@@ -20,7 +20,7 @@ def examples(survey: Survey) -> None:
 
 
 def one_kind(survey: Survey, key: Key) -> str | None:
-    """The feature's kind, or None if it never has one."""
+    """Returns the feature's kind, or None if it never has one. Raises if it has several."""
     kinds = list(survey.facts(key).kinds.items())
     if len(kinds) > 1:
         first, second = kinds[:2]
@@ -41,7 +41,7 @@ def kind(survey: Survey, key: Key, wanted: str) -> None:
 
 
 def in_context(survey: Survey, key: Key, prefix: str) -> None:
-    """tf.io would take a feature list that is asked for as a plain feature for an absent one."""
+    """Refuses a feature list asked for as a plain feature, which tf.io would take to be absent."""
     as_list = survey.features.get(Key(key.name, True))
     if as_list and key not in survey.features:
         _, place = as_list.extremes("steps")[0]

@@ -31,7 +31,7 @@ class ImageDecoder:
     max_bytes: int
 
     def decode(self, parsed: Parsed) -> tuple[tf.Tensor, tf.Tensor]:
-        """The pixels of all images in one vector, and each image's shape."""
+        """Returns the pixels of all images in one vector, and each image's shape."""
         strings = self.strings.batch(parsed)
         owners = tf.range(parsed.rows)
         while isinstance(strings, tf.RaggedTensor):
@@ -102,7 +102,7 @@ class _Images(Column):
 
 
 class ImagesOfOneSize(_Images):
-    """An image from each string, however many strings a record has."""
+    """Decodes an image from each string, however many strings a record has."""
 
     @property
     def is_dense(self) -> bool:
@@ -114,7 +114,7 @@ class ImagesOfOneSize(_Images):
 
 
 class ImagesOfAnySize(_Images, Shaped):
-    """One image in each record."""
+    """Decodes one image from each record."""
 
     def flat(self, parsed: Parsed) -> tuple[tf.Tensor, tf.Tensor]:
         return self._decoder.decode(parsed)

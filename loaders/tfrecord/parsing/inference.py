@@ -21,13 +21,13 @@ class FeatureType(NamedTuple):
     dtype: str
     """A key of `NUMBERS`, or "string"."""
     shape: tuple[int | None, ...]
-    """Of one sample. None where records differ."""
+    """The shape of one sample, with None where records differ."""
     stored: ArrayType | None = None
     """Set if `write_tfrecord` described the feature."""
 
 
 def feature_names(survey: Survey) -> dict[str, Key]:
-    """A feature list gets a prefix only if a context feature has its name."""
+    """Names each feature. A feature list gets a prefix only if a context feature has its name."""
     return {
         LIST_PREFIX * (key.in_lists and Key(key.name) in survey.features) + key.name: key
         for key in sorted(survey.features)
@@ -41,7 +41,7 @@ def key_of(survey: Survey, name: str) -> Key:
 
 
 def infer(survey: Survey, key: Key) -> FeatureType:
-    """Raises `DataError` if the records disagree in a way that no shape can express."""
+    """Infers a feature's type. Raises `DataError` if no shape can express how records differ."""
     stored = _stored_type(survey, key)
     if stored is None:
         return infer_values(survey, key)
@@ -49,7 +49,7 @@ def infer(survey: Survey, key: Key) -> FeatureType:
 
 
 def infer_values(survey: Survey, key: Key) -> FeatureType:
-    """The type of the feature's own values, whatever array they may stand for."""
+    """Infers the type of the feature's own values, whatever array they may stand for."""
     facts = survey.facts(key)
     dtype = NATIVE_DTYPES[expect.one_kind(survey, key) or FLOATS]
     outer = facts.constant("steps" if key.in_lists else "values")

@@ -31,7 +31,7 @@ Requests = dict[Any, Any]
 
 
 def requests_from(features: Any, scan: bool) -> Requests | None:
-    """The checked `features` argument; None for raw records."""
+    """Checks the `features` argument, and returns it as a dict, or None for raw records."""
     if isinstance(features, str | bytes) or not isinstance(features, Iterable | None):
         if features == "raw":
             return None

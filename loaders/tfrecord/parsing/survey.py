@@ -30,7 +30,7 @@ Extreme = tuple[int, Place]
 
 @dataclass
 class Facts:
-    """About one feature."""
+    """Holds what a survey has seen of one feature."""
 
     kinds: dict[str, Place] = field(default_factory=dict)
     missing: Place | None = None
@@ -156,7 +156,7 @@ class Survey:
 
     @classmethod
     def from_json(cls, content: Any) -> "Survey":
-        """A survey to merge from. It takes no further records."""
+        """Restores a survey that can be merged from, but takes no further records."""
         features, first, foreign, descriptions = content
         survey = cls()
         survey.first, survey.foreign = first and Place(*first), foreign and Place(*foreign)
@@ -171,7 +171,7 @@ class Survey:
 
 
 def _outline(data: bytes) -> Any:
-    """A record without its values. Most records repeat an outline, and so need no closer look."""
+    """Returns a record's form without its values. Most records repeat one, and can be skipped."""
     example = parse_example(data)
     if example is None:
         return None
@@ -189,7 +189,7 @@ def _outline(data: bytes) -> Any:
 
 
 def _form(feature: Any, with_content: bool = False) -> tuple[Any, ...]:
-    """The kind, the number of values, the least and most bytes in one, and perhaps the values."""
+    """Returns the kind, value count, least and most bytes in a value, and perhaps the values."""
     kind = feature.WhichOneof("kind")
     if kind is None:
         return None, 0, (), ()

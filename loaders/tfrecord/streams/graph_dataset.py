@@ -28,7 +28,7 @@ def dataset_from_graph_ops(
     shuffle_buffer: int,
     threads: int,
 ) -> tf.data.Dataset:
-    """Elements are `(records,)`, batched as the order says."""
+    """Reads the files with graph operations, as `(records,)` batched as the order says."""
     names = [name_for_tensorflow(file.source) for file in files]
     compressions = [compression_of(file.source, file.identity.size) for file in files]
     takes_turns = counts is None and order.num_shards > 1
@@ -68,14 +68,14 @@ def dataset_from_graph_ops(
 
 
 def batched(records: tf.data.Dataset, order: Order) -> tf.data.Dataset:
-    """Elements are `(records,)`."""
+    """Batches records as the order says, into elements of `(records,)`."""
     if order.batch_size is not None:
         records = records.batch(order.batch_size, drop_remainder=bool(order.drop_remainder))
     return tf.data.Dataset.zip((records,))
 
 
 def exactly(records: tf.data.Dataset, count: tf.Tensor, name: tf.Tensor) -> tf.data.Dataset:
-    """The first `count` records. Only a file that ends too soon gets as far as the failure."""
+    """Takes the first `count` records, and raises if the file ends before those."""
     return records.concatenate(tf.data.Dataset.from_tensors(name).map(_ended_early)).take(count)
 
 
@@ -100,14 +100,14 @@ def name_for_tensorflow(source: SourceFile) -> bytes:
 
 
 def dealt_out(count: int, order: Order, key: tf.Tensor) -> tf.Tensor:
-    """`count` files or parts, in the order in which the shards divide them."""
+    """Returns the numbers of `count` files or parts, in the order that the shards divide."""
     if not order.shuffle or order.seed is None or order.num_shards == 1:
         return tf.range(count)
     return _permutation(count, key_from(key[0], _DEAL, key[1]))
 
 
 def turns(count: tf.Tensor | int, order: Order, key: tf.Tensor) -> tf.Tensor:
-    """The order in which one pass of a shard reads its files or parts."""
+    """Returns the order in which one pass of a shard reads its files or parts."""
     return _permutation(count, key_from(key[0], _EPOCH, key[2], key[3], order.shard_index))
 
 
@@ -118,7 +118,7 @@ def _permutation(count: tf.Tensor | int, key: tf.Tensor) -> tf.Tensor:
 def held_stretches(
     dealt: tf.Tensor, counts: Sequence[int] | None, order: Order
 ) -> tuple[tf.Tensor, ...]:
-    """Each file, with how many of its records to pass over and how many to take."""
+    """Returns each file, with how many of its records this shard skips and how many it takes."""
     if counts is None:
         zeros = tf.zeros_like(dealt, tf.int64)
         return dealt, zeros, zeros + ALL

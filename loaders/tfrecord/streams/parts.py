@@ -23,7 +23,7 @@ _PARTS_PER_OPEN_ONE = 8
 
 @dataclass(frozen=True, kw_only=True)
 class RecordParts:
-    """A part is a row: its file, a byte offset, how many records to pass over and to take."""
+    """Lists parts as rows of a file, a byte offset, and how many records to skip and to take."""
 
     files: Sequence[RecordFile]
     index: Index | None
@@ -35,7 +35,7 @@ class RecordParts:
     def division(
         self, parse: Callable[[tf.data.Dataset], tf.data.Dataset]
     ) -> annotations.Divisible:
-        """`parse` turns a dataset of single records into the loader's elements."""
+        """Tells workers how to share the parts. `parse` makes elements of a dataset of records."""
         return annotations.Divisible(
             self.order.seed, self._of_pass, lambda parts, key: parse(self._records(parts, key))
         )

@@ -23,7 +23,7 @@ _GROUP_BYTES = 2**20
 
 
 class _OpenPasses:
-    """The passes in progress, each under a pass id that its iterator holds.
+    """Keeps the passes in progress, each under a pass id that its iterator holds.
 
     `Dataset.from_generator` would be simpler, but it fixes glibc's mmap threshold at 128 kB,
     after which the whole process pays page faults for every large array.
@@ -43,7 +43,7 @@ class _OpenPasses:
         return pass_id
 
     def next_group(self, pass_id: int, key: PassKey) -> list[Record]:
-        """Empty at the end of the pass, and after an error."""
+        """Returns a pass's next records, or none at the end of the pass and after an error."""
         if pass_id not in self._open:
             self._open[pass_id] = self._stream.records(key)
         group = _next_group(self._open[pass_id], int(self._stream.order.batch_size or 1))
@@ -53,7 +53,7 @@ class _OpenPasses:
 
 
 def dataset_from_stream(stream: RecordStream, located: bool, repeats: int) -> tf.data.Dataset:
-    """Elements are `(records,)`, or `(records, places)` if `located`, batched as the order says."""
+    """Yields `(records,)`, or `(records, places)` if `located`, batched as the order says."""
     order, passes = stream.order, _OpenPasses(stream)
     file_numbers = {file.source.name: number for number, file in enumerate(stream.files)}
 

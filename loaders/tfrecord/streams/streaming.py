@@ -36,7 +36,7 @@ class RecordStream:
     """Files that were read to their end, so that later passes need not check them again."""
 
     def records(self, key: PassKey) -> Generator[Record, None, None]:
-        """This shard's records for one pass. Closing the generator ends its threads."""
+        """Yields this shard's records for one pass. Closing the generator ends its threads."""
         order = self.order
         losses = [Losses() for _ in self.files]
         stretches = order.stretches(self.counts or len(self.files), key)
@@ -78,7 +78,7 @@ def _size(record: Record) -> int:
 
 
 def _in_runs(records: Iterable[Record]) -> Runs:
-    """Lists of neighbouring records, each worth handing from one thread to another."""
+    """Groups neighbouring records into lists, each worth handing from one thread to another."""
     run: list[Record] = []
     size = 0
     for record in records:
@@ -92,7 +92,7 @@ def _in_runs(records: Iterable[Record]) -> Runs:
 
 
 def _interleaved(streams: Iterator[Runs], width: int, pool: ThreadPoolExecutor) -> Runs:
-    """A run from each of `width` streams in turn, while the pool reads the next run of each."""
+    """Yields a run from each of `width` streams in turn, while the pool reads the next of each."""
     turns: collections.deque[tuple[Runs, Future[list[Record] | None]]] = collections.deque()
 
     def read_ahead(stream: Runs | None) -> None:

@@ -1,4 +1,4 @@
-"""Write records to hidden drafts, which get their final names only once all are complete."""
+"""Write records to hidden partial files, which get their final names once all are complete."""
 
 import os
 import secrets
