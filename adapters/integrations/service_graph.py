@@ -14,10 +14,7 @@ import tensorflow as tf
 from crossfeed.adapters.integrations import service_limits as limits
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 from crossfeed.loaders.tfdata.epoch_variable import (
     FRESH_START,
     EpochVariable,

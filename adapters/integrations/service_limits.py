@@ -7,11 +7,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    draws_from_state,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, draws_from_state, has
 
 _AFTERWARDS = "Chain it on the Loader instead, where it runs in this process"
 _IN_SEQUENCE = (

@@ -15,10 +15,7 @@ from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.loaders.core.order import Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 from crossfeed.loaders.tfdata.epoch_variable import EpochBinding, EpochVariable
 
 MIXED_UP = (

@@ -12,11 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    draws_from_state,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, draws_from_state, has
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.stateless_random import fold_in
 

@@ -6,11 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-    unversioned,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has, unversioned
 
 Texts = frozenset[bytes] | None
 """Every string that a value could hold, or None if some are computed when the pipeline runs."""

@@ -15,10 +15,7 @@ from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching.graph_files import Outside
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 # A graph is a protocol buffer, which cannot reach 2 GiB.

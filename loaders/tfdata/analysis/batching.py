@@ -5,10 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
 
 class BatchSizes(NamedTuple):

@@ -8,10 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from crossfeed.loaders.core.fingerprint import digest
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
 T = TypeVar("T")
 

@@ -7,11 +7,7 @@ import tensorflow as tf
 
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import graphs
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    draws_from_state,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, draws_from_state, has
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 
 Variation = Literal["order", "values"]

@@ -13,10 +13,7 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.raw_ops import is_dense
 

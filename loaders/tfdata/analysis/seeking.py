@@ -6,10 +6,7 @@ from crossfeed.loaders.core.order import Start
 from crossfeed.loaders.core.seeking import Link, Seek
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import determinism
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
 
 def links(dataset: tf.data.Dataset) -> dict[tf.data.Dataset, Link | None]:

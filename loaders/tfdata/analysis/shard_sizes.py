@@ -8,10 +8,7 @@ import tensorflow as tf
 from crossfeed.loaders.core.plan import UNCOUNTED
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import history
-from crossfeed.loaders.tfdata.analysis.operations import (
-    Property,
-    has,
-)
+from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
 
 class Size(NamedTuple):
