@@ -58,11 +58,20 @@ def pytest_collection_modifyitems(config, items):
             marker = item.get_closest_marker("one_backend")
             home = marker.args[0] if marker and marker.args else "tensorflow"
             if marker and home != os.environ["KERAS_BACKEND"]:
-                item.add_marker(pytest.mark.skip(f"Keras plays no part, so {home} alone runs it"))
+                item.add_marker(pytest.mark.skip(f"it builds no loader, so {home} alone runs it"))
 
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection would walk the frameworks' modules again.
+
+
+@pytest.fixture(autouse=True)
+def loaders_are_tested_under_every_backend(request, monkeypatch):
+    if request.node.get_closest_marker("one_backend"):
+        from crossfeed.adapters.iteration.loader_base import LoaderBase
+
+        reason = "A test that builds a Loader or Batches must not be marked one_backend."
+        monkeypatch.setattr(LoaderBase, "_attach", lambda *_: pytest.fail(reason))
 
 
 @pytest.fixture(autouse=True)

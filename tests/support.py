@@ -31,11 +31,6 @@ _BACKENDS = "numpy", "tensorflow", "jax", "torch"
 every_backend = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=needs(name)) for name in _BACKENDS]
 )
-# Where Keras plays no part, nox runs each of the Loader's backends in the session of its name.
-each_backend_once = pytest.mark.parametrize(
-    "backend",
-    [pytest.param(name, marks=[needs(name), pytest.mark.one_backend(name)]) for name in _BACKENDS],
-)
 
 
 def write_h5(path, datasets, **options):

@@ -3,20 +3,13 @@
 import threading
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import crossfeed as cf
 from crossfeed.loaders.tfdata.python_call import call_python
-from tests.support import KERAS_BACKEND, write_h5
+from tests.support import write_h5
 
 Dataset = tf.data.Dataset
-
-
-def only_under(*backends):
-    """For slow tests to which Keras's backend makes no difference."""
-    reason = f"runs under {' and '.join(backends)}"
-    return pytest.mark.skipif(KERAS_BACKEND not in backends, reason=reason)
 
 
 def numbers(folder, count=24, **order):

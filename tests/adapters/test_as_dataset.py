@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from tests.adapters.common import Dataset, epochs_of, flat, numbers, only_under
-from tests.support import each_backend_once, run_python
+from tests.adapters.common import Dataset, epochs_of, flat, numbers
+from tests.support import every_backend, run_python
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def orders(folder):
     return found
 
 
-@each_backend_once
+@every_backend
 def test_methods_return_loaders(backend):
     loader = cf.Loader(Dataset.range(10), backend)
     chained = loader.map(lambda n: n * 2).filter(lambda n: n > 2).apply(lambda d: d.batch(3))
@@ -38,7 +38,7 @@ def test_methods_return_loaders(backend):
     assert [type(n) for n in loader.take(1).as_numpy_iterator()] == [np.ndarray]
 
 
-@each_backend_once
+@every_backend
 def test_tf_data_takes_a_loader(backend):
     loader, plain = cf.Loader(Dataset.range(3), backend), Dataset.range(10, 13)
     assert list(Dataset.zip(loader, plain).as_numpy_iterator()) == [(0, 10), (1, 11), (2, 12)]
@@ -48,7 +48,7 @@ def test_tf_data_takes_a_loader(backend):
     assert flat(Dataset.range(2).flat_map(lambda _: loader)) == [0, 1, 2, 0, 1, 2]
 
 
-@each_backend_once
+@every_backend
 def test_tf_function_takes_a_loader(backend):
     loader = cf.Loader(Dataset.range(5), backend)
 
@@ -78,7 +78,6 @@ def test_a_tensorflow_pass_is_a_tf_iterator(folder, orders):
     assert step.experimental_get_tracing_count() == 1
 
 
-@only_under("tensorflow")
 def test_tf_distribute_counts_epochs_on_from_set_epoch(folder, orders):
     code = """
         import sys, tensorflow as tf, crossfeed as cf
@@ -115,7 +114,7 @@ def test_len_bool_and_repr():
         pickle.dumps(loader)
 
 
-@each_backend_once
+@every_backend
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_each_pass_takes_the_next_epoch(folder, orders, backend, prefetch):
     loader = cf.Loader(numbers(folder), backend, prefetch=prefetch)
@@ -125,7 +124,7 @@ def test_each_pass_takes_the_next_epoch(folder, orders, backend, prefetch):
     assert [flat(loader), flat(loader)] == orders[4:6]
 
 
-@each_backend_once
+@every_backend
 def test_one_look_is_free(folder, orders, backend):
     loader = cf.Loader(numbers(folder), backend)
     assert [flat([next(iter(loader))]) for _ in range(4)] == [orders[n][:4] for n in (0, 0, 1, 2)]
@@ -137,7 +136,7 @@ def test_one_look_is_free(folder, orders, backend):
     assert flat(loader) == orders[2]
 
 
-@each_backend_once
+@every_backend
 def test_nested_loops_are_independent(folder, orders, backend):
     loader = cf.Loader(numbers(folder), backend)
     outer, inner = [], []

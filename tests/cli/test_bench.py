@@ -8,8 +8,6 @@ import crossfeed as cf
 from crossfeed.cli.commands.bench import Storage, Timing, diagnose
 from tests.support import write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 
 @pytest.mark.parametrize("path", ["a.h5", "a.tfrecord"])
 def test_samples_and_megabytes_agree(run, tmp_path, path):

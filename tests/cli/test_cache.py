@@ -1,11 +1,8 @@
 import numpy as np
-import pytest
 
 import crossfeed as cf
 from tests.cli.common import encoded_image, write_examples
 from tests.support import aged, batches, write_h5
-
-pytestmark = pytest.mark.one_backend("numpy")
 
 
 def size(folder):

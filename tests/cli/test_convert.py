@@ -14,8 +14,6 @@ from tests.cli.common import flip_byte, write_examples, write_rows
 from tests.cli.test_rechunk import everything
 from tests.support import assert_same, counting, joined, load_all, write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 VERSION_1 = Path(__file__).with_name("version_1.h5")
 RAGGED = [
     {"id": [1], "row": [1, 2], "words": [b"a", b"bc"], "raw": [b"\0\xff"], "steps": [[1], [2, 3]]},

@@ -15,7 +15,7 @@ from crossfeed.cli.formats import FORMATS, Format
 from crossfeed.loaders.files.find import find_files
 from tests.support import ROOT, counting, run_python, write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
+pytestmark = pytest.mark.one_backend
 
 SIGNATURE = b"TOY\n"
 

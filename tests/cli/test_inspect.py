@@ -12,8 +12,6 @@ from crossfeed.cli.hdf5 import patterns
 from tests.cli.common import encoded_image, flip_byte, pasted, write_byte_rows, write_examples
 from tests.support import SAMPLES, counting, needs_samples, write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 
 def by_key(result):
     return {entry["key"]: entry for entry in result.json["keys"]}
@@ -185,6 +183,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.one_backend
 @hypothesis.given(values)
 def test_printed_python_gives_the_value_back(value):
     assert eval(calls.source(value)) == value

@@ -16,8 +16,6 @@ from crossfeed.loaders.files import atomic_write
 from tests.cli.common import write_examples
 from tests.support import counting, run_python, write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 COMMAND = [sys.executable, "-m", "crossfeed"]
 
 
@@ -65,6 +63,7 @@ def test_an_error_is_one_line(refusal, tmp_path, arguments, message, status):
     assert message in refusal(*arguments.split(), status=status)
 
 
+@pytest.mark.one_backend
 def test_hdf5_commands_import_no_framework(tmp_path):
     code = """
         import os, sys
@@ -106,6 +105,7 @@ def test_a_terminal_gets_a_bar_and_perhaps_style(tmp_path, monkeypatch, no_color
     assert (b"\x1b[" in text) == (not no_color)
 
 
+@pytest.mark.one_backend
 def test_a_closed_pipe_and_a_plain_locale_cause_no_noise(tmp_path):
     path = write_h5(tmp_path / "a.h5", {"\u732b": [1]})
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}

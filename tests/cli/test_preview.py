@@ -8,8 +8,6 @@ from crossfeed.cli.commands import pictures
 from tests.cli.common import encoded_image, write_byte_rows, write_examples
 from tests.support import write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 COLOURS = np.uint8([[200, 10, 20], [10, 200, 20], [10, 20, 200]])
 FLAT = np.broadcast_to(COLOURS[:, None, None], (3, 8, 6, 3)).copy()
 

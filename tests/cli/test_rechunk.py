@@ -12,8 +12,6 @@ from crossfeed.cli.hdf5 import reading, writing
 from tests.cli.common import damage_chunk, write_rows
 from tests.support import SAMPLES, counting, load_all, needs_samples, write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 
 def plain(value, file):
     """What h5py read, with each reference as what it points to."""
@@ -85,6 +83,7 @@ def test_chunks_become_samples_and_all_else_is_kept(run, tmp_path):
         assert h5py.check_enum_dtype(file["kinds"].dtype) == {"a": 0, "b": 1}
 
 
+@pytest.mark.one_backend
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(st.data())
 def test_any_shape_in_small_pieces(run, tmp_path, monkeypatch, data):
@@ -154,6 +153,7 @@ def test_one_damaged_file_leaves_nothing_behind(refusal, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.one_backend
 @needs_samples
 @pytest.mark.parametrize("folder", ["matlab", "netcdf", "ml", "pyfive"])
 def test_public_files_keep_everything(run, tmp_path, folder):

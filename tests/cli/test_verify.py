@@ -6,7 +6,7 @@ from crossfeed.cli.hdf5 import reading
 from tests.cli.common import damage_chunk, flip_byte, write_examples
 from tests.support import aged, counting, write_h5
 
-pytestmark = pytest.mark.one_backend("numpy")
+pytestmark = pytest.mark.one_backend
 
 
 def listed(result):

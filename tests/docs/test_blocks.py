@@ -31,7 +31,7 @@ def runs():
         if blocks and name_of(page) not in _TESTED_ELSEWHERE:
             for needed in sorted({block.framework for block in blocks} - {None}) or [None]:
                 chosen = [block for block in blocks if block.framework in (None, needed)]
-                marks = pytest.mark.one_backend(needed or "torch"), needs(needed or "tensorflow")
+                marks = needs(needed or "tensorflow")
                 yield pytest.param(page, chosen, marks=marks, id=f"{name_of(page)}-{needed}")
 
 

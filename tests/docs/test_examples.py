@@ -2,12 +2,9 @@ import re
 import runpy
 import sys
 
-import pytest
-
 from tests.support import ROOT, needs
 
 
-@pytest.mark.one_backend("jax")
 @needs("jax")
 @needs("sklearn")
 def test_the_jax_loop_learns_on_a_mesh(monkeypatch, capsys):
@@ -18,7 +15,6 @@ def test_the_jax_loop_learns_on_a_mesh(monkeypatch, capsys):
     assert float(re.fullmatch(r".*: ([\d.]+)% of 360 images, on 4 device\(s\)", last)[1]) > 90
 
 
-@pytest.mark.one_backend("torch")
 def test_the_parity_test_passes(tmp_path):
     example = runpy.run_path(str(ROOT / "examples" / "test_parity.py"))
     example["test_every_framework_gets_the_same_batches"](tmp_path)

@@ -10,7 +10,7 @@ from crossfeed.cli.main import crossfeed
 from tests.docs.pages import FENCED, PAGES, name_of
 from tests.support import ROOT
 
-pytestmark = pytest.mark.one_backend("numpy")
+pytestmark = pytest.mark.one_backend
 
 
 def prose(page):

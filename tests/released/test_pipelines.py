@@ -1,6 +1,5 @@
 """Pipelines give the release's batches, and go on from the release's saved states."""
 
-import itertools
 import json
 
 import pytest
@@ -25,20 +24,6 @@ from tests.support import KERAS_BACKEND
 PINNED = json.loads(files.PINNED.read_text())
 # States were saved on NumPy and load on any backend. JAX's 32-bit types would change the digests.
 RESTORED_ON = "numpy" if KERAS_BACKEND == "jax" else KERAS_BACKEND
-_WITH_KERAS = "augment-keras", "frames"
-
-
-def shared_out(table):
-    """Parametrize a test by the names in `table`, giving each Keras backend a quarter of them.
-
-    Only `--skip-other-backends` makes a run keep to its quarter, which saves most of its time.
-    """
-    homes = itertools.cycle(("tensorflow", "jax", "torch", "numpy"))
-    cases = [
-        pytest.param(name, marks=() if name in _WITH_KERAS else pytest.mark.one_backend(home))
-        for name, home in zip(table, homes, strict=False)
-    ]
-    return pytest.mark.parametrize("name", cases)
 
 
 def place(state):
@@ -58,7 +43,7 @@ def test_every_fixture_has_its_pipeline():
     assert sorted(PINNED) == sorted([*PIPELINES, *UNSEEDED, *RESHARDED])
 
 
-@shared_out(PIPELINES)
+@pytest.mark.parametrize("name", PIPELINES)
 def test_a_seeded_pipeline_gives_the_released_epochs_and_goes_on_from_its_state(data, name):
     pipeline, pinned = PIPELINES[name], PINNED[name]
     dataset = pipeline.build(
@@ -71,7 +56,7 @@ def test_a_seeded_pipeline_gives_the_released_epochs_and_goes_on_from_its_state(
         assert place(advance(loader)[0]) == place(pinned["state"])
 
 
-@shared_out(UNSEEDED)
+@pytest.mark.parametrize("name", UNSEEDED)
 def test_an_unseeded_pipeline_goes_on_with_the_seeds_in_a_released_state(data, name):
     pipeline, pinned = UNSEEDED[name], PINNED[name]
     with pipeline.loader(data, RESTORED_ON) as loader:
@@ -80,7 +65,7 @@ def test_an_unseeded_pipeline_goes_on_with_the_seeds_in_a_released_state(data, n
         assert place(loader.state_dict()) == place(pinned["state"])
 
 
-@shared_out(RESHARDED)
+@pytest.mark.parametrize("name", RESHARDED)
 def test_a_released_state_goes_on_with_other_shards(data, name):
     for pipeline, pinned in zip(RESHARDED[name][1:], PINNED[name], strict=True):
         later = pinned["a batch later"]

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import crossfeed as cf
-from tests.loaders.images.common import once
 from tests.loaders.images.reference import correlated, whitened, whitened_by_gram
 from tests.support import SAMPLES, needs, needs_samples, run_python
 
@@ -19,7 +18,7 @@ BLOCKS = {"block_size": 2, "checkerboard": True, "shared_block": True}
 TRAIN, NEW = correlated(200, 4, 6, 3), correlated(5, 4, 6, 3, seed=1)
 
 
-@once
+@pytest.mark.one_backend
 @settings(max_examples=60)
 @given(
     st.sampled_from([(4, 4, 3), (4, 8, 1), (6, 6), (12, 6, 2)]),
@@ -153,7 +152,7 @@ def test_keras_variables_and_copies():
     assert_allclose(cf.testing.to_numpy(result), pickle.loads(pickle.dumps(zca))(NEW), atol=1e-5)
 
 
-@once
+@pytest.mark.one_backend
 def test_it_needs_no_framework():
     code = """
         import sys, numpy as np, crossfeed as cf
@@ -251,7 +250,7 @@ def test_cut_files(tmp_path):
             cf.ZCA.load(tmp_path / "a.npz")
 
 
-@once
+@pytest.mark.one_backend
 @needs_samples
 @pytest.mark.parametrize("options", [{}, {"block_size": 4}, {**BLOCKS, "block_size": 4}])
 def test_cifar10(options):

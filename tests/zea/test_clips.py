@@ -10,10 +10,7 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.zea.bilinear import Bilinear
-from tests.loaders.hdf5.common import one_backend
 from tests.support import joined, write_h5
-
-pytestmark = one_backend
 
 SIZE = (5, 4)
 SIDES = st.tuples(st.integers(1, 40), st.integers(1, 40))

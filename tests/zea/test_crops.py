@@ -12,10 +12,7 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from crossfeed.loaders.arrays.storage import codecs, crops
 from crossfeed.zea import image_stages
-from tests.loaders.hdf5.common import one_backend
 from tests.support import assert_same, batches, counting, joined, write_h5
-
-pytestmark = one_backend
 
 STORAGE = [
     lambda rank: {},

@@ -22,7 +22,7 @@ from tests.support import (
     assert_same,
     batches,
     counting,
-    each_backend_once,
+    every_backend,
     needs,
     write_h5,
 )
@@ -50,7 +50,7 @@ def as_delivered(array, backend):
     return array.astype(WITHOUT_X64[array.dtype.name]) if narrow else array
 
 
-@each_backend_once
+@every_backend
 @pytest.mark.parametrize("shape", [(), (2, 3), (0, 3)])
 def test_every_dtype_is_kept(backend, shape):
     values = tuple(counting(int(np.prod(shape)), dtype=d, start=1).reshape(shape) for d in DTYPES)
@@ -75,7 +75,7 @@ TREES = st.recursive(
 )
 
 
-@each_backend_once
+@every_backend
 @settings(max_examples=30)
 @given(tree=TREES, prefetch=st.integers(0, 1))
 def test_any_tree_of_arrays_comes_back_as_it_went_in(backend, tree, prefetch):
@@ -84,7 +84,7 @@ def test_any_tree_of_arrays_comes_back_as_it_went_in(backend, tree, prefetch):
     assert_same(cf.testing.to_numpy(batch), tree)
 
 
-@each_backend_once
+@every_backend
 def test_strings_stay_on_the_host(backend):
     element = {"a": [b"x", b"\xff\x00", b""], "b": np.float32([1, 2]), "c": "é"}
     (batch,) = cf.Loader(Dataset.from_tensors(element), backend)
@@ -95,7 +95,7 @@ def test_strings_stay_on_the_host(backend):
     assert batch["c"] == "é".encode()
 
 
-@each_backend_once
+@every_backend
 def test_ragged_and_sparse_lose_nothing(backend):
     rows = [[[1, 0], []], [], [[0]]]
     sparse = tf.SparseTensor([[0, 1], [2, 0]], [0.0, 5.0], [4, 2])
@@ -151,7 +151,7 @@ def test_bad_arguments_are_refused_at_once(options, error, message):
         cf.Loader(**{"dataset": Dataset.range(2), **options})
 
 
-@each_backend_once
+@every_backend
 def test_channels_first(backend):
     images, clips, masks = counting(2, 4, 5, 3), counting(2, 6, 4, 5, 3), counting(2, 4, 5)
     samples = Dataset.from_tensor_slices((images, clips, masks))
@@ -221,7 +221,7 @@ def test_writing_to_batches_of_a_file_alters_nothing_else(backend, tmp_path):
     assert_writes_stay_in_their_leaf(dataset, expected, backend)
 
 
-@each_backend_once
+@every_backend
 @pytest.mark.parametrize("last_batch", ["keep", "drop", "pad"])
 def test_a_readers_buffer_is_handed_on_without_a_copy(backend, last_batch):
     made = {}
@@ -257,7 +257,7 @@ def test_what_a_map_has_just_made_is_not_copied():
     assert addresses == [batch.ctypes.data]
 
 
-@each_backend_once
+@every_backend
 def test_a_generator_may_refill_its_buffer(backend):
     memory = np.empty(128, np.uint8)
     buffer = memory[-memory.ctypes.data % 64 :][:64]  # TensorFlow does not copy an aligned array.

@@ -12,8 +12,6 @@ from tests.adapters.common import Dataset, flat
 from tests.adapters.iteration.common import assert_resumes, hdf5, records
 from tests.support import batches, trains
 
-one_backend = pytest.mark.one_backend("jax")
-
 
 def ranks(build, count=4, **options):
     shards = (build(num_shards=count, shard_index=index) for index in range(count))
@@ -35,7 +33,6 @@ SOURCES = [
 ]
 
 
-@one_backend
 @settings(max_examples=8)
 @given(st.sampled_from(SOURCES), st.integers(3, 30), st.integers(2, 3), st.integers(1, 5))
 def test_any_sizes(tmp_path_factory, source, total, count, batch_size):
@@ -56,7 +53,6 @@ def test_any_sizes(tmp_path_factory, source, total, count, batch_size):
     assert sorted(n for each in passes for x, mask in each for n in x[mask]) == list(range(total))
 
 
-@one_backend
 def test_103_samples_on_4_ranks(tmp_path):
     def build(**shard):
         return hdf5(tmp_path, 103, batch_size=5, **shard)
@@ -84,7 +80,6 @@ def test_weights_give_the_unpadded_loss_over_all_ranks(tmp_path):
     assert np.mean(losses) == pytest.approx(np.arange(103).mean(), rel=1e-5)
 
 
-@one_backend
 @pytest.mark.parametrize("last_batch", ["keep", "pad"])
 def test_evened_ranks_resume(tmp_path, last_batch):
     def build():
@@ -94,7 +89,6 @@ def test_evened_ranks_resume(tmp_path, last_batch):
     assert len(assert_resumes(build, 4)) == {"keep": 1, "pad": 2}[last_batch]
 
 
-@one_backend
 def test_ragged_and_sparse_rows_are_cut_too(tmp_path):
     def build(**shard):
         rows = hdf5(tmp_path, 7, batch_size=None, **shard).map(lambda n: tf.range(n + 1))
@@ -104,7 +98,6 @@ def test_ragged_and_sparse_rows_are_cut_too(tmp_path):
         assert len(ragged.rows()) == sparse.dense_shape[0] == 3
 
 
-@one_backend
 def test_what_cannot_be_evened(tmp_path):
     def filtered(**shard):
         return hdf5(tmp_path, **shard).filter(lambda n: n[0] > 3)
@@ -116,7 +109,6 @@ def test_what_cannot_be_evened(tmp_path):
         ranks(lambda **shard: hdf5(tmp_path, 3, **shard), even=True)
 
 
-@one_backend
 def test_an_input_context_shards_and_evens(tmp_path):
     def loader(index):
         shard = cf.auto_shard(tf.distribute.InputContext(2, index, 2))
@@ -134,7 +126,6 @@ def test_an_input_context_shards_and_evens(tmp_path):
     assert sorted(flat(strategy.distribute_datasets_from_function(of_context))) == list(range(23))
 
 
-@one_backend
 def test_without_an_engine(monkeypatch):
     assert cf.auto_shard() == {"num_shards": 1, "shard_index": 0}
     with pytest.raises(RuntimeError, match=r"jax\.distributed is not running"):
@@ -146,7 +137,6 @@ def test_without_an_engine(monkeypatch):
         cf.auto_shard()
 
 
-@one_backend
 def test_padding_brings_back_what_an_earlier_loader_dropped(tmp_path):
     evened = ranks(lambda **shard: hdf5(tmp_path, **shard), 2, even=True)
     padded = [cf.Loader(rank, "numpy", even=True, last_batch="pad") for rank in evened]
@@ -156,7 +146,6 @@ def test_padding_brings_back_what_an_earlier_loader_dropped(tmp_path):
         cf.Loader(evened[0].map(tf.negative), "numpy", even=True, last_batch="pad")
 
 
-@one_backend
 def test_shuffled_batches_are_not_cut(tmp_path):
     def shuffled(**shard):
         return hdf5(tmp_path, 22, batch_size=5, **shard).shuffle(3, seed=0)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
-from tests.adapters.common import Dataset, epochs_of, flat, numbers, only_under, read_by
-from tests.support import assert_same, batches, each_backend_once
+from tests.adapters.common import Dataset, epochs_of, flat, numbers, read_by
+from tests.support import assert_same, batches, every_backend
 
 BATCHINGS = {
     "plain": lambda samples, size: samples.batch(size),
@@ -22,7 +22,6 @@ BATCHINGS = {
 }
 
 
-@only_under("numpy")
 @settings(max_examples=15)
 @given(st.integers(0, 12), st.integers(1, 5), st.sampled_from(list(BATCHINGS)))
 def test_policies_against_arithmetic(count, size, how):
@@ -46,7 +45,7 @@ def test_policies_against_arithmetic(count, size, how):
         assert mean == pytest.approx((count - 1) / 2)
 
 
-@each_backend_once
+@every_backend
 def test_padding_repeats_the_last_row_of_each_leaf_that_has_rows(backend):
     samples = {"n": np.int32([1, 2]), "s": [b"a", b"b"], "r": tf.ragged.constant([[1], [2, 3]])}
     dataset = Dataset.from_tensor_slices(samples).batch(3)

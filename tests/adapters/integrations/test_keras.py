@@ -8,8 +8,8 @@ import tensorflow as tf
 import crossfeed as cf
 from crossfeed.adapters.integrations import keras_trainer
 from crossfeed.adapters.iteration.host_feed import HostFeed
-from tests.adapters.common import Dataset, epochs_of, flat, numbers, only_under, read_by
-from tests.support import trains
+from tests.adapters.common import Dataset, epochs_of, flat, numbers, read_by
+from tests.support import KERAS_BACKEND, trains
 
 pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 
@@ -195,7 +195,7 @@ def test_a_mask_is_not_taken_for_labels():
         classifier().evaluate(cf.Loader(pairs(), last_batch="pad").prefetch(1), verbose=0)
 
 
-@only_under("jax")
+@pytest.mark.skipif(KERAS_BACKEND != "jax", reason="keras.distribution needs the JAX backend")
 def test_keras_distribution_on_four_devices():
     expected = classifier(weighted_metrics=["accuracy"]).evaluate(pairs(), verbose=0)
     parallel = keras.distribution.DataParallel(devices=keras.distribution.list_devices("cpu"))

@@ -58,7 +58,6 @@ def test_torch_ddp_on_gloo(tmp_path):
 
 
 @needs("jax")
-@pytest.mark.one_backend("jax")
 def test_jax_distributed(tmp_path):
     first, second = two_ranks("jax", tmp_path)
     assert first["global"] == second["global"]

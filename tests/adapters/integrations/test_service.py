@@ -19,8 +19,6 @@ from tests.loaders.images.test_tfds import stored
 from tests.loaders.tfrecord.records import ID, ids, samples, write_ids
 from tests.support import assert_same, batches, joined, needs, write_h5
 
-pytestmark = pytest.mark.one_backend
-
 COUNT = 600
 EVERY_ID = list(range(COUNT))
 NOWHERE = "grpc://127.0.0.1:1"  # For loaders that are refused before they connect.

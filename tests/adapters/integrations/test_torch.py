@@ -14,7 +14,6 @@ from tests.adapters.common import (
     epochs_of,
     flat,
     numbers,
-    only_under,
     pass_threads,
     read_by,
 )
@@ -55,7 +54,7 @@ def test_either_side_may_batch(tmp_path, backend, workers, ours, theirs):
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
     "method",
-    ["fork", *(pytest.param(m, marks=only_under("torch")) for m in ("spawn", "forkserver"))],
+    ["fork", "spawn", "forkserver"],
 )
 def test_workers_give_the_batches_of_no_workers(tmp_path, method, persistent):
     multiprocessing.set_forkserver_preload(["torch"])
@@ -161,7 +160,6 @@ def test_another_process_is_told_to_build_its_own(use):
     process.join()
 
 
-@only_under("torch")
 def test_torch_may_be_imported_after_the_loader_was_built():
     code = """
         import sys, tensorflow as tf, crossfeed as cf

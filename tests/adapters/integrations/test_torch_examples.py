@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import crossfeed as cf
-from tests.adapters.common import epochs_of, flat, numbers, only_under
+from tests.adapters.common import epochs_of, flat, numbers
 from tests.support import ROOT, needs
 
-pytestmark = [only_under("torch"), needs("sklearn")]
+pytestmark = [needs("torch"), needs("sklearn")]
 
 
 @pytest.mark.parametrize(

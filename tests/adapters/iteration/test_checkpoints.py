@@ -92,7 +92,6 @@ def test_lightning(tmp_path, steps):
 
 
 @needs("orbax")
-@pytest.mark.one_backend("jax")
 def test_orbax(tmp_path):
     import orbax.checkpoint as ocp
 

@@ -12,8 +12,6 @@ from tests.adapters.common import flat
 from tests.adapters.iteration.common import hdf5, records, rest_of, state_after, stored, take
 from tests.support import batches
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 
 @given(
     total=st.integers(1, 90),

@@ -26,8 +26,6 @@ from tests.adapters.iteration.common import (
 )
 from tests.support import KERAS_BACKEND, assert_same, batches, counting, write_h5
 
-one_backend = pytest.mark.one_backend("numpy")
-
 
 def noisy(ds):
     def add_noise(n):
@@ -92,13 +90,11 @@ def samples_read(monkeypatch):
     return seen
 
 
-@one_backend
 @pytest.mark.parametrize("name", [*SEEKING, *REPLAYING])
 def test_pipelines(tmp_path, name):
     assert assert_resumes(lambda: {**SEEKING, **REPLAYING}[name](tmp_path), 5)
 
 
-@one_backend
 @pytest.mark.parametrize("name", SEEKING)
 def test_seeking_reads_nothing_that_was_delivered(tmp_path, name, samples_read):
     def loader():
@@ -113,7 +109,6 @@ def test_seeking_reads_nothing_that_was_delivered(tmp_path, name, samples_read):
     assert len(set(samples_read)) == 23 - 5 * 3
 
 
-@one_backend
 @settings(max_examples=10)
 @given(
     stop=st.integers(0, 14),
@@ -161,7 +156,6 @@ def test_another_backend_goes_on_with_the_same_crops_and_layers(tmp_path):
     assert len(assert_resumes(build, 2, backends=(KERAS_BACKEND, "tensorflow"))) == 5
 
 
-@one_backend
 def test_an_augmentation_that_draws_from_tensorflow(tmp_path):
     path = write_h5(tmp_path / "a.h5", {"x": np.zeros((10, 2, 2), "float32")})
 
@@ -174,7 +168,6 @@ def test_an_augmentation_that_draws_from_tensorflow(tmp_path):
     assert len(np.unique(assert_resumes(build, 2))) == 3 * 2 * 2 * 2
 
 
-@one_backend
 def test_the_last_batch_leaves_an_empty_pass_and_the_end_leaves_none(tmp_path):
     assert assert_resumes(lambda: hdf5(tmp_path), 8) == []
     loader = cf.Loader(hdf5(tmp_path), "numpy")
@@ -182,7 +175,6 @@ def test_the_last_batch_leaves_an_empty_pass_and_the_end_leaves_none(tmp_path):
     assert_same(rest_of(hdf5(tmp_path), loader.state_dict()), batches(loader))
 
 
-@one_backend
 def test_set_epoch_and_a_look_keep_the_restored_place(tmp_path):
     def loader():
         return cf.Loader(hdf5(tmp_path, 60, num_shards=2), "numpy")
@@ -206,7 +198,6 @@ def test_set_epoch_and_a_look_keep_the_restored_place(tmp_path):
     assert_same(batches(resumed), batches(unbroken))
 
 
-@one_backend
 @pytest.mark.parametrize("name", ["plain", "filter"])
 def test_a_resumed_run_can_be_resumed(tmp_path, name):
     def loader():
@@ -217,7 +208,6 @@ def test_a_resumed_run_can_be_resumed(tmp_path, name):
     assert_same(rest_of(loader(), state_after(second, 4)), batches(loader())[6:])
 
 
-@one_backend
 def test_chained_loaders_count_for_and_go_on_from_their_parent(tmp_path):
     whole = batches(hdf5(tmp_path, batch_size=None))
     loader = cf.Loader(hdf5(tmp_path, batch_size=None), "numpy")
@@ -237,7 +227,6 @@ def test_chained_loaders_count_for_and_go_on_from_their_parent(tmp_path):
         loader.state_dict()
 
 
-@one_backend
 def test_a_graph_reads_on_from_the_restored_place_but_is_not_counted(tmp_path):
     for build in (SEEKING["plain"], REPLAYING["take"]):
         loader = cf.Loader(build(tmp_path), "tensorflow")
@@ -249,7 +238,6 @@ def test_a_graph_reads_on_from_the_restored_place_but_is_not_counted(tmp_path):
             loader.state_dict()
 
 
-@one_backend
 def test_the_data_folder_may_move(tmp_path):
     for part in range(2):
         write_h5(tmp_path / "old" / f"{part}.h5", {"n": np.arange(10) + 10 * part})
@@ -263,7 +251,6 @@ def test_the_data_folder_may_move(tmp_path):
     assert_same(rest_of(load("new"), state), whole[4:])
 
 
-@one_backend
 def test_version_1_states_still_load():
     folder = Path(__file__).parent / "version_1"
     order = {"batch_size": 2, "shuffle": True, "seed": 3}

@@ -54,7 +54,6 @@ def test_an_endless_loader(tmp_path):
     assert_unbroken(tmp_path, [5, 3], options)
 
 
-@pytest.mark.one_backend("jax")
 @pytest.mark.parametrize(
     "compiling",
     [

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 import crossfeed as cf
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
-from tests.adapters.common import Dataset, flat, only_under, pass_threads, read_by
-from tests.support import KERAS_BACKEND, each_backend_once, eventually, run_python, write_h5
+from tests.adapters.common import Dataset, flat, pass_threads, read_by
+from tests.support import KERAS_BACKEND, eventually, every_backend, run_python, write_h5
 
 
 class Source:
@@ -36,7 +36,7 @@ class Source:
         return cf.Loader(dataset, backend, **options)
 
 
-@each_backend_once
+@every_backend
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_every_way_out_ends_the_pass(backend, prefetch):
     source = Source()
@@ -138,7 +138,6 @@ def test_a_loader_that_dies_with_its_class_at_exit_is_silent():
     assert run_python(code).stderr == ""
 
 
-@only_under("tensorflow", "jax")
 def test_the_interpreter_exits_with_live_passes_over_slow_readers():
     code = """
         import time, tensorflow as tf, crossfeed as cf
@@ -223,7 +222,7 @@ def caught_after_two(loader):
     pytest.fail("Nothing was raised")
 
 
-@each_backend_once
+@every_backend
 def test_a_readers_own_exception_arrives_in_its_turn(backend):
     for error in [Unreadable("a.h5", 7), ValueError("x" * 10**5), OSError("caf\udce9\0.h5")]:
         assert caught_after_two(cf.Loader(read_by(failing(error), 4), backend)) is error
@@ -285,7 +284,7 @@ def test_stats_account_for_waiting_and_for_the_step():
     assert str(stats) == f"5 batches, {stats.waiting_share:.1%} of the time waiting for data"
 
 
-@only_under("tensorflow")
+@pytest.mark.one_backend
 @pytest.mark.parametrize(("given", "left"), [(None, "true"), ("false", "false")])
 def test_tensorflow_takes_gpu_memory_on_demand_unless_the_user_has_chosen(monkeypatch, given, left):
     monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH")

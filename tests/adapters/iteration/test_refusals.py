@@ -10,8 +10,6 @@ from tests.adapters.common import Dataset
 from tests.adapters.iteration.common import hdf5, records, rest_of, state_after
 from tests.support import write_h5
 
-pytestmark = pytest.mark.one_backend
-
 
 def state_of(dataset, count=4):
     return state_after(cf.Loader(dataset, "numpy"), count)

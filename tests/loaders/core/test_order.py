@@ -12,8 +12,6 @@ import crossfeed as cf
 from crossfeed.loaders.core.order import Blocks, Order, PassKey
 from tests.support import batches, joined, run_python, write_h5
 
-pytestmark = pytest.mark.one_backend("jax")
-
 SIZE = 103
 numbers = st.integers(0, 2**40)
 
@@ -54,6 +52,7 @@ def test_shards_split_the_samples_whatever_their_epochs(
     assert np.ptp([len(part) for part in parts]) <= 1
 
 
+@pytest.mark.one_backend
 def test_the_shuffle_is_uniform():
     orders = [tuple(Order(shuffle=True).sample_ids(4, PassKey(0, 0, e, 0))) for e in range(2400)]
     counts = np.array([orders.count(each) for each in itertools.permutations(range(4))])

@@ -17,7 +17,7 @@ from tests.sources import COUNT, SOURCES, SPLIT, Pair, image, row, write_files
 from tests.support import assert_same, batches, counting, needs, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
-no_adapter = pytest.mark.one_backend("torch")
+no_adapter = pytest.mark.one_backend("torch")  # Some need torch or Grain.
 SOUND = [name for name in SOURCES if name != "damaged"]
 
 

@@ -11,10 +11,7 @@ import crossfeed as cf
 from crossfeed.loaders.files.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.loaders.files.servers import CloudStorage, Hub, serving
-from tests.loaders.hdf5.common import one_backend
 from tests.support import assert_same, batches, counting, joined, load_all, needs, write_h5
-
-pytestmark = one_backend
 
 VALUES = counting(8, 5000)
 NAMES = ["d/a2.h5", "d/a10.H5", "d/e [1]/é.h5", "d/._a2.h5", "d/.git/b.h5", "d/c.txt", "d2/a.h5"]
@@ -100,6 +97,7 @@ def store(request, tmp_path):
         yield store
 
 
+@pytest.mark.one_backend
 @on(S3, GS, HF)
 def test_files_folders_and_globs(store):
     for name in NAMES:
@@ -138,6 +136,7 @@ def test_an_object_that_is_overwritten(store):
         assert_same(load_all(f"{store.url}/a.h5", "x", remote=store.remote(download)), -VALUES)
 
 
+@pytest.mark.one_backend
 @on(S3)
 def test_missing_credentials_are_named(store):
     store.options = {"endpoint_url": store.options["endpoint_url"]}

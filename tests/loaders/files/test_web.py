@@ -17,10 +17,9 @@ from crossfeed.loaders.files import downloads, remote_find
 from crossfeed.loaders.files.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.loaders.files.servers import Web, serving
-from tests.loaders.hdf5.common import one_backend
 from tests.support import assert_same, batches, counting, joined, load_all, needs, write_h5
 
-pytestmark = [one_backend, needs("aiohttp")]
+pytestmark = needs("aiohttp")
 
 VALUES = counting(8, 500)
 DOWNLOAD = cf.Remote(download=True)
@@ -113,6 +112,7 @@ def test_an_unwritable_cache(web, monkeypatch):
         found(web.file)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("fault", [503, 429, "hang up", "cut"])
 @pytest.mark.parametrize("way", ["ranges", "download", "no ranges"])
 def test_passing_faults_are_retried(web, monkeypatch, way, fault):
@@ -185,6 +185,7 @@ def test_a_server_that_stops_honouring_ranges(web):
         file.read_bytes(10, 10)
 
 
+@pytest.mark.one_backend
 def test_folders_and_globs(web):
     for name in ("d/b10.h5", "d/b2.H5", "d/e/é c.h5", "d/._b2.h5", "d/.git/f.h5", "d/g.txt"):
         write_h5(web.folder / name, {"x": [1]})
@@ -228,6 +229,7 @@ def test_secrets_reach_the_server_but_no_message_or_cache(web, cache_dir, fault)
     assert b"sesame" not in b"".join(path.read_bytes() for path in cache_dir.iterdir())
 
 
+@pytest.mark.one_backend
 def test_values_in_other_files_are_refused(web):
     with h5py.File(web.folder / "b.h5", "w") as file:
         file["x"] = -VALUES

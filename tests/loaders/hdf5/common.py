@@ -1,14 +1,11 @@
 """What the tests of HDF5 and remote files share."""
 
 import numpy as np
-import pytest
 
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.hdf5.source import open_reader
 from crossfeed.loaders.limits import Limits
-
-one_backend = pytest.mark.one_backend
 
 
 def read_all(paths, key, max_frames=None, **field_options):

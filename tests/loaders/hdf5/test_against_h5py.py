@@ -20,8 +20,6 @@ from crossfeed.loaders.hdf5.lookups import index_file
 from crossfeed.loaders.hdf5.source import open_reader
 from tests.support import SAMPLES, assert_same, batches, counting, load_all, needs_samples
 
-pytestmark = pytest.mark.one_backend("jax")
-
 DIRECT_FILTERS = {
     "none": {},
     "gzip": {"compression": "gzip"},
@@ -105,6 +103,7 @@ def expected_samples(values, axis, iterate, select, frames, stride, shift, **_):
     return np.stack(samples).astype(values.dtype.newbyteorder("="))
 
 
+@pytest.mark.one_backend
 @pytest.mark.filterwarnings("ignore::crossfeed.DataWarning")
 @settings(max_examples=5 * settings().max_examples)
 @given(cases(), st.booleans())

@@ -9,7 +9,7 @@ import pytest
 import crossfeed as cf
 from tests.support import counting, write_h5
 
-pytestmark = pytest.mark.one_backend("jax")
+pytestmark = pytest.mark.one_backend
 
 
 @pytest.fixture

@@ -16,10 +16,8 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files import base
-from tests.loaders.hdf5.common import one_backend, read_all
+from tests.loaders.hdf5.common import read_all
 from tests.support import assert_same, batches, counting, joined, load_all, run_python, write_h5
-
-pytestmark = one_backend
 
 VALUES = counting(8, 500)
 LAYOUTS = {
@@ -86,6 +84,7 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch):
     assert_same(read_all(path, "x"), VALUES)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("indexed_before", [False, True])
 def test_another_process_holds_the_write_lock(tmp_path, indexed_before):
     path = write_h5(tmp_path / "a.h5", {"x": VALUES})
@@ -238,6 +237,7 @@ SIZED = {
 }
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("length", [200, 50000])
 @pytest.mark.parametrize("name", SIZED)
 def test_a_chunk_that_inflates_to_another_size(tmp_path, name, length):

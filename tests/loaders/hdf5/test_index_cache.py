@@ -17,10 +17,8 @@ from crossfeed.loaders.files import index_store
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.hdf5 import index
 from crossfeed.loaders.hdf5.index_cache import IndexCache
-from tests.loaders.hdf5.common import one_backend, read_all
+from tests.loaders.hdf5.common import read_all
 from tests.support import aged, assert_same, counting, load_all, write_h5
-
-pytestmark = one_backend
 
 VALUES = counting(6, 4)
 
@@ -65,6 +63,7 @@ def test_only_changed_files_are_indexed_again(tmp_path, indexed):
     assert indexed == ["a.h5", "b.h5", "b.h5"]
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("fault", ["no folder", "not a database", "altered row", "locked"])
 def test_a_broken_cache_costs_speed_only(tmp_path, cache_dir, monkeypatch, fault):
     path = write_h5(tmp_path / "a.h5", {"x": VALUES}, compression="gzip")

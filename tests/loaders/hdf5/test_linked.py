@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import crossfeed as cf
-from tests.loaders.hdf5.common import one_backend, read_all
+from tests.loaders.hdf5.common import read_all
 from tests.support import aged, assert_same, batches, counting, load_all, run_python, write_h5
-
-pytestmark = one_backend
 
 VALUES = counting(6, 4)
 
@@ -106,6 +104,7 @@ def test_a_lost_virtual_source_is_named(tmp_path, fault):
             attempt()
 
 
+@pytest.mark.one_backend
 def test_virtual_sources_when_descriptors_run_out(tmp_path):
     """h5py gives fill values for the sources that it cannot open."""
     code = """

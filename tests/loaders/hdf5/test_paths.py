@@ -6,10 +6,10 @@ import pathlib
 import pytest
 
 import crossfeed as cf
-from tests.loaders.hdf5.common import one_backend, read_all
+from tests.loaders.hdf5.common import read_all
 from tests.support import write_h5
 
-pytestmark = one_backend
+pytestmark = pytest.mark.one_backend
 
 
 def write(folder, *names):

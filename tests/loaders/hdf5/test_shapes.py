@@ -13,8 +13,6 @@ import crossfeed as cf
 from crossfeed.loaders.arrays.storage import codecs
 from tests.support import assert_same, batches, counting, joined, load_all, write_h5
 
-pytestmark = pytest.mark.one_backend("jax")
-
 LENGTHS = {"demo_2": 5, "demo_10": 4, "demo_1": 7}
 NATURAL = ["demo_1", "demo_2", "demo_10"]
 

@@ -11,10 +11,7 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.loaders.files.io_pool import IOPool, Overlap
-from tests.loaders.hdf5.common import one_backend
 from tests.support import assert_same, counting, eventually, load_all, write_h5
-
-pytestmark = one_backend
 
 VALUES = counting(128, 50)
 LAYOUTS = [{}, {"chunks": (1, 50), "compression": "gzip"}, {"chunks": (2, 25)}]

@@ -5,10 +5,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 
-from tests.loaders.hdf5.common import one_backend
 from tests.support import assert_same, counting, load_all, run_python, write_h5
-
-pytestmark = one_backend
 
 VALUES = counting(4, 32, 32, dtype="i4")
 
@@ -46,6 +43,7 @@ def test_datasets_that_were_never_written(tmp_path):
     assert_same(load_all(tmp_path, tuple(layouts)), (np.full((3, 2), 5, "i4"),) * 3)
 
 
+@pytest.mark.one_backend
 def test_every_filter_of_hdf5plugin_loads_without_an_import(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name in hdf5plugin.FILTERS:

@@ -14,8 +14,6 @@ import crossfeed as cf
 from tests.loaders.hdf5.common import read_all
 from tests.support import assert_same, batches, counting, load_all, write_h5
 
-pytestmark = pytest.mark.one_backend("jax")
-
 
 def samples_of(path, key, **options):
     return batches(cf.load_hdf5(path, key, **options))

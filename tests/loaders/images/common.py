@@ -1,8 +1,5 @@
 import numpy as np
-import pytest
 from PIL import Image
-
-once = pytest.mark.one_backend
 
 
 def noise(*shape, seed=0):

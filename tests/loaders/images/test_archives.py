@@ -15,11 +15,11 @@ from numpy.testing import assert_allclose
 import crossfeed as cf
 from crossfeed.loaders.files import base
 from crossfeed.loaders.images import archives, presets
-from tests.loaders.images.common import once, write_folder
+from tests.loaders.images.common import write_folder
 from tests.loaders.images.test_folders import tiny_imagenet
 from tests.support import run_python
 
-pytestmark = once
+pytestmark = pytest.mark.one_backend
 
 
 @pytest.fixture(autouse=True)

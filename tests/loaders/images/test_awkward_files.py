@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 from PIL import Image, ImageOps
 
 import crossfeed as cf
-from tests.loaders.images.common import noise, once, save, write_folder
+from tests.loaders.images.common import noise, save, write_folder
 
-pytestmark = once
+pytestmark = pytest.mark.one_backend
 
 
 def png_with_late_exif(pixels, exif):

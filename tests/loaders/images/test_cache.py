@@ -10,10 +10,9 @@ from PIL import Image
 import crossfeed as cf
 from crossfeed.image_sets.preprocessing import read_preprocessing
 from crossfeed.loaders.images import splits
-from tests.loaders.images.common import noise, once, save, write_folder
+from tests.loaders.images.common import noise, save, write_folder
 from tests.support import assert_same, batches, counting, joined
 
-pytestmark = once
 LARGE = {"limits": cf.Limits(cache_bytes=1000)}
 both_sizes = pytest.mark.parametrize("size", [{}, LARGE], ids=["small", "large"])
 
@@ -45,6 +44,7 @@ def test_a_second_load_decodes_nothing(folder, opened, size):
     assert not opened
 
 
+@pytest.mark.one_backend
 def test_every_parameter_has_its_own_entry(folder):
     zca, blocks = {"preprocess": "zca"}, {"preprocess": "zca", "block_size": 2}
     seen = set()
@@ -88,6 +88,7 @@ def test_memory_records_and_source_give_the_same_batches(folder, cache_dir):
     assert len(list(cache_dir.rglob("train-*/*.tfrecord-*-of-00003"))) == 3
 
 
+@pytest.mark.one_backend
 @both_sizes
 def test_damaged_entries_are_made_again(folder, cache_dir, opened, size):
     expected = cf.load_images(folder, preprocess="zca", **size).arrays()
@@ -108,6 +109,7 @@ def test_an_unwritable_cache_costs_speed_only(folder, monkeypatch, size):
     assert_allclose(joined(data.train)[0], expected, atol=1e-5)
 
 
+@pytest.mark.one_backend
 def test_loaders_that_start_together_share_the_work(folder, opened):
     def load(_):
         return cf.load_images(folder, resolution=4, channels=3).arrays()

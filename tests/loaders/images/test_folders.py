@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import crossfeed as cf
-from tests.loaders.images.common import noise, once, save, write_folder
+from tests.loaders.images.common import noise, save, write_folder
 from tests.loaders.images.reference import whitened
 from tests.support import ROOT, assert_same, joined, needs, trains
 
@@ -61,7 +61,6 @@ def test_preprocessing_is_fitted_on_the_training_split(tmp_path, preprocess):
     assert_allclose(cf.testing.to_numpy(restored), test, atol=1e-5)
 
 
-@once
 def test_crop_and_resize_match_tensorflow(tmp_path):
     images = [noise(*size, 3) for size in [(31, 20), (9, 14), (7, 7), (3, 5), (21, 21), (7, 12)]]
     for number, image in enumerate(images):
@@ -75,7 +74,6 @@ def test_crop_and_resize_match_tensorflow(tmp_path):
         assert_allclose(result, tf.image.resize(square, (7, 7), "area") / 255, atol=1e-5)
 
 
-@once
 def test_kinds_of_file(tmp_path):
     rgb, flat = noise(8, 8, 3), np.full((8, 8, 3), (200, 90, 30), np.uint8)
     grey, deep = rgb[..., :1], noise(8, 8).astype(np.uint16) * 251
@@ -103,14 +101,13 @@ def test_kinds_of_file(tmp_path):
         assert_allclose(result, expected, atol=0.005 if "JPEG" in name else 1e-6, err_msg=name)
 
 
-@once
+@pytest.mark.one_backend
 def test_grey_sets_have_one_channel(tmp_path):
     (train, _), _ = write_folder(tmp_path, shape=(4, 6))
     assert_same(cf.load_images(tmp_path).arrays()[0], train[..., None])
     assert_same(cf.load_images(tmp_path, channels=3).arrays()[0], np.stack([train] * 3, -1))
 
 
-@once
 @pytest.mark.parametrize("length", [0, 10, 700])
 def test_an_undecodable_image_is_named(tmp_path, length):
     write_folder(tmp_path)
@@ -134,7 +131,7 @@ def tiny_imagenet(root, side=4):
     return images / np.float32(255), table
 
 
-@once
+@pytest.mark.one_backend
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
 def test_tiny_imagenets_layout(tmp_path, encoding):
     images, table = tiny_imagenet(tmp_path)
@@ -154,7 +151,7 @@ def test_tiny_imagenets_layout(tmp_path, encoding):
             cf.load_images(tmp_path)
 
 
-@once
+@pytest.mark.one_backend
 def test_odd_layouts(tmp_path):
     _, (_, labels) = write_folder(tmp_path)
     save(tmp_path / "test/1.png", noise(4, 4, 3))
@@ -176,7 +173,6 @@ def test_odd_layouts(tmp_path):
         cf.load_images(tmp_path / "absent")
 
 
-@once
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -195,14 +191,12 @@ def test_refusals(tmp_path, options, error, message):
         cf.load_images(tmp_path, **options)
 
 
-@once
 def test_a_flat_channel_cannot_be_standardised(tmp_path):
     save(tmp_path / "train/a/1.png", noise(4, 4, 3) * np.uint8([1, 1, 0]))
     with pytest.raises(cf.DataError, match="Channel 2"):
         cf.load_images(tmp_path, preprocess="standard")
 
 
-@once
 @needs("sklearn")
 def test_the_example(tmp_path, monkeypatch):
     command = ["whiten.py", "--resolution=6", "--output", str(tmp_path / "rows.png")]
@@ -213,7 +207,6 @@ def test_the_example(tmp_path, monkeypatch):
     assert np.abs(white.astype(int) - original).mean() > 20
 
 
-@once
 def test_an_image_needs_room_for_its_pixels_and_its_floats(tmp_path):
     write_folder(tmp_path)
     assert cf.load_images(tmp_path, limits=cf.Limits(item_bytes=256)).arrays()[0].shape[1] == 4

@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose
 
 import crossfeed as cf
 from crossfeed.loaders.images.tfds_builders import tfds_offline
-from tests.loaders.images.common import noise, once, save
+from tests.loaders.images.common import noise, save
 from tests.support import SAMPLES, assert_same, batches, joined, needs, needs_samples
 
-pytestmark = [once, needs("tensorflow_datasets")]
+pytestmark = needs("tensorflow_datasets")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -56,6 +56,7 @@ def by_label(data, split):
     return images[labels.argsort()]
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("name", "mean", "std"), [("mnist", 0.1307, 0.3081), ("fashion_mnist", 0.2861, 0.3530)]
 )
@@ -73,6 +74,7 @@ def test_mnist(tfds, tmp_path, downloads, monkeypatch, name, mean, std):
     assert tfds.core.utils.gcs_utils._is_gcs_disabled is False
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
 def test_cifar(tfds, tmp_path, downloads, name):
     layout = tfds.builder(name, data_dir=tmp_path)._cifar_info
@@ -92,6 +94,7 @@ def test_cifar(tfds, tmp_path, downloads, name):
     assert_allclose(restored, images.transpose(0, 2, 3, 1) / 255, atol=1e-4)
 
 
+@pytest.mark.one_backend
 def test_imagenette(tmp_path, downloads):
     for split in ("train", "val"):
         for number, name in enumerate(["n01440764", "n02102040"]):
@@ -105,6 +108,7 @@ def test_imagenette(tmp_path, downloads):
     assert (zca.block_size, zca.checkerboard, zca.shared_block) == (64, True, True)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(("side", "red"), [(32, 0.4811), (64, 0.4815)])
 def test_imagenet_resized(tmp_path, downloads, side, red):
     paths = [tmp_path / f"{number}.zip" for number in range(1 + side // 32)]
@@ -170,6 +174,7 @@ def sentences(tfds, tmp_path_factory):
     }
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("kind", ["tfrecord", "array_record"])
 def test_any_other_dataset(tfds, sentences, kind):
     theirs = tfds.builder_from_directory(sentences["tfrecord"])
@@ -217,6 +222,7 @@ def test_without_the_extra(monkeypatch):
         cf.load_images("mnist")
 
 
+@pytest.mark.one_backend
 @needs_samples
 def test_a_published_folder_of_episodes():
     folder = SAMPLES / "tfds/prepared/bridge"
@@ -226,6 +232,7 @@ def test_a_published_folder_of_episodes():
         cf.load_tfds(folder, batch_size=2)
 
 
+@pytest.mark.one_backend
 @needs_samples
 def test_real_digits_come_out_standard(tmp_path, downloads, monkeypatch):
     files = sorted(SAMPLES.glob("images/mnist/*.gz"))

@@ -1,12 +1,9 @@
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import crossfeed as cf
 
 Dataset = tf.data.Dataset
-
-one_backend = pytest.mark.one_backend
 
 
 def elements(ds):

@@ -6,7 +6,7 @@ from keras import layers
 
 import crossfeed as cf
 from crossfeed.steps import augment
-from tests.loaders.steps.helpers import Dataset, elements, epochs, one_backend, with_threads
+from tests.loaders.steps.helpers import Dataset, elements, epochs, with_threads
 from tests.support import assert_same, batches, counting, joined, write_h5
 
 ZEROS = np.zeros(40, "float32")
@@ -94,7 +94,6 @@ def test_a_random_function_can_use_tables_and_variables():
     assert {int(x) for x in elements(ds)} == {20}
 
 
-@one_backend
 @pytest.mark.parametrize(
     "function",
     [

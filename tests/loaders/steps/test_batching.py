@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from crossfeed.steps import batch_by_budget, batch_by_length
 from tests.loaders.steps.helpers import Dataset, elements, padded, sequences
 
-pytestmark = pytest.mark.one_backend("jax")
+pytestmark = pytest.mark.one_backend
 
 
 def rows_of(lengths):

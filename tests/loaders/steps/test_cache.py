@@ -22,8 +22,6 @@ from crossfeed.steps import cache, clear_caches, list_caches
 from tests.loaders.steps.helpers import Dataset, elements, epochs
 from tests.support import write_h5
 
-pytestmark = pytest.mark.one_backend("torch")
-
 NUMBERS = list(range(10))
 
 
@@ -47,6 +45,7 @@ def test_elements_are_computed_once(tmp_path, on_disk, fill):
     assert len(calls) == (10 if on_disk else 20)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("fill", [False, True])
 def test_any_structure_and_empty_input(tmp_path, fill):
     ragged = tf.ragged.constant([[[1], []], [[2, 3]]])
@@ -92,6 +91,7 @@ def test_a_failing_source_raises_its_own_error_and_stores_nothing(tmp_path, fill
     assert list_caches(tmp_path) == []
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("bad", [0, 9])
 def test_a_pass_that_skipped_errors_is_not_kept(tmp_path, bad):
     ds = counted([], before=lambda x: 1 // int(x - bad)).filter(lambda _: True)
@@ -99,6 +99,7 @@ def test_a_pass_that_skipped_errors_is_not_kept(tmp_path, bad):
     assert list_caches(tmp_path) == []
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     "endless",
     [
@@ -145,6 +146,7 @@ def test_the_progress_bar_counts_elements(monkeypatch, capsys):
     assert "/70" in shown
 
 
+@pytest.mark.one_backend
 def test_listing_and_clearing(tmp_path):
     source = write_h5(tmp_path / "a.h5", {"x": NUMBERS})
     assert list_caches(tmp_path / "absent") == []
@@ -166,6 +168,7 @@ def test_listing_and_clearing(tmp_path):
         elements(filled)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("part", ["manifest.json", "elements.index", "elements.data*"])
 def test_a_truncated_cache_is_filled_again(tmp_path, part):
     cache(Dataset.range(10), tmp_path, fill=True)
@@ -184,6 +187,7 @@ def test_damaged_elements_are_never_served(tmp_path):
         elements(ds)
 
 
+@pytest.mark.one_backend
 def test_too_little_room_or_an_unwritable_folder(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"at most 9,999,999 elements.*Batch before"):
         cache(Dataset.range(10**7), tmp_path)
@@ -200,6 +204,7 @@ def test_too_little_room_or_an_unwritable_folder(tmp_path, monkeypatch):
         assert elements(cache(Dataset.range(10), tmp_path / "file" / "below")) == NUMBERS
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("fill", [False, True])
 def test_a_cache_on_disk_states_the_length_of_its_source(tmp_path, fill):
     for source in (Dataset.range(9).filter(lambda n: n > 2), Dataset.range(5), Dataset.range(0)):
@@ -257,6 +262,7 @@ FILLER = """
 """
 
 
+@pytest.mark.one_backend
 def test_real_processes_that_race_die_and_run_out_of_room(tmp_path):
     folder, log = tmp_path / "caches", tmp_path / "log"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -292,6 +298,7 @@ def test_real_processes_that_race_die_and_run_out_of_room(tmp_path):
     assert len(os.listdir(folder)) == 1
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("fill", [False, True])
 def test_a_file_system_without_locks(tmp_path, monkeypatch, fill):
     def refuse(*arguments):

@@ -14,8 +14,6 @@ from crossfeed.steps import cache, list_caches
 from tests.loaders.steps.helpers import Dataset, elements
 from tests.support import counting, run_python, write_h5
 
-pytestmark = pytest.mark.one_backend("jax")
-
 
 def name(ds):
     found = PipelineIdentity(ds)
@@ -57,12 +55,14 @@ def in_graph():
     ]
 
 
+@pytest.mark.one_backend
 def test_any_change_gives_another_name_and_none_gives_the_same():
     names = [*map(name, in_graph())]
     assert len(set(names)) == len(names)
     assert [*map(name, in_graph())] == names
 
 
+@pytest.mark.one_backend
 def test_names_are_the_same_in_another_process(tmp_path):
     path = write_h5(tmp_path / "a.h5", {"x": [1, 2]})
     code = """
@@ -107,6 +107,7 @@ def write_text(path, text):
     path.write_bytes(text)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("write", "read"),
     [
@@ -144,6 +145,7 @@ def test_a_rewritten_file_is_never_served_stale(tmp_path, write, read):
         assert [info.files for info in list_caches(tmp_path)] == [(str(path),)] * count
 
 
+@pytest.mark.one_backend
 def test_a_file_that_changes_during_the_fill_is_not_cached(tmp_path):
     path = tmp_path / "data"
     path.write_text("old")
@@ -158,6 +160,7 @@ def test_a_file_that_changes_during_the_fill_is_not_cached(tmp_path):
     assert list_caches(tmp_path) == []
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -180,6 +183,7 @@ def test_what_cannot_be_derived_needs_a_key(tmp_path, build, reason):
     assert len(list_caches(tmp_path)) == 3
 
 
+@pytest.mark.one_backend
 def test_shards_of_arrays_too_large_for_a_graph_get_caches_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "_MAX_CONSTANT_BYTES", 8)
     ds = Dataset.from_tensor_slices([0, 1, 2, 3])
@@ -190,6 +194,7 @@ def test_shards_of_arrays_too_large_for_a_graph_get_caches_of_their_own(tmp_path
     assert len(list_caches(tmp_path)) == 2
 
 
+@pytest.mark.one_backend
 def test_a_variable_that_changes_before_the_fill_is_not_cached(tmp_path):
     scale = tf.Variable(1)
     ds = Dataset.from_tensors(3).map(lambda x: x * scale)

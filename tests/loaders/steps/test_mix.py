@@ -6,8 +6,6 @@ from crossfeed.steps import mix
 from tests.loaders.steps.helpers import Dataset, elements, epochs, with_threads
 from tests.support import assert_same, batches, joined
 
-pytestmark = pytest.mark.one_backend("jax")
-
 COUNT = 6
 
 
@@ -56,12 +54,14 @@ def test_without_alphas_only_the_encoding_changes():
     assert_same(joined(mix(ds, num_classes=3)), expected)
 
 
+@pytest.mark.one_backend
 def test_a_batch_of_one_stays_as_it_is():
     ds = Dataset.from_tensors((np.float32([[[1, 2], [3, 4]]]), [1])).repeat(6)
     result = mix(ds, mixup_alpha=1, cutmix_alpha=1, num_classes=2)
     assert elements(result) == [([[[1, 2], [3, 4]]], [[0, 1]])] * 6
 
 
+@pytest.mark.one_backend
 def test_integer_labels_are_never_blended_or_lost():
     with pytest.raises(ValueError, match="num_classes"):
         mix(plain_images(), mixup_alpha=1)

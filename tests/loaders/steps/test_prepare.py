@@ -10,8 +10,6 @@ from crossfeed.steps import prepare
 from tests.loaders.steps.helpers import Dataset, elements, epochs, sequences, with_threads
 from tests.support import counting, write_h5
 
-pytestmark = pytest.mark.one_backend("torch")
-
 
 def flat(batches):
     return [sample for batch in batches for sample in batch]
@@ -21,6 +19,7 @@ def jitter(x):
     return tf.cast(x, tf.float64) + tf.random.uniform(tf.shape(x), dtype=tf.float64)
 
 
+@pytest.mark.one_backend
 @settings(max_examples=12)
 @given(
     count=st.integers(0, 30),
@@ -79,6 +78,7 @@ def test_the_cache_saves_work_but_freezes_neither_order_nor_augmentation(tmp_pat
     assert sorted(map(int, second)) == list(range(20))
 
 
+@pytest.mark.one_backend
 def test_random_layers_are_on_in_training_and_absent_from_evaluation():
     ds = Dataset.from_tensors((counting(1, 2, 1), 5)).repeat(30)
     options = {"preprocess": layers.Rescaling(2), "augment": layers.RandomFlip(), "seed": 0}
@@ -98,6 +98,7 @@ def test_preprocessing_cannot_be_random(random):
         )
 
 
+@pytest.mark.one_backend
 def test_evaluation_is_padded_like_training_but_ordered_and_complete():
     options = {"batch_size": [2, 2, 0], "boundaries": [2, 4], "pad_to_boundary": True}
     options |= {"padding_values": -1, "report": "mask", "drop_remainder": True}
@@ -111,6 +112,7 @@ def test_evaluation_is_padded_like_training_but_ordered_and_complete():
     assert flat(masks) == [[value > 0 for value in row] for row in flat(values)]
 
 
+@pytest.mark.one_backend
 def test_augmenting_leaves_labels_and_the_report_alone():
     ds = Dataset.zip(sequences([2]), Dataset.range(7, 8))
     result = prepare(ds, batch_size=1, training=True, report="lengths", augment=lambda x: -x)
@@ -131,6 +133,7 @@ def test_endless_training_and_endless_input():
         prepare(ds.unbatch(), batch_size=2, training=False)
 
 
+@pytest.mark.one_backend
 def test_input_of_unknown_length_is_shuffled_whole_after_a_cache():
     ds = Dataset.range(200).filter(lambda x: x < 99)
     (batch,) = elements(prepare(ds, batch_size=99, training=True, cache=True, seed=0))
@@ -165,11 +168,13 @@ def test_input_that_reshuffles(tmp_path):
         prepare(cf.load_hdf5(path, "x", batch_size=4), batch_size=2, training=True)
 
 
+@pytest.mark.one_backend
 def test_errors_can_be_ignored_afterwards():
     ds = prepare(Dataset.range(5), batch_size=1, training=True, preprocess=lambda x: 12 // x)
     assert sorted(flat(elements(ds.ignore_errors()))) == [3, 4, 6, 12]
 
 
+@pytest.mark.one_backend
 def test_shards_draw_apart():
     def draws(index):
         options = {"num_shards": 2, "shard_index": index, "augment": jitter, "seed": 0}
@@ -181,6 +186,7 @@ def test_shards_draw_apart():
     assert not noise & other_noise
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     "vary",
     [

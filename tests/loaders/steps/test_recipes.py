@@ -28,7 +28,6 @@ def test_recipe(section, tmp_path, capsys):
 
 
 @trains
-@pytest.mark.one_backend("torch")
 def test_the_jpeg_example_learns(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["jpeg_tfrecord.py", "--epochs=3", f"--cache={tmp_path}"])
     runpy.run_path(str(ROOT / "examples" / "jpeg_tfrecord.py"), run_name="__main__")

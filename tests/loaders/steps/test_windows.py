@@ -7,8 +7,6 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from tests.loaders.steps.helpers import Dataset, elements, epochs, sequences
 
-pytestmark = pytest.mark.one_backend("jax")
-
 
 def by_hand(count, size, shift, stride, targets):
     span = (size - (targets is None)) * stride + 1
@@ -18,6 +16,7 @@ def by_hand(count, size, shift, stride, targets):
     return [(row[:-1], row[-1] if targets == "next" else row[1:]) for row in rows]
 
 
+@pytest.mark.one_backend
 @settings(max_examples=20)
 @given(
     count=st.integers(0, 40) | st.integers(1020, 1030),

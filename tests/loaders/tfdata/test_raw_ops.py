@@ -14,7 +14,7 @@ from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly, scan_directly
 
 Dataset = tf.data.Dataset
-pytestmark = pytest.mark.one_backend("numpy")
+pytestmark = pytest.mark.one_backend
 
 
 def rows():

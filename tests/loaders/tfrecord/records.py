@@ -5,7 +5,6 @@ import zlib
 from functools import partial
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import crossfeed as cf
@@ -14,8 +13,6 @@ from tests.support import aged, batches
 COMPRESSIONS = ("", "GZIP", "ZLIB")
 COMPRESS = {"": bytes, "GZIP": partial(gzip.compress, mtime=0), "ZLIB": zlib.compress}
 ID = {"id": tf.io.FixedLenFeature([], tf.int64)}
-
-once = pytest.mark.one_backend
 
 
 def feature(values):

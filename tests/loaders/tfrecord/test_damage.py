@@ -16,14 +16,11 @@ from tests.loaders.tfrecord.records import (
     ID,
     example,
     ids,
-    once,
     write_ids,
     write_records,
 )
 from tests.loaders.tfrecord.reference import frame, header
 from tests.support import aged, batches, joined
-
-pytestmark = once
 
 FRAMES = [frame(example(id=[number])) for number in range(6)]
 SOUND, SIZE = b"".join(FRAMES), len(FRAMES[0])
@@ -181,7 +178,6 @@ def test_a_file_that_changes_under_a_loader(tmp_path, compression, change):
         ids(dataset)
 
 
-@once
 @pytest.mark.parametrize("cause", ["shortened", "joined"])
 def test_graph_only_notices_a_file_that_ends_early(tmp_path, cause):
     path = saved(tmp_path / "a", COMPRESS["ZLIB"](SOUND) * 2 if cause == "joined" else SOUND * 2)

@@ -11,8 +11,6 @@ import crossfeed as cf
 from tests.loaders.tfrecord.records import example, samples, write_records
 from tests.support import assert_same, batches, counting, joined
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 Fixed, Sequence = tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature
 RECORDS = [
     example({"steps": [[1, 2]]}, id=[0], grid=[1.0, 2.0, 3.0, 4.0], some=[5], at=[2], raw=[b"ab"]),

@@ -6,10 +6,8 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders.tfrecord import index
-from tests.loaders.tfrecord.records import ID, example, ids, once, samples, write_ids, write_records
+from tests.loaders.tfrecord.records import ID, example, ids, samples, write_ids, write_records
 from tests.support import needs, run_python
-
-pytestmark = once
 
 
 def write_named(folder, names, compression=""):
@@ -126,6 +124,7 @@ def test_only_changed_files_are_scanned_again(tmp_path, scanned):
     assert scanned == ["1.tfrecord"]
 
 
+@pytest.mark.one_backend
 def test_what_is_scanned_when(tmp_path, scanned):
     write_ids(tmp_path, [2])
     for options, scans in [
@@ -162,6 +161,7 @@ def test_more_files_than_descriptors(tmp_path, compression):
     assert open_files() <= before + 3
 
 
+@pytest.mark.one_backend
 def test_indexing_needs_no_tensorflow(tmp_path):
     code = """
         import sys, crossfeed as cf

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from crossfeed.loaders.tfrecord.compression import detect, inflated
 from crossfeed.loaders.tfrecord.framing import framed
-from tests.loaders.tfrecord.records import COMPRESS, once, write_records
+from tests.loaders.tfrecord.records import COMPRESS, write_records
 from tests.loaders.tfrecord.reference import actual_split, cut, expected_split, frame
 
-pytestmark = once
+pytestmark = pytest.mark.one_backend
 
 # A record may itself hold frames, and none of those may ever be served.
 RECORDS = st.lists(st.binary(max_size=40) | st.binary(max_size=5).map(frame), max_size=6)

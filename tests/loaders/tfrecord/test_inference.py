@@ -12,7 +12,6 @@ from tests.loaders.tfrecord.records import (
     COMPRESSIONS,
     by_protobuf,
     example,
-    once,
     read_records,
     samples,
     write_records,
@@ -58,8 +57,6 @@ def record_lists(draw):
     ]
 
 
-@once
-@pytest.mark.one_backend("numpy")
 @settings(max_examples=settings().max_examples // 4)
 @given(record_lists(), st.integers(0, 5), st.sampled_from(COMPRESSIONS), st.sampled_from([None, 2]))
 def test_any_records_load_as_protobuf_reads_them(

@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.loaders.tfdata import lineage
-from tests.loaders.tfrecord.records import ID, example, ids, once, write_ids, write_records
+from tests.loaders.tfrecord.records import ID, example, ids, write_ids, write_records
 from tests.support import batches, eventually, joined, run_python
-
-pytestmark = pytest.mark.one_backend("numpy")
 
 WAYS = {
     "plain": ("", {}),
@@ -44,7 +42,6 @@ def test_files_are_read_in_order(tmp_path, way):
     assert ids(whole) == list(range(1400))
 
 
-@once
 @every_way
 @settings(max_examples=settings().max_examples // 25)
 @given(
@@ -108,6 +105,7 @@ def test_the_buffer_keeps_to_its_bytes(tmp_path):
     assert max(record - place for place, record in enumerate(order)) in range(1, 11)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("way", ["plain", "compressed"])
 def test_live_iterators_are_independent(tmp_path, way):
     dataset = loading(tmp_path, [1500, 1500], way)(batch_size=500, shuffle=True)
@@ -116,6 +114,7 @@ def test_live_iterators_are_independent(tmp_path, way):
         assert sorted(np.concatenate(side)) == list(range(3000))
 
 
+@pytest.mark.one_backend
 def test_an_abandoned_pass_ends_its_threads(tmp_path):
     def inflating():
         return [each for each in threading.enumerate() if each.name.startswith("crossfeed-inflate")]
@@ -145,7 +144,6 @@ def test_scattered_records_of_any_size(tmp_path):
         assert found == (records[::2] + records[1::2])[3::5]
 
 
-@once
 def test_a_live_iterator_lets_the_process_exit(tmp_path):
     code = """
         import sys, crossfeed as cf
@@ -156,7 +154,6 @@ def test_a_live_iterator_lets_the_process_exit(tmp_path):
     assert run_python(code, write_ids(tmp_path, [9000], "GZIP")).stdout.split() == ["2", "2"]
 
 
-@once
 def test_graph_only_runs_on_a_data_service(tmp_path):
     service = tf.data.experimental.service
     dispatcher = service.DispatchServer()
@@ -171,6 +168,7 @@ def test_graph_only_runs_on_a_data_service(tmp_path):
     assert sorted(served) == list(range(11))
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("way", ["graph", "unscanned graph"])
 def test_graph_only_calls_no_python(tmp_path, way):
     def operations(dataset):
@@ -187,7 +185,7 @@ def test_graph_only_calls_no_python(tmp_path, way):
     assert "GeneratorDataset" not in usual  # It slows every large allocation of the process.
 
 
-@once
+@pytest.mark.one_backend
 def test_the_identity_covers_what_decides_the_elements(tmp_path):
     write_ids(tmp_path, [2, 0, 1])
 

@@ -24,8 +24,6 @@ from tests.loaders.tfrecord.records import (
 )
 from tests.support import assert_same, batches, counting, joined, run_python
 
-pytestmark = pytest.mark.one_backend("numpy")
-
 DTYPES = [
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -129,6 +127,7 @@ def test_a_dataset_is_written(tmp_path, wrap):
     assert_same(joined(cf.load_tfrecord(paths, batch_size=2)), columns)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 def test_plain_tensorflow_parses_the_result(tmp_path, compression):
     image = counting(2, 3, dtype="uint16")
@@ -174,6 +173,7 @@ def test_version_1_is_still_read_and_written(tmp_path):
     assert Path(path).read_bytes() == VERSION_1.read_bytes()
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("shape", [(), (2,), (1, 2)], ids=str)
 def test_version_1_lays_out_every_dtype_as_documented(tmp_path, shape):
     arrays = {np.dtype(dtype).name: np.ones(shape, dtype) for dtype in DTYPES}
@@ -195,6 +195,7 @@ def test_version_1_lays_out_every_dtype_as_documented(tmp_path, shape):
     assert found == expected
 
 
+@pytest.mark.one_backend
 def test_values_that_do_not_fill_their_shape_are_refused(tmp_path):
     description = {"__crossfeed__": [b'{"version":1,"arrays":{"x":["int64",2]}}']}
     records = [
@@ -206,6 +207,7 @@ def test_values_that_do_not_fill_their_shape_are_refused(tmp_path):
         list(dataset)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("name", ["x", "steps"])
 @pytest.mark.parametrize(
     ("description", "message"),
@@ -280,6 +282,7 @@ def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.one_backend
 def test_a_killed_write_leaves_nothing_to_load(tmp_path):
     code = """
         import os, signal, sys, crossfeed as cf
