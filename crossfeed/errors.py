@@ -1,5 +1,6 @@
 """The exception and warning that crossfeed raises about data."""
 
+import inspect
 from collections.abc import Sequence
 
 _MAX_LISTED = 10
@@ -18,6 +19,14 @@ class DamageError(DataError):
 
 class DataWarning(UserWarning):
     """Data loads, but something was skipped, or will be slow or easy to misread."""
+
+
+def callers_level() -> int:
+    """Returns the `stacklevel` that points a warning at the first caller outside this package."""
+    frame, level = inspect.currentframe(), 0
+    while frame and str(frame.f_globals.get("__name__")).startswith("crossfeed."):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def listing(items: Sequence[str], separator: str = ", ", most: int = _MAX_LISTED) -> str:

@@ -1,11 +1,11 @@
 """Batches as NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from crossfeed.adapters.backends.placement import Slot
+from crossfeed.adapters.backends.placement import Slot, Wrap
 
 
 class NumpyPlacement:
@@ -13,7 +13,7 @@ class NumpyPlacement:
 
     writable = True
     is_global = False
-    wrap: Callable[[Any], Any] | None = None
+    wrap: Wrap | None = None
 
     def batch_divisor(self) -> int:
         return 1

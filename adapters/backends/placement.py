@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.loaders.core.collate import ArraySpec
+
 BACKENDS = ("jax", "torch", "tensorflow", "numpy")
+Wrap = Callable[[Any, ArraySpec], Any]
 
 
 class Slot(NamedTuple):
@@ -44,7 +47,7 @@ class Placement(Protocol):
         """Whether a batch is one array over several processes, which must then keep in step."""
 
     @property
-    def wrap(self) -> Callable[[Any], Any] | None:
+    def wrap(self) -> Wrap | None:
         """Converts each whole leaf, for a framework with strings and ragged tensors of its own."""
 
     def batch_divisor(self) -> int:

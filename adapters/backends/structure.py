@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from crossfeed.adapters.backends.placement import Slot
+from crossfeed.adapters.backends.placement import Slot, Wrap
 from crossfeed.loaders.core.collate import ArraySpec, Leaves
 from crossfeed.loaders.core.containers import Ragged, Sparse
 
@@ -34,7 +34,6 @@ class Structure:
         for accessor, index in zip(accessors, order, strict=True):
             if isinstance(index, int):
                 self.names[index] = accessor.codify("batch")
-        self._order = order
         self._pack: Callable[[Any], Any] = tree.unflatten
         if order != list(range(len(leaves))):
             in_order = all(isinstance(index, int) for index in order)
@@ -56,8 +55,9 @@ class Structure:
         if optree.tree_is_leaf(value, none_is_leaf=True):
             return [value] * len(self.leaves)
         try:
-            entries = optree.broadcast_prefix(value, self.numbered, none_is_leaf=True)
-            by_leaf = dict(zip(self._order, entries, strict=True))
+            full = optree.tree_broadcast_prefix(value, self.numbered, none_is_leaf=True)
+            by_leaf: dict[int, Any] = {}  # Paired by key, as two mappings may differ in order.
+            optree.tree_map_(by_leaf.__setitem__, self.numbered, full, none_is_leaf=True)
             return [by_leaf[index] for index in range(len(self.leaves))]
         except (KeyError, TypeError, ValueError):
             shape = self._pack(["*"] * len(self.leaves))
@@ -73,12 +73,12 @@ class Structure:
             for dtype in _component_dtypes(leaf, name)
         ]
 
-    def build(self, arrays: Sequence[Any], wrap: Callable[[Any], Any] | None = None) -> Any:
+    def build(self, arrays: Sequence[Any], wrap: Wrap | None = None) -> Any:
         """Builds a batch from one array per slot, and passes each leaf through `wrap`."""
         if not self.is_dense:
             remaining = iter(arrays)
             arrays = [_build_leaf(leaf, remaining) for leaf in self.leaves]
-        return self._pack(list(map(wrap, arrays)) if wrap else arrays)
+        return self._pack(list(map(wrap, arrays, self.leaves)) if wrap else arrays)
 
 
 def components(leaves: Leaves) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
-from crossfeed.adapters.backends.placement import Converter, Placement
+from crossfeed.adapters.backends.placement import Converter, Placement, Wrap
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.loaders.core.parallel import OrderedMap, prefetched
@@ -70,7 +70,7 @@ class _HostStream:
         threads: list[OrderedMap[Any]],
         converter: Converter,
         structure: Structure,
-        wrap: Callable[[Any], Any] | None,
+        wrap: Wrap | None,
     ) -> None:
         self._staged, self._threads, self._converter = staged, threads, converter
         self._structure, self._wrap = structure, wrap

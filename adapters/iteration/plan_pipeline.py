@@ -70,7 +70,8 @@ class PlanPipeline:
         limit, is_dense = batching.row_limit(start), self.structure.is_dense
 
         def finish(leaves: Leaves, number: int, masked: bool = False) -> list[Any]:
-            leaves = batching.finish(leaves, limit and limit - number * size, masked)
+            rows = None if limit is None else limit - number * size
+            leaves = batching.finish(leaves, rows, masked)
             return leaves if is_dense else components(leaves)
 
         stop = None if limit is None else -(-limit // size)

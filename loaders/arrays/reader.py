@@ -47,6 +47,11 @@ class ArrayReader:
         """The files that have samples, in order. Those that links lead to are not among them."""
         return [file.source for file in dict.fromkeys(self._files)]
 
+    @property
+    def counts(self) -> list[int]:
+        """The number of samples in each file or group."""
+        return list(map(int, np.diff(self._table.firsts, append=self._table.size)))
+
     def fingerprint(self, order: Order, call: Call, version_1: object = None) -> Fingerprint:
         """Completes the `call` that built this reader with all else that decides the samples."""
         files = dict.fromkeys(self._files)

@@ -24,5 +24,8 @@ class ArraySource(Source):
     def _locate(self, sample: int, leaf: int) -> str:
         return self._reader.locate(sample, leaf)
 
+    def _counts(self) -> list[int]:
+        return self._reader.counts
+
     def _check_order(self, order: Order) -> None:
         self._reader.check_order(order)

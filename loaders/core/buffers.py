@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
+_MAX_WASTED_BYTES = 2**24  # A small array must not keep the block of a huge one alive.
 
 
 class BufferPool:
@@ -28,7 +29,7 @@ class BufferPool:
             block = self._idle.pop()
         except IndexError:
             block = _aligned_bytes(size)
-        if len(block) < size:
+        if not size <= len(block) <= max(2 * size, _MAX_WASTED_BYTES):
             block = _aligned_bytes(size)
         return np.asarray(_Loan(block, self._idle))[:size].view(dtype).reshape(shape)
 

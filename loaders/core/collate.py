@@ -72,10 +72,10 @@ class Collator:
         for leaf, each in zip(self.leaves, values, strict=True):
             if leaf.ragged_rows:
                 columns.append([self._of_rows(leaf, sample) for sample in each])
-            elif leaf.shape or leaf.dtype == object:
+            elif isinstance(each, list) or (leaf.dtype == object and not leaf.shape):
                 columns.append(list(each))
-            else:
-                columns.append([row.reshape(()) for row in np.reshape(each, (-1, 1))])
+            else:  # As a view, one sample would keep all that was read with it alive.
+                columns.append(list(map(np.array, each)))
         return list(map(list, zip(*columns, strict=True)))
 
     def batches(self, values: Sequence[LeafValues], size: int) -> list[Leaves]:

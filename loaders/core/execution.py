@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from crossfeed.errors import DataError
 from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.order import PassKey, SampleIds, Start
 from crossfeed.loaders.core.parallel import OrderedMap
@@ -59,13 +60,16 @@ def execute(
     parts = OrderedMap(reader.read, groups, threads=threads, ahead=ahead)
 
     def refilled() -> Iterator[T]:
-        number, held = first, None
+        number, held, lost = first, None, 0
         for values in parts:
+            lost = 0 if len(values[0]) else lost + group
+            if plan.is_endless and lost > 2 * reader.size:
+                raise DataError("Every sample is damaged, so repeating would never give a batch.")
             held = values if held is None else list(map(_joined, held, values))
             whole = len(held[0]) - len(held[0]) % size
             yield from elements(number, [each[:whole] for each in held])
             number, held = number + whole // size, [each[whole:] for each in held]
-        if held is not None and _wanted(plan, len(held[0])):
+        if parts.is_complete and held is not None and _wanted(plan, len(held[0])):
             yield from elements(number, held)
 
     return refilled(), parts

@@ -41,6 +41,8 @@ class OrderedMap(Generic[T]):
         self._slots: queue.SimpleQueue[_Slot | None] = queue.SimpleQueue()
         self._tasks, self._taking = iter(tasks), threading.Lock()
         self._stopped = self._exhausted = False
+        self.is_complete = False
+        """Whether every result has been taken, as opposed to the map having been stopped."""
         for _ in range(ahead):
             self._permits.put(None)
         self._working = min(threads, ahead)
@@ -59,10 +61,12 @@ class OrderedMap(Generic[T]):
 
     def __next__(self) -> T:
         slot = None if self._stopped else self._slots.get()
-        result, error = (_END, None) if slot is None else slot.get()
+        # Once `stop` has begun to discard results, any that is still left would be out of turn.
+        result, error = (_END, None) if slot is None or self._stopped else slot.get()
         if result is not _END:
             self._permits.put(None)
             return cast(T, result)
+        self.is_complete |= error is None and not self._stopped
         self.stop()
         if error is None:
             raise StopIteration

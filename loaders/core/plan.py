@@ -93,8 +93,10 @@ class Plan:
     @property
     def group_size(self) -> int:
         """How many samples are read at once: a whole number of batches."""
-        sample_bytes = max(self.random_access.reader.sample_bytes, 1)
-        wanted = min(_GROUP_SAMPLES, _GROUP_BYTES // sample_bytes)
+        reader = self.random_access.reader
+        wanted = min(_GROUP_SAMPLES, _GROUP_BYTES // max(reader.sample_bytes, 1))
+        if self.repeats != 1:  # A small source is not read many times over for its first batch.
+            wanted = min(wanted, max(reader.size, _GROUP_SAMPLES // 32))
         if self.order.shuffle == "blocks":
             wanted //= 4  # Reading far ahead would push unfinished blocks out of a cache.
         return self.batch_size * max(1, wanted // self.batch_size)

@@ -3,6 +3,7 @@
 import abc
 import operator
 import os
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 
 Recipe = Callable[[], "Source"]
 """Opens an equal source. It pickles, and does not depend on the working folder."""
+
+_reopening = threading.RLock()
+os.register_at_fork(
+    before=_reopening.acquire, after_in_parent=_reopening.release, after_in_child=_reopening.release
+)
 
 
 class Source(abc.ABC):
@@ -56,13 +62,14 @@ class Source(abc.ABC):
         """Reads one sample. A negative index counts from the end."""
         if isinstance(index, bool) or np.ndim(index) or not hasattr(index, "__index__"):  # type: ignore[arg-type]
             raise TypeError(f"A source's index must be an integer, got {index!r}. Use read.")
-        for sample in self.__getitems__([operator.index(index)]):
-            return sample
-        raise DataError(f"Sample {index} is damaged. Use read or Batches, which skip it.")
+        return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: ArrayLike) -> list[Any]:
         """Reads several samples at once, and lists them. torch's `DataLoader` calls this."""
-        tree, samples = self._reading.collator.tree, self._read(self._ids(indices), batched=False)
+        ids, tree = self._ids(indices), self._reading.collator.tree
+        samples = self._read(ids, batched=False)
+        if len(ids) and not samples:
+            raise DataError(f"Sample {ids[0]} is damaged, and no other is left. Batches skips it.")
         return [tree.unflatten(map(_scalar, leaves)) for leaves in samples]
 
     def read(self, indices: ArrayLike | slice) -> Any:
@@ -99,8 +106,7 @@ class Source(abc.ABC):
                     f"{printable(part)}."
                 )
         leaves = sorted(map(optree.tree_paths(spec).index, paths))
-        rescaling = Rescaling.of(from_range, to_range, outside, leaves)
-        return self._here()._rescaled(rescaling, partial(_rescale, self._recipe, rescaling))
+        return self._rescaled(Rescaling.of(from_range, to_range, outside, leaves))
 
     def dataset(
         self,
@@ -134,6 +140,10 @@ class Source(abc.ABC):
         """Says where a sample's leaf is stored, to start a message."""
         return f"Sample {sample}"
 
+    def _counts(self) -> list[int]:
+        """Lists the number of samples in each file or group."""
+        return [len(self)]
+
     def _check_order(self, order: Order) -> None:  # noqa: B027
         """Warns of an order that will be slow."""
 
@@ -148,8 +158,8 @@ class Source(abc.ABC):
 
         return plan_dataset(self._plan(order))
 
-    def _rescaled(self, rescaling: Rescaling, recipe: Recipe) -> "Source":
-        return _Rescaled(self, rescaling, recipe)
+    def _rescaled(self, rescaling: Rescaling) -> "Source":
+        return _Rescaled(self._here(), rescaling)
 
     def _read(self, ids: SampleIds, batched: bool) -> list[Leaves]:
         """Returns one batch, or each sample."""
@@ -161,14 +171,15 @@ class Source(abc.ABC):
         """Reopens the files in a forked child, whose locks and thread pools are its parent's."""
         if self._process == os.getpid():
             return self
-        if self._in_child is None:
-            self._in_child = _reopened(self._recipe, self._outline())
+        with _reopening:
+            if self._in_child is None:
+                self._in_child = _reopened(self._recipe, self._outline())
         return self._in_child._here()
 
     def _outline(self) -> str:
         """Sums up what must stay the same, for sample numbers to mean the same after reopening."""
         names = (file.name for file in self._fingerprint(Order()).files)
-        return digest(str(len(self)), repr(self.spec), *names)
+        return digest(str(self._counts()), repr(self.spec), *names)
 
     def _ids(self, indices: ArrayLike | slice) -> SampleIds:
         size = len(self)
@@ -185,7 +196,8 @@ class Source(abc.ABC):
 
 
 class _Rescaled(Source):
-    def __init__(self, source: Source, rescaling: Rescaling, recipe: Recipe) -> None:
+    def __init__(self, source: Source, rescaling: Rescaling) -> None:
+        recipe = partial(rescaled_again, source._recipe, rescaling)
         reader = RescaledReader(source._reading, rescaling, source._locate)
         super().__init__(source._reading._replace(reader=reader, collator=reader.collator), recipe)
         self._source, self._call = source, rescaling.call
@@ -199,6 +211,9 @@ class _Rescaled(Source):
     def _check_order(self, order: Order) -> None:
         self._source._check_order(order)
 
+    def _counts(self) -> list[int]:
+        return self._source._counts()
+
 
 def _scalar(leaf: Any) -> Any:
     return leaf[()] if isinstance(leaf, np.ndarray) and not leaf.ndim else leaf
@@ -208,12 +223,13 @@ def _has_range(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iuf" or dtype.name == "bfloat16"
 
 
-def _rescale(recipe: Recipe, rescaling: Rescaling) -> Source:
-    return recipe()._rescaled(rescaling, partial(_rescale, recipe, rescaling))
+def rescaled_again(recipe: Recipe, rescaling: Rescaling) -> Source:
+    return recipe()._rescaled(rescaling)
 
 
 def _reopened(recipe: Recipe, outline: str) -> Source:
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # They were given once.
+    # The warnings were given at first. Their filters are global, which is one reason for the lock.
+    with _reopening, warnings.catch_warnings(action="ignore", category=DataWarning):
         source = recipe()
     if source._outline() != outline:
         raise DataError(

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import h5py
 from numpy.typing import DTypeLike
 
-from crossfeed.errors import DataWarning
+from crossfeed.errors import DataWarning, callers_level
 from crossfeed.loaders import arguments
 from crossfeed.loaders.arrays.fields import Selector
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
@@ -164,6 +164,6 @@ def _point_to_conventions(files: Sequence[IndexedFile], keys: Keys) -> None:
                         f"and loads as h5py reads it. Pass conventions=True to {EFFECTS[name]}, "
                         "or conventions=False to keep it so without this warning.",
                         DataWarning,
-                        stacklevel=4,
+                        stacklevel=callers_level(),
                     )
                     return

@@ -37,6 +37,7 @@ def plan_dataset(
     stage: Stage | None = None,
     *,
     stage_batches: bool = False,
+    stage_collates: bool = False,
     division: Division = NEEDS_PYTHON,
 ) -> tf.data.Dataset:
     """Returns the dataset of a plan that has random access.
@@ -44,13 +45,15 @@ def plan_dataset(
     Args:
         stage: Operations that finish each element, such as parsing. They must keep positions.
         stage_batches: The stage gets single samples, and makes the plan's batches of them.
+        stage_collates: The stage does just what the plan's collator does on threads.
         division: How the workers of tf.data service could share the reading.
     """
     singly = dataclasses.replace(plan.order, batch_size=None, drop_remainder=False)
     with tf.device("CPU:0"):
         dataset = _read(dataclasses.replace(plan, order=singly) if stage_batches else plan)
         draws = plan.batch_size if stage_batches else 1
-        return with_plan(stage(dataset) if stage else dataset, plan, division, not stage, draws)
+        only_reads = stage is None or stage_collates
+        return with_plan(stage(dataset) if stage else dataset, plan, division, only_reads, draws)
 
 
 def with_plan(

@@ -26,10 +26,13 @@ def to_host(tensor: Any) -> Any:
     return value if isinstance(value, bytes) else np.asarray(value)
 
 
-def to_tensor(leaf: Any) -> Any:
+def to_tensor(leaf: Any, spec: ArraySpec, axis: int = 1) -> Any:
     """Builds a leaf whose numbers are tensors already, and whose strings are still `bytes`."""
     if isinstance(leaf, Ragged):
-        return tf.RaggedTensor.from_row_splits(to_tensor(leaf[0]), leaf[1], validate=False)
+        values, rows = to_tensor(leaf.values, spec, axis + 1), len(leaf.row_splits) - 1
+        if (size := spec.shape[axis]) is not None:
+            return tf.RaggedTensor.from_uniform_row_length(values, size, rows, validate=False)
+        return tf.RaggedTensor.from_row_splits(values, leaf.row_splits, validate=False)
     if isinstance(leaf, Sparse):
-        return tf.SparseTensor(*map(to_tensor, leaf))
+        return tf.SparseTensor(*(to_tensor(part, spec) for part in leaf))
     return leaf if tf.is_tensor(leaf) else tf.constant(leaf, tf.string)

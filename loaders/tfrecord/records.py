@@ -107,7 +107,7 @@ class Records:
         total = sum(self.index.counts) if self.index and not self.options.graph_only else None
         return Plan(fingerprint, order, total, repeats, self.reading())
 
-    def dataset(self, plan: Plan, then: Stage = lambda parsed: parsed) -> tf.data.Dataset:
+    def dataset(self, plan: Plan, then: Stage | None = None) -> tf.data.Dataset:
         """Returns the plan's dataset of parsed records, with the stage `then` as a part of it."""
         order, options, parser = plan.order, self.options, RecordParser(self.columns)
         group = _UNSCANNED_GROUP_RECORDS
@@ -116,7 +116,8 @@ class Records:
 
         def parsed(records: tf.data.Dataset) -> tf.data.Dataset:
             singly = None if order.batch_size else group
-            return then(parser.in_graph(records, options.limits.thread_count, singly))
+            found = parser.in_graph(records, options.limits.thread_count, singly)
+            return then(found) if then else found
 
         division: Division = _SKIPS if options.skip_damaged else NEEDS_PYTHON
         if plan.repeats == 1 and not options.skip_damaged:
@@ -128,7 +129,9 @@ class Records:
             )
             division = parts.division(lambda records: parsed(batched(records, order)))
         if plan.reading is not None:
-            return plan_dataset(plan, parsed, division=division)
+            # Features that vary are parsed a batch at a time, which a graph does with less delay.
+            on_threads = parser.is_dense and not then
+            return plan_dataset(plan, parsed, stage_collates=on_threads, division=division)
         with tf.device("CPU:0"):
             return with_plan(parsed(self._stream(plan, parser.needs_places)), plan, division)
 

@@ -1,7 +1,9 @@
 """`open_tfrecord`: uncompressed TFRecord files as a `Source`."""
 
 import copy
+import functools
 import os
+import pickle
 from collections.abc import Iterable, Mapping
 from functools import partial
 from types import EllipsisType
@@ -15,7 +17,7 @@ from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.order import Order, SampleIds
 from crossfeed.loaders.core.rescaling import Rescaling
-from crossfeed.loaders.core.source import Recipe, Source
+from crossfeed.loaders.core.source import Recipe, Source, rescaled_again
 from crossfeed.loaders.files.find import Paths, as_list, local_names
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits, checked_limits
@@ -64,7 +66,7 @@ class RecordSource(Source):
             )
         super().__init__(reading, recipe)
         self._records, self._calls = records, calls
-        self._number = worker_server.offer(self._answer_child, to_any_child=True)
+        self._parent = _parent()
 
     def _fingerprint(self, order: Order) -> Fingerprint:
         fingerprint = self._records.fingerprint(order)
@@ -75,27 +77,47 @@ class RecordSource(Source):
     def _dataset(self, order: Order) -> tf.data.Dataset:
         return self._records.dataset(self._plan(order))
 
-    def _rescaled(self, rescaling: Rescaling, recipe: Recipe) -> Source:
+    def _rescaled(self, rescaling: Rescaling) -> Source:
         records, names = copy.copy(self._records), [f.source.name for f in self._records.files]
         records.columns = columns = dict(records.columns)
         for name in (sorted(columns)[leaf] for leaf in rescaling.leaves):
             columns[name] = RescaledColumn(columns[name], name, rescaling.conversion, names)
+        recipe = partial(rescaled_again, self._recipe, rescaling)
         return RecordSource(records, recipe, (*self._calls, rescaling.call))
 
-    def _read(self, ids: SampleIds, batched: bool) -> list[Leaves]:
-        if self._process == os.getpid():
-            return super()._read(ids, batched)
-        # TensorFlow would hang in a forked child, so its parent reads for it.
-        ticket = worker_server.ticket(self._number, forked=True)
-        return list(worker_server.ask(ticket, "read", (ids, batched)))
+    def _counts(self) -> list[int]:
+        return self._records.index.counts if self._records.index else []
 
-    def _answer_child(self, request: worker_server.Request, argument: Any) -> list[Leaves]:
-        return self._read(*argument)
+    def _read(self, ids: SampleIds, batched: bool) -> list[Leaves]:
+        if self._parent.is_here:
+            return super()._read(ids, batched)
+        ticket = worker_server.ticket(self._parent.number, forked=True)
+        return list(worker_server.ask(ticket, "read", (pickle.dumps(self), ids, batched)))
 
     def _here(self) -> Source:
-        if self._process != os.getpid():
+        if not self._parent.is_here:
             raise RuntimeError(
                 "TensorFlow cannot parse records in a forked process. Index or read the source "
                 "there, or start the process with 'spawn'."
             )
         return self
+
+
+class _Parent:
+    """Reads for forked children, where TensorFlow would hang. They send their source's pickle."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+        self._unpickled = functools.lru_cache(maxsize=8)(pickle.loads)
+        self.number = worker_server.offer(self._answer, to_any_child=True)
+
+    @property
+    def is_here(self) -> bool:
+        return self._process == os.getpid()
+
+    def _answer(self, request: worker_server.Request, argument: Any) -> Any:
+        pickled, ids, batched = argument
+        return self._unpickled(pickled)._read(ids, batched)
+
+
+_parent = functools.cache(_Parent)

@@ -1,5 +1,6 @@
 """`Batches` has a `Loader`'s epochs, state, devices and DataLoader support, without TensorFlow."""
 
+import collections
 import copy
 import itertools
 import os
@@ -9,6 +10,7 @@ import threading
 import weakref
 
 import numpy as np
+import optree
 import pytest
 
 import crossfeed as cf
@@ -256,3 +258,34 @@ def test_what_is_no_source_and_what_does_not_pickle(source):
         cf.Loader(source, "numpy")
     with pytest.raises(TypeError, match="Build it in the process"):
         pickle.dumps(cf.Batches(source, "numpy"))
+
+
+@pytest.mark.filterwarnings("ignore:Skipped sample")
+def test_repeating_only_damaged_samples_is_an_error(folder):
+    damaged = cf.open_hdf5(
+        folder / "damaged.h5", "n", skip_frames=2, max_frames=2, skip_damaged=True
+    )
+    assert list(cf.Batches(damaged, "numpy", repeat=3)) == []
+    with pytest.raises(cf.DataError, match="Every sample is damaged"):
+        next(iter(cf.Batches(damaged, "numpy", repeat=None)))
+
+
+def test_a_tree_of_options_is_paired_by_key(folder):
+    source = cf.open_hdf5(folder / "h5", {"mask": "pixels", "image": "pixels"})
+    which = collections.OrderedDict(mask=False, image=True)
+    ordered = source.dataset().map(lambda both: collections.OrderedDict(both))
+    for loader in [
+        cf.Batches(source, "numpy", channels_first=which),
+        cf.Loader(ordered, "numpy", channels_first=dict(which)),
+    ]:
+        sample = next(iter(loader))
+        assert (sample["image"].shape, sample["mask"].shape) == ((4, 2, 3), (2, 3, 4))
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if "ragged" in name])
+def test_ragged_tensors_know_the_sizes_that_never_vary(folder, name):
+    source = SOURCES[name](folder)
+    ours = next(iter(cf.Batches(source, "tensorflow", batch_size=3)))
+    theirs = next(iter(source.dataset(batch_size=3)))
+    shapes = [[leaf.shape for leaf in optree.tree_leaves(batch)] for batch in (ours, theirs)]
+    assert shapes[0] == shapes[1]

@@ -49,6 +49,7 @@ def orders(draw):
     }
 
 
+BACKENDS = st.sampled_from([KERAS_BACKEND, "numpy"])
 OPTIONS = st.fixed_dictionaries(
     {
         "last_batch": st.sampled_from(["keep", "pad", "drop", "pad_weighted"]),
@@ -113,11 +114,11 @@ def assert_agree(makers, stop, most=None):
 
 @pytest.mark.parametrize("name", SOURCES)
 @settings(max_examples=EXAMPLES)
-@given(orders(), OPTIONS, st.integers(0, 4), st.sampled_from([4096, 8]), st.booleans())
-def test_any_layout_order_and_options(folder, name, order, options, stop, group, on_numpy):
+@given(orders(), OPTIONS, st.integers(0, 4), st.sampled_from([4096, 8]), BACKENDS)
+def test_any_layout_order_and_options(folder, name, order, options, stop, group, backend):
     # A graph cannot tell batches of one sample from elements that it has not counted.
     assume(order["batch_size"] not in (1, None) or options["last_batch"] == "keep")
-    source, backend = SOURCES[name](folder), "numpy" if on_numpy else KERAS_BACKEND
+    source = SOURCES[name](folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "_GROUP_SAMPLES", group)
         assert_agree(

@@ -23,7 +23,7 @@ class RecordParser(Collator):
     def __init__(self, columns: Mapping[str, Column]) -> None:
         super().__init__(dict.fromkeys(columns, RECORD) or RECORD)
         self._columns = columns
-        self._is_dense = all(column.is_dense for column in columns.values())
+        self.is_dense = all(column.is_dense for column in columns.values())
         self.needs_places = any(column.needs_places for column in columns.values())
 
     def in_graph(
@@ -36,13 +36,13 @@ class RecordParser(Collator):
         parse_batch = plain_function(lambda *parts: self._batch(*parts))
         if group is None:
             return records.map(parse_batch, **options)
-        if self._is_dense:
+        if self.is_dense:
             return records.batch(group).map(parse_batch, **options).unbatch()
         # A batch would pad each sample to the size of its neighbours, or lose its empty axes.
         return records.map(plain_function(lambda *parts: self._sample(*parts)), **options)
 
     def specs(self, batched: bool) -> list[ArraySpec]:
-        if self._is_dense and not batched:
+        if self.is_dense and not batched:
             return self._of_dense.specs(batched)
         traced = self._traced_batch if batched else self._traced_sample
         outputs = optree.tree_leaves(traced.structured_outputs)
@@ -52,12 +52,12 @@ class RecordParser(Collator):
         return _called(self._traced_batch, values)
 
     def batches(self, values: Sequence[LeafValues], size: int) -> list[Leaves]:
-        if self._is_dense:
+        if self.is_dense:
             return self._of_dense.batches(self.batch(values), size)
         return super().batches(values, size)
 
     def samples(self, values: Sequence[LeafValues]) -> list[Leaves]:
-        if self._is_dense:
+        if self.is_dense:
             return self._of_dense.samples(self.batch(values))
         return [_called(self._traced_sample, sample) for sample in zip(*values, strict=True)]
 
@@ -84,7 +84,8 @@ class RecordParser(Collator):
     def _traced(self, parse: Any, rows: list[None]) -> Any:
         specs = tf.TensorSpec(rows, tf.string), tf.TensorSpec([*rows, 3], tf.int64)
         with tf.init_scope(), tf.device("CPU:0"):
-            function = tf.function(parse, autograph=False)
+            # With a default in the signature, each call would format all records for an error.
+            function = tf.function(lambda *parts: parse(*parts), autograph=False)
             return function.get_concrete_function(*specs[: 1 + self.needs_places])
 
 

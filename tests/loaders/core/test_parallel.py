@@ -76,3 +76,12 @@ def test_leaving_closes_the_tasks():
         next(results)
     assert closed
     assert not pass_threads()
+
+
+def test_stopping_from_another_thread_leaves_no_gap():
+    for turn in range(200):
+        results = OrderedMap(abs, itertools.count(), threads=3, ahead=8)
+        threading.Timer(turn % 5 * 1e-4, results.stop).start()
+        taken = list(results)
+        assert taken == list(range(len(taken)))
+        assert not results.is_complete

@@ -1,6 +1,7 @@
 """A source gives what h5py reads, to any thread or process."""
 
 import multiprocessing
+import operator
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -295,3 +296,45 @@ def test_compressed_records_are_no_source(tmp_path):
     cf.write_tfrecord(tmp_path / "a.tfrecord", [{"n": 1}], compression="gzip")
     with pytest.raises(cf.DataError, match=r"a\.tfrecord'\. Stream them with load_tfrecord"):
         cf.open_tfrecord(tmp_path)
+
+
+@no_adapter
+def test_a_pickle_refuses_samples_that_have_moved_between_files(tmp_path):
+    def write(first, second):
+        return [write_h5(tmp_path / f"{n}.h5", {"x": x}) for n, x in enumerate((first, second))]
+
+    pickled = pickle.dumps(cf.open_hdf5(write([1, 2, 3], [4]), "x").rescale((0, 10)))
+    write([7], [8, 9, 10])
+    with pytest.raises(cf.DataError, match="changed since"):
+        pickle.loads(pickled)
+
+
+@no_adapter
+def test_records_reach_a_forked_pool_though_their_source_is_gone(folder):
+    SOURCES["dense records"](folder)[0]  # TensorFlow's runtime is running before the fork.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        task = pool.apply_async(operator.getitem, (SOURCES["rescaled records"](folder), 5))
+        assert_same(task.get(60)["image"], image(5) / np.float32(255))
+
+
+@no_adapter
+def test_a_kept_array_holds_no_more_memory_than_it_needs(tmp_path):
+    def held_bytes(array):
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return array.nbytes
+
+    source = cf.open_hdf5(write_h5(tmp_path / "a.h5", {"x": np.zeros((600, 2**12))}), "x")
+    source.read(slice(None))
+    assert held_bytes(source.read([0])) == 2**15
+    assert set(map(held_bytes, source.__getitems__(range(100)))) == {2**15}
+
+
+@no_adapter
+@pytest.mark.parametrize("function", ["open_hdf5", "load_hdf5"])
+def test_a_warning_points_at_the_users_line(tmp_path, function):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=[1]).attrs["scale_factor"] = 2.0
+    with pytest.warns(cf.DataWarning, match="convention") as caught:
+        getattr(cf, function)(tmp_path, "x")
+    assert caught[0].filename == __file__
