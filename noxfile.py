@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 import nox
@@ -12,6 +13,14 @@ BACKENDS = ("tensorflow", "jax", "torch", "numpy")
 TORCH = "torch==2.13.0"
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+(LOOP,) = PROJECT["tool"]["setuptools"]["ext-modules"]
+# Python frees little at exit, and its own allocator would hide overruns of small blocks.
+SANITIZED = {
+    "ASAN_OPTIONS": "detect_leaks=0",
+    "PYTHONMALLOC": "malloc",
+    "KERAS_BACKEND": BACKENDS[0],
+}
+WARNINGS = "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wpedantic", "-Werror"
 
 nox.options.default_venv_backend = "uv|virtualenv"
 # uv installs no bytecode. With this set, as in many containers, every process that a test starts
@@ -23,7 +32,27 @@ def install(session: nox.Session, extras: list[str], *groups: str) -> None:
     requirements = list(nox.project.dependency_groups(PROJECT, *groups))
     if "torch" in extras:
         requirements.append(torch_wheel(session))
-    session.install("--editable", f".[{','.join(extras)}]", *requirements)
+    # uv would reuse an earlier build, whose C extension may be stale or deleted.
+    anew = ["--reinstall-package=crossfeed"] if session.venv_backend == "uv" else []
+    session.install("--editable", f".[{','.join(extras)}]", *requirements, *anew)
+
+
+def compile_loop(session: nox.Session, compiler: str, target: Path, *options: str) -> None:
+    python = "-isystem", sysconfig.get_path("include")
+    flags = *LOOP["extra-compile-args"], *options, *python, "-shared", "-fPIC"
+    session.run(compiler, *flags, *LOOP["sources"], "-o", str(target), external=True)
+
+
+def sanitized_copy(session: nox.Session, compiler: str, sanitizers: str) -> Path:
+    """Copies the source and the tests, so that the checkout keeps its ordinary extension."""
+    copy = Path(session.create_tmp()).resolve()
+    shutil.rmtree(copy)
+    for folder in ("adapters", "crossfeed", "loaders", "tests"):
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True)
+    shutil.copy(ROOT / "pyproject.toml", copy)
+    options = "-g", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"
+    compile_loop(session, compiler, copy / "loaders/arrays/compiled/_loop.abi3.so", *options)
+    return copy
 
 
 def torch_wheel(session: nox.Session) -> str:
@@ -41,11 +70,12 @@ def torch_wheel(session: nox.Session) -> str:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on everything, and strict mypy on the source."""
+    """ruff on everything, strict mypy on the source, and the C compiler's warnings as errors."""
     install(session, ["jax", "torch", "remote"], "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", "-p", "crossfeed")
+    compile_loop(session, "cc", Path(session.create_tmp(), "loop.so"), *WARNINGS)
 
 
 @nox.session
@@ -71,18 +101,25 @@ def parity(session: nox.Session) -> None:
 
 @nox.session
 def build(session: nox.Session) -> None:
-    """Build the sdist, and the wheel from it; then run the example from the wheel alone."""
+    """Build wheels from the sdist, without a compiler and with one, and run each by itself."""
     folder = Path(session.create_tmp()).resolve()
     shutil.rmtree(folder)
     session.install("build[uv]")
     installer = "uv" if session.venv_backend == "uv" else "pip"
-    session.run("python", "-m", "build", "--installer", installer, "-o", str(folder), silent=True)
-    (wheel,) = folder.glob("*.whl")
-    session.install(f"{wheel}[examples]")
+    digests = set()
+    for name, variables in (("numpy", {"CC": "false"}), ("compiled", {})):
+        command = "python", "-m", "build", "--installer", installer, "-o", str(folder / name)
+        session.run(*command, silent=True, env=variables)
+        (wheel,) = (folder / name).glob("*-abi3-*.whl")
+        session.install(f"{wheel}[examples]")
+        with session.chdir(folder):
+            check = "python", str(ROOT / "tests" / "check_installed.py"), str(ROOT), name
+            digests.add(session.run(*check, silent=True, stderr=None))
+            session.run("crossfeed", "--version")
+    if len(digests) != 1:
+        session.error("The two wheels give different batches.")
     shutil.copytree(ROOT / "examples", folder / "examples")
     with session.chdir(folder):
-        session.run("python", str(ROOT / "tests" / "check_installed.py"), str(ROOT))
-        session.run("crossfeed", "--version")
         session.run("python", "examples/train.py", "--epochs=2", env={"KERAS_BACKEND": BACKENDS[0]})
 
 
@@ -128,6 +165,29 @@ def fuzz(session: nox.Session) -> None:
     install(session, [], "fuzz")
     options = session.posargs or ["-max_total_time=60"]
     session.run("python", "-m", "tests.loaders.tfrecord.fuzz", *options)
+
+
+@nox.session(default=False)
+def sanitize(session: nox.Session) -> None:
+    """The tests of the compiled loop and of HDF5, under ASan and UBSan."""
+    install(session, [], "test")
+    runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
+    # Otherwise ASan could not intercept C++ exceptions in libraries that are loaded later.
+    preload = {"LD_PRELOAD": f"{str(runtime).strip()} libstdc++.so.6"}
+    tests = session.posargs or ["tests/loaders/arrays", "tests/loaders/hdf5/test_against_h5py.py"]
+    with session.chdir(sanitized_copy(session, "gcc", "address,undefined")):
+        session.run("pytest", "--quiet", "--capture=sys", *tests, env=SANITIZED | preload)
+
+
+@nox.session(default=False)
+def fuzz_loop(session: nox.Session) -> None:
+    """Fuzz the compiled loop for a minute. It needs clang. Arguments go to libFuzzer."""
+    install(session, [], "test", "fuzz")
+    runtime = next(Path(session.virtualenv.location).rglob("asan_with_fuzzer.so"))
+    command = "python", "-m", "tests.loaders.arrays.compiled.fuzz"
+    options = session.posargs or ["-max_total_time=60"]
+    with session.chdir(sanitized_copy(session, "clang", "address,undefined,fuzzer-no-link")):
+        session.run(*command, *options, env=SANITIZED | {"LD_PRELOAD": str(runtime.resolve())})
 
 
 def install_zea(session: nox.Session, version: str, parent: Path) -> Path:

@@ -79,3 +79,34 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("CROSSFEED_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def numpy_path(monkeypatch):
+    """Reads arrays as an installation without a compiler does."""
+    monkeypatch.setattr("crossfeed.loaders.arrays.compiled.loop.is_on", False)
+
+
+@pytest.fixture(params=["compiled", "numpy"])
+def either_path(request):
+    if request.param == "numpy":
+        request.getfixturevalue("numpy_path")
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Gets an entry for each chunk that is decoded, on either path."""
+    from crossfeed.loaders.arrays.compiled.loop import extension
+    from crossfeed.loaders.arrays.storage import codecs
+
+    calls, decode, copy = [], codecs.decode, extension.copy
+
+    def counting_copy(*arguments):
+        which, chunks = arguments[2], arguments[9]
+        if chunks is not None:
+            calls.extend(set(zip(which, chunks[:, 0], strict=True)))
+        return copy(*arguments)
+
+    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append(decode(*a)))
+    monkeypatch.setattr(extension, "copy", counting_copy)
+    return calls

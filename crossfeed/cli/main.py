@@ -22,8 +22,23 @@ from crossfeed.loaders.progress import hidden_bars
 _FAILED, _SIGNALLED = 1, 128
 
 
+def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        from crossfeed.loaders.arrays.compiled import loop
+
+        click.echo(f"crossfeed {__version__}\n{loop.description()}")
+        context.exit()
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__, message="crossfeed %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Show the version and the read path, and exit.",
+)
 def crossfeed() -> None:
     """Look at, check, time and convert HDF5 and TFRecord data.
 

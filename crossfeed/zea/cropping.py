@@ -1,5 +1,6 @@
 """Read cropped samples by choosing each crop first, and then reading only that."""
 
+import dataclasses
 import hashlib
 import math
 from typing import Any
@@ -35,7 +36,10 @@ class CroppingReader:
         rescale: Rescale,
         spare_buffers: int,
     ) -> None:
-        self._reader, self._frames, self._shape, self._rescale = reader, frames, shape, rescale
+        self._reader, self._frames, self._shape = reader, frames, shape
+        self._rescale: Rescale | None = rescale
+        if (joined := _in_one_step(frames, rescale)) is not None:
+            frames.conversion, self._rescale = joined, None
         self._slack = np.subtract(frames.cell_shape(0)[:2], shape[:2])
         self._outputs = BufferPool(spare_buffers)
         images, others = Leaf(rescale.dtype, shape), reader.columns[1:]
@@ -47,9 +51,9 @@ class CroppingReader:
         crops = Crops(self._shape[:2], self._corners(ids))
 
         def images(places: Places) -> list[LeafValues]:
-            values, dtype = self._frames.read_crops(places, crops), self._rescale.dtype
-            out = values if values.dtype == dtype else self._outputs.empty(values.shape, dtype)
-            self._rescale(values, out)
+            out = values = self._frames.read_crops(places, crops)
+            if rescale := self._rescale:
+                rescale(values, out := self._outputs.empty(values.shape, rescale.dtype))
             return [out.reshape(len(ids), *self._shape)]
 
         others = [column.read for column in self._reader.columns[1:]]
@@ -61,6 +65,15 @@ class CroppingReader:
         rows, columns = (self._slack + 1).tolist()
         places = (_scrambled(ids) % (rows * columns)).astype(np.int64)
         return np.stack(np.divmod(places, columns), axis=1)
+
+
+def _in_one_step(frames: FrameReader, rescale: Rescale) -> Rescale | None:
+    """Joins the conversion of `frames`, which refuses no value, with `rescale` after it."""
+    first = frames.conversion
+    if not (isinstance(first, Rescale) and first.clip):
+        return rescale
+    # Integers are clipped to whole numbers, before they become floats.
+    return dataclasses.replace(first, target=rescale.target) if first.dtype.kind == "f" else None
 
 
 def salted(ids: SampleIds, key: PassKey, seed: int | None) -> SampleIds:

@@ -1,5 +1,6 @@
 """Read the entries of `key`. Each entry is a column, which adds leaves to a sample."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
 from crossfeed.loaders.arrays.fields import Attribute, is_number
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.table import Places, SampleTable
-from crossfeed.loaders.core.conversion import Cast, UnfitValueError
+from crossfeed.loaders.core.conversion import Cast, Rescale, UnfitValueError
 from crossfeed.loaders.core.reader import Leaf, LeafValues
+from crossfeed.loaders.core.rescaling import FLOAT
 
 TEXT = np.dtype(object)
 VARYING_REMEDY = "Pass shapes='pad' or shapes='ragged' to batch them together."
@@ -64,6 +66,18 @@ class FieldColumn:
     def read(self, places: Places) -> list[LeafValues]:
         values = self.frames.read(places)
         return [self._extract(member, values, places) for member in self._members]
+
+    @property
+    def can_rescale(self) -> bool:
+        """Says whether `rescaled` gives the values that rescaling this column's results would."""
+        stored, cast = self.frames.dtype, self.frames.conversion
+        is_exact = cast is None or (cast == Cast(FLOAT) and np.can_cast(stored, FLOAT))
+        return stored.kind in "iuf" and is_exact and self._cast is None
+
+    def rescaled(self, conversion: Rescale) -> "FieldColumn":
+        frames = copy.copy(self.frames)
+        frames.conversion = conversion
+        return FieldColumn(frames)
 
     def _extract(self, member: _Member, values: LeafValues, places: Places) -> LeafValues:
         samples: list[NDArray[Any]] = []

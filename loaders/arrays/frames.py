@@ -54,8 +54,6 @@ class FrameReader:
         self.sample_bytes = max(map(math.prod, arranged.values())) * self.dtype.itemsize
         self._same_cells = len(arranged) == 1
         self._framed = np.array([bool(part.geometry.varying) for part in parts])
-        # Whether a sample's cells follow one another.
-        self._unbroken = self._framed.all() and self.field.stride == 1 and not self.field.iterate
         self._check_sizes(limits.item_bytes)
         self._frame_offsets = np.arange(self.field.offset, self.field.reach, self.field.stride)
         self.gatherer = Gatherer(table, index, self.dtype, resources)
@@ -133,24 +131,20 @@ class FrameReader:
         out = self.outputs.empty((count, *shape), conversion.dtype if conversion else self.dtype)
         if not out.size:
             return out
-        axis = self.field.stack_axis % len(shape) if frames > 1 else 0
-        in_place = out.dtype == self.dtype and axis == 0
-        step = max(1, _CONVERSION_BYTES * count // out.nbytes)
+        by_frame = self.by_frame(out, cell)
+        in_place = out.dtype == self.dtype and by_frame.flags.c_contiguous
+        compiled = self.gatherer.compiled(crops.size if crops else ())
+        fused = compiled.kernels_for(conversion) if compiled else []
 
         def fill(samples: slice) -> None:
-            target = out[samples]
-            rows = len(target)
-            staged = target if in_place else self._scratch.empty((rows, frames, *cell), self.dtype)
-            some = places.take(samples)
-            as_cells = staged.reshape(rows * frames, *cell)
-            if crops:
-                corners = crops.corners[samples].repeat(frames, axis=0)
-                self.gatherer.read_crops(*self.cells_of(some), corners, as_cells)
-            elif not (self._unbroken and self.gatherer.read_runs(some, as_cells)):
-                self.gatherer.read(*self.cells_of(some), as_cells)
-            if not in_place:
-                staged = np.moveaxis(staged, 1, axis + 1) if axis else staged
-                target = target.reshape(staged.shape)
+            some, target = places.take(samples), by_frame[samples]
+            corners = crops.corners[samples] if crops else None
+            if compiled and fused and compiled.read(some, corners, target, fused):
+                return
+            staged = target if in_place else self._scratch.empty(target.shape, self.dtype)
+            plain = compiled.kernels_for(None) if compiled and not fused else []
+            if not (compiled and plain and compiled.read(some, corners, staged, plain)):
+                self._read_in_numpy(some, corners, staged.reshape(len(staged) * frames, *cell))
             try:
                 if conversion:
                     conversion(staged, target)
@@ -159,8 +153,24 @@ class FrameReader:
             except UnfitValueError as error:
                 raise self.unfit(places, samples.start + error.row, error) from None
 
-        self.overlap.run(fill, count, count if in_place and not conversion else step)
+        at_once = fused or (in_place and not conversion)
+        step = count if at_once else max(1, _CONVERSION_BYTES * count // out.nbytes)
+        self.overlap.run(fill, count, step)
         return out
+
+    def by_frame(self, samples: NDArray[Any], cell: tuple[int, ...]) -> NDArray[Any]:
+        """Returns a view of contiguous samples that has the shape (samples, frames, *cell)."""
+        frames = self.field.frame_count
+        axis = self.field.stack_axis % (samples.ndim - 1) if frames > 1 else 0
+        apart = samples.reshape(len(samples), *cell[:axis], frames, *cell[axis:])
+        return np.moveaxis(apart, axis + 1, 1) if axis else apart
+
+    def _read_in_numpy(self, places: Places, corners: SampleIds | None, out: NDArray[Any]) -> None:
+        if corners is None:
+            self.gatherer.read(*self.cells_of(places), out)
+        else:
+            corners = corners.repeat(self.field.frame_count, axis=0)
+            self.gatherer.read_crops(*self.cells_of(places), corners, out)
 
     def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:
         return DataError(f"{self.locate(places, sample)} {problem}")

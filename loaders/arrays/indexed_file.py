@@ -22,7 +22,7 @@ class IndexedFile(abc.ABC):
     Readers call `refresh` after reading, before they trust the bytes.
     """
 
-    __slots__ = ("_identity", "_lookups", "holders", "record", "source", "version")
+    __slots__ = ("_lookups", "holders", "identity", "record", "source", "version")
 
     changes: ClassVar[int] = 0
     """Counts changes to any file, so that one comparison tells that no record has changed."""
@@ -30,7 +30,7 @@ class IndexedFile(abc.ABC):
     def __init__(
         self, source: SourceFile, identity: Identity, lookups: Sequence[Lookup], record: FileRecord
     ) -> None:
-        self.source, self._identity, self._lookups, self.record = source, identity, lookups, record
+        self.source, self.identity, self._lookups, self.record = source, identity, lookups, record
         self.version = 0
         """The value of `changes` when this file last changed. Earlier reads of it are void."""
         self.holders: dict[str, tuple[SourceFile, Identity]] = {}
@@ -69,13 +69,13 @@ class IndexedFile(abc.ABC):
         for holder, identity in self.holders.values():
             if _current_identity(holder)[:3] != identity[:3]:
                 raise _changed(holder, " The target of a link may not be edited either.")
-        if self.source.is_still(self._identity):
+        if self.source.is_still(self.identity):
             return
         with _refreshing:
             identity = _current_identity(self.source)
-            if identity == self._identity:
+            if identity == self.identity:
                 return
-            if identity.origin != self._identity.origin or self.source.local_path is None:
+            if identity.origin != self.identity.origin or self.source.local_path is None:
                 raise _changed(self.source)
             try:
                 record = self.reindex()
@@ -87,7 +87,7 @@ class IndexedFile(abc.ABC):
             self.version = IndexedFile.changes + 1
             IndexedFile.changes = self.version
             # Last, because a reader that finds it current goes on without taking the lock.
-            self._identity = identity
+            self.identity = identity
 
 
 def _outline(record: FileRecord) -> list[Any]:

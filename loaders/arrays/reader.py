@@ -1,5 +1,6 @@
 """Read numbered samples from indexed files, whichever array format they have."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import optree
 
 from crossfeed.errors import DamageError, DataError, DataWarning
 from crossfeed.loaders.arrays.columns import Column, FieldColumn, ImageColumn
+from crossfeed.loaders.arrays.compiled.identities import Identities
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.locality import chunk_blocks, warn_of_waste
 from crossfeed.loaders.arrays.storage.cells import Resources
@@ -16,6 +18,7 @@ from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds
 from crossfeed.loaders.core.reader import LeafValues
+from crossfeed.loaders.core.rescaling import Rescaling
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.io_pool import Overlap
 
@@ -35,17 +38,24 @@ class ArrayReader:
         may_skip: bool = False,
     ) -> None:
         self._table, self.resources, self.may_skip = table, resources, may_skip
-        self.columns: Sequence[Column] = optree.tree_leaves(columns)
         self._refreshing = Overlap(resources.io_pool)
-        self.structure = optree.tree_map(lambda column: column.structure, columns)
-        self._files = [segment.file for segment in table.segments]
+        files = dict.fromkeys(segment.file for segment in table.segments)
+        numbers = {file: number for number, file in enumerate(files)}
+        self._files, self._identities = list(files), Identities(list(files))
+        self._file_of = np.array([numbers[segment.file] for segment in table.segments])
         self.size = min(table.size, max_samples or table.size)
+        self._set_columns(columns)
+
+    def _set_columns(self, columns: Any) -> None:
+        self.columns: Sequence[Column]
+        self.columns, self._tree = optree.tree_flatten(columns)
+        self.structure = optree.tree_map(lambda column: column.structure, columns)
         self.sample_bytes = sum(column.sample_bytes for column in self.columns)
 
     @property
     def files(self) -> list[SourceFile]:
         """The files that have samples, in order. Those that links lead to are not among them."""
-        return [file.source for file in dict.fromkeys(self._files)]
+        return [file.source for file in self._files]
 
     @property
     def counts(self) -> list[int]:
@@ -54,7 +64,7 @@ class ArrayReader:
 
     def fingerprint(self, order: Order, call: Call, version_1: object = None) -> Fingerprint:
         """Completes the `call` that built this reader with all else that decides the samples."""
-        files = dict.fromkeys(self._files)
+        files = self._files
         sources = [s for f in files for s in (f.source, *(h for h, _ in f.holders.values()))]
         more: dict[str, object] = {}
         if not all(file.covers_its_values() for file in files):
@@ -74,7 +84,20 @@ class ArrayReader:
         owners = [column for column in self.columns for _ in optree.tree_leaves(column.structure)]
         if isinstance(column := owners[leaf], FieldColumn | ImageColumn):
             return column.frames.locate(places, 0)
-        return f"Sample {sample}, from {self._files[places.segments[0]].source.name!r},"
+        file = self._table.segments[places.segments[0]].file
+        return f"Sample {sample}, from {file.source.name!r},"
+
+    def rescaled(self, rescaling: Rescaling) -> tuple["ArrayReader", list[int]]:
+        """Returns a reader that rescales what it can as it reads, and the other leaves."""
+        left, columns, leaf = list(rescaling.leaves), list(self.columns), 0
+        for number, column in enumerate(self.columns):
+            if leaf in left and isinstance(column, FieldColumn) and column.can_rescale:
+                columns[number] = column.rescaled(rescaling.conversion)
+                left.remove(leaf)
+            leaf += len(optree.tree_leaves(column.structure))
+        other = copy.copy(self)
+        other._set_columns(self._tree.unflatten(columns))
+        return other, left
 
     def blocks(self) -> Blocks | None:
         blocks = chunk_blocks(self._table, self.resources.limits.cache_bytes)
@@ -103,8 +126,9 @@ class ArrayReader:
         self, ids: SampleIds, reads: Sequence[Callable[[Places], list[LeafValues]]]
     ) -> list[LeafValues]:
         """Calls each of `reads`, and starts again if a file turns out to have changed meanwhile."""
-        places = self._table.locate(ids)
-        files = list({self._files[segment] for segment in set(places.segments.tolist())})
+        places, is_read = self._table.locate(ids), np.zeros(len(self._files), bool)
+        is_read[self._file_of[places.segments]] = True
+        (files,) = is_read.nonzero()
         for _ in range(_READS_OF_A_CHANGING_FILE):
             changes = IndexedFile.changes
             try:
@@ -115,13 +139,19 @@ class ArrayReader:
             else:
                 if not self._changed(files, changes):
                     return values
-        busy = max(files, key=lambda file: file.version)
+        busy = max((self._files[file] for file in files), key=lambda file: file.version)
         raise DataError(f"{busy.source.name!r} keeps changing. Load it once it is written.")
 
-    def _changed(self, files: list[IndexedFile], changes: int) -> bool:
+    def _changed(self, files: SampleIds, changes: int) -> bool:
+        if self._identities.changes != IndexedFile.changes:
+            self._identities = Identities(self._files)
+
         def refresh(some: slice) -> None:
-            for file in files[some]:
-                file.refresh()
+            if not self._identities.hold(files[some]):
+                for file in files[some].tolist():
+                    self._files[file].refresh()
 
         self._refreshing.run(refresh, len(files), len(files))
-        return IndexedFile.changes != changes and any(file.version > changes for file in files)
+        if IndexedFile.changes == changes:
+            return False
+        return any(self._files[file].version > changes for file in files)

@@ -5,6 +5,7 @@ from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.core.plan import Reading
+from crossfeed.loaders.core.rescaling import Rescaling
 from crossfeed.loaders.core.source import Recipe, Source
 
 
@@ -23,6 +24,11 @@ class ArraySource(Source):
 
     def _locate(self, sample: int, leaf: int) -> str:
         return self._reader.locate(sample, leaf)
+
+    def _rescale_while_reading(self, rescaling: Rescaling) -> tuple[Reading, list[int]]:
+        reader, left = self._reader.rescaled(rescaling)
+        collator = Collator(reader.structure, self._reading.collator.pad)
+        return self._reading._replace(reader=reader, collator=collator), left
 
     def _counts(self) -> list[int]:
         return self._reader.counts

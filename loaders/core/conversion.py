@@ -86,9 +86,9 @@ class Rescale:
             values = self._clipped(values, out)
         if self.check and values.size and self.must_check(values.dtype):
             self._check(values, self.check)
-        if self.target is not None:
-            self._scale(values, out, self.target)
-        elif values is not out:
+        for operation, number in self.steps().items():
+            values = operation(values, number, out=out, dtype=out.dtype, casting="unsafe")
+        if values is not out:
             out[...] = values
 
     def must_check(self, dtype: np.dtype[Any]) -> bool:
@@ -115,20 +115,18 @@ class Rescale:
             _refuse(np.isnan(values), values, hopeless)
             _refuse(~((values >= low) & (values <= high)), values, f"{outside}. {check.remedy}")
 
-    def _scale(self, values: NDArray[Any], out: NDArray[Any], target: tuple[float, float]) -> None:
-        (low, high), (start, stop) = self.source, target
-        # Each step is a pass over memory, so those that change nothing are left out.
-        steps = [
+    def steps(self) -> dict[np.ufunc, float]:
+        """Returns the operations that map onto `target`, without those that change nothing."""
+        if self.target is None:
+            return {}
+        (low, high), (start, stop) = self.source, self.target
+        steps: list[tuple[np.ufunc, float, float]] = [
             (np.subtract, low, 0),
             (np.divide, high - low, 1),
             (np.multiply, stop - start, 1),
             (np.add, start, 0),
         ]
-        for operation, number, neutral in steps:
-            if number != neutral:
-                values = operation(values, number, out=out, dtype=out.dtype, casting="unsafe")
-        if values is not out:
-            out[...] = values
+        return {operation: number for operation, number, neutral in steps if number != neutral}
 
 
 @functools.cache

@@ -161,6 +161,10 @@ class Source(abc.ABC):
     def _rescaled(self, rescaling: Rescaling) -> "Source":
         return _Rescaled(self._here(), rescaling)
 
+    def _rescale_while_reading(self, rescaling: Rescaling) -> tuple[Reading, list[int]]:
+        """Returns a reading that converts the leaves that it can, and those that are left."""
+        return self._reading, rescaling.leaves
+
     def _read(self, ids: SampleIds, batched: bool) -> list[Leaves]:
         """Returns one batch, or each sample."""
         reader, collator, *_ = self._here()._reading
@@ -198,8 +202,11 @@ class Source(abc.ABC):
 class _Rescaled(Source):
     def __init__(self, source: Source, rescaling: Rescaling) -> None:
         recipe = partial(rescaled_again, source._recipe, rescaling)
-        reader = RescaledReader(source._reading, rescaling, source._locate)
-        super().__init__(source._reading._replace(reader=reader, collator=reader.collator), recipe)
+        reading, left = source._rescale_while_reading(rescaling)
+        if left:
+            reader = RescaledReader(reading, rescaling._replace(leaves=left), source._locate)
+            reading = reading._replace(reader=reader, collator=reader.collator)
+        super().__init__(reading, recipe)
         self._source, self._call = source, rescaling.call
 
     def _fingerprint(self, order: Order) -> Fingerprint:

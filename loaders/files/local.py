@@ -4,11 +4,15 @@ Nothing is memory-mapped: a mapped file that shrinks kills the process with SIGB
 """
 
 import collections
+import contextlib
 import errno
 import os
 import resource
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, T, with_retries
@@ -33,17 +37,11 @@ def share_of_descriptors(parts: int, most: int) -> int:
     return most if allowed == resource.RLIM_INFINITY else max(1, min(most, allowed // parts))
 
 
-class _Descriptor:
+class _Descriptor(int):
     """Closes a descriptor once its last user drops it, so that eviction never breaks a read."""
 
-    number = -1
-
-    def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.number >= 0:
-            close(self.number)
+        close(self)
 
 
 class OpenFiles:
@@ -58,12 +56,21 @@ class OpenFiles:
         descriptor = self._open.get(path)
         if descriptor is not None:
             return descriptor
-        descriptor = _Descriptor(path)
+        descriptor = _Descriptor(os.open(path, os.O_RDONLY))
         with self._lock:
             self._open[path] = descriptor
             if len(self._open) > self._capacity:
                 self._open.popitem(last=False)
         return descriptor
+
+    def topped_up(self, paths: Sequence[str], wanted: NDArray[Any]) -> Mapping[str, int]:
+        """Opens the `wanted` of these paths while there is room, and returns all open files."""
+        if len(self._open) < min(self._capacity, len(paths)):
+            with contextlib.suppress(OSError):  # Whoever reads the file will find out why.
+                for number in set(wanted.tolist()):
+                    if len(self._open) < self._capacity:
+                        self.get(paths[number])
+        return self._open
 
     def clear(self) -> None:
         with self._lock:
@@ -76,7 +83,7 @@ class LocalFile(SourceFile):
     def __init__(self, path: str, open_files: OpenFiles, name: str | None = None) -> None:
         self.name = name or path
         self.local_path = path
-        self._open_files = open_files
+        self.open_files = open_files
 
     def identity(self) -> Identity:
         status = self._retrying(lambda: os.stat(self.local_path))
@@ -94,10 +101,6 @@ class LocalFile(SourceFile):
             status.st_ctime_ns,
         )
 
-    def descriptor(self) -> _Descriptor:
-        """Return the open descriptor. Keep the result for as long as its `number` is in use."""
-        return self._open_files.get(self.local_path)
-
     def read_ranges(self, ranges: Ranges) -> None:
         try:
             self._retrying(lambda: self._read(ranges))
@@ -107,8 +110,7 @@ class LocalFile(SourceFile):
             ) from error
 
     def _read(self, ranges: Ranges) -> None:
-        descriptor = self.descriptor()
-        number, preadv = descriptor.number, os.preadv
+        number, preadv = self.open_files.get(self.local_path), os.preadv
         for offset, view in ranges:
             done = preadv(number, (view,), offset)
             while done < len(view):
@@ -118,7 +120,7 @@ class LocalFile(SourceFile):
                 done += more
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        return with_retries(self.name, attempt, _is_transient, self._open_files.clear)
+        return with_retries(self.name, attempt, _is_transient, self.open_files.clear)
 
 
 def _is_transient(error: Exception) -> bool:

@@ -1,6 +1,5 @@
 """Read any records of plain files, by their numbers."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,10 @@ from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError
+from crossfeed.loaders.arrays.compiled.slabs import read_ranges
 from crossfeed.loaders.core.order import Blocks, SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.kernel_reads import read_many
-from crossfeed.loaders.files.local import LocalFile
 from crossfeed.loaders.tfrecord.framing import (
     BAD_CHECKSUM,
     FOOTER_BYTES,
@@ -29,7 +27,6 @@ RECORD = Leaf(np.dtype(object), ())
 SMALL_RECORD_BYTES = 4096
 """Below this, reading a record mostly holds the GIL, and threads only get in each other's way."""
 
-_FEW_SPANS = 16
 _BRIDGED_BYTES = 4096  # Reading across a gap this small is quicker than another system call.
 _BLOCK_BYTES = 4 * 2**20
 _BLOCKS_IN_USE = 64
@@ -114,7 +111,7 @@ class RecordReader:
         for some in itertools.starmap(slice, itertools.pairwise(cuts)):
             file = self._files[span_files[some.start]]
             try:
-                _read(file.source, offsets[some], ends[some], sizes[some], buffer.data)
+                _read(file.source, offsets[some], ends[some], sizes[some], buffer)
             finally:
                 file.check_unchanged()
         return buffer, starts + (ends - sizes - span_starts)[opens[:-1].cumsum() - 1]
@@ -127,13 +124,10 @@ def record_blocks(count: int, record_bytes: int) -> Blocks:
 
 
 def _read(
-    source: SourceFile, offsets: SampleIds, ends: SampleIds, sizes: SampleIds, out: memoryview
+    source: SourceFile, offsets: SampleIds, ends: SampleIds, sizes: SampleIds, out: NDArray[Any]
 ) -> None:
     starts = ends - sizes
-    if len(offsets) > _FEW_SPANS and isinstance(source, LocalFile):
-        with contextlib.suppress(OSError):  # The plain way retries, and explains a failure.
-            descriptor = source.descriptor()
-            if read_many(np.full(len(offsets), descriptor.number), offsets, starts, sizes, out):
-                return
+    if read_ranges(source, offsets, starts, sizes, out):
+        return
     spans = zip(offsets.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    source.read_ranges([(offset, out[start:end]) for offset, start, end in spans])
+    source.read_ranges([(offset, out.data[start:end]) for offset, start, end in spans])

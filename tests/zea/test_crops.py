@@ -5,12 +5,14 @@ import os
 import h5py
 import hdf5plugin
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.arrays.storage import codecs, crops
+from crossfeed.loaders.arrays.compiled import loop
+from crossfeed.loaders.arrays.storage import crops
 from crossfeed.zea import image_stages
 from tests.support import assert_same, batches, counting, joined, write_h5
 
@@ -34,6 +36,7 @@ CUTS = [
 ]
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize(("case", "cut"), list(enumerate(CUTS)))
 def test_they_equal_the_centres_of_whole_frames(tmp_path, monkeypatch, case, cut):
     (shape, options), storage = cut, STORAGE[case % len(STORAGE)]
@@ -54,15 +57,16 @@ def test_they_equal_the_centres_of_whole_frames(tmp_path, monkeypatch, case, cut
     assert_same(centred, expected)
 
 
-@settings(max_examples=12)
+@settings(max_examples=20)
 @given(
     st.sampled_from(STORAGE),
     st.sampled_from([(5, 9, 8), (5, 9, 8, 2)]),
     st.tuples(st.integers(1, 9), st.integers(1, 8)),
     st.sampled_from([0, crops.CALL_BYTES]),
+    st.booleans(),
 )
 def test_random_ones_cut_one_place_from_all_frames_of_a_sample(
-    tmp_path_factory, storage, shape, size, call_bytes
+    tmp_path_factory, storage, shape, size, call_bytes, is_compiled
 ):
     values = counting(*shape, dtype="i2")
     path = tmp_path_factory.mktemp("frames") / "a.h5"
@@ -71,6 +75,7 @@ def test_random_ones_cut_one_place_from_all_frames_of_a_sample(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(image_stages, "_MIN_FRAME_BYTES_TO_CROP", 0)
         patch.setattr(crops, "CALL_BYTES", call_bytes)
+        patch.setattr(loop, "is_on", is_compiled)
         samples = joined(anywhere(path, image_size=size, **clips))
     assert len(samples) == 4
     for frame, sample in enumerate(samples):
@@ -126,20 +131,21 @@ def centres(path, **options):
     return cf.make_dataloader(path, 2, shuffle=False, image_size=(20, 10), **options)
 
 
-def test_only_the_rows_of_a_crop_are_read(tmp_path, large, monkeypatch):
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="only Linux counts what is read")
+@pytest.mark.usefixtures("either_path")
+def test_only_the_rows_of_a_crop_are_read(tmp_path, large):
     loader = centres(write_h5(tmp_path / "a.h5", {"data/image": large}))
-    sizes, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *a: sizes.append(preadv(*a)) or sizes[-1])
+    joined(loader)  # Imports read too.
+    before = psutil.Process().io_counters().read_chars
     assert_same(joined(loader), large[:, 246:266, 251:261, None])
-    assert 0 < sum(sizes) <= large[:, :20].nbytes
+    assert 0 < psutil.Process().io_counters().read_chars - before <= large[:, :20].nbytes
 
 
-def test_only_the_chunks_of_a_crop_are_decoded(tmp_path, large, monkeypatch):
+@pytest.mark.usefixtures("either_path")
+def test_only_the_chunks_of_a_crop_are_decoded(tmp_path, large, decoded):
     path = write_h5(tmp_path / "a.h5", {"data/image": large}, chunks=(1, 64, 64), compression="lzf")
-    calls, decode = [], codecs.decode
-    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append(decode(*a)))
     assert_same(joined(centres(path)), large[:, 246:266, 251:261, None])
-    assert len(calls) == 3 * 4
+    assert len(decoded) == 3 * 4
 
 
 def test_the_range_is_still_checked_outside_the_crop(tmp_path, large):

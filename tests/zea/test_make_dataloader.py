@@ -242,6 +242,7 @@ def test_cached_samples_are_read_once_and_still_reshuffled(scan, monkeypatch):
     loader = cf.make_dataloader(scan, 4, cache=True, seed=0)
     first = joined(loader)
     monkeypatch.delattr("os.preadv")
+    monkeypatch.delattr("crossfeed.loaders.arrays.compiled.slabs.SlabReader.read")
     second = joined(loader)
     assert not np.array_equal(first, second)
     assert_same(np.sort(second, axis=0), FRAMES[..., None])

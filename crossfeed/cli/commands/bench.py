@@ -1,5 +1,6 @@
 """`crossfeed bench`: time the suggested call on the user's own data, and some changes to it."""
 
+import itertools
 import math
 import resource
 import time
@@ -17,6 +18,7 @@ from crossfeed.cli.calls import Call
 from crossfeed.cli.data import Data
 from crossfeed.cli.formats import FORMATS
 from crossfeed.cli.terminal import counted, import_tensorflow, say, section, size_text
+from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.cpus import usable_cpus
 from crossfeed.loaders.limits import Limits
@@ -89,6 +91,7 @@ def bench(data: Data, batch_size: int, seconds: float) -> None:
         again = _time(call, seconds)
 
     say(f"{data}, {counted(storage.samples, 'sample')}, {counted(usable_cpus(), 'CPU')}", bold=True)
+    say(loop.description())
     runs = {f"batch_size={batch_size}, shuffle=True": first, **others, "the first again": again}
     terminal.table([_row(name, timing) for name, timing in runs.items()])
     bottleneck, advice = diagnose(storage, first, again, others, usable_cpus())
@@ -113,25 +116,28 @@ def _time(call: Call, seconds: float) -> Timing:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*reading will decode about")  # The report tells it.
         dataset = call.run()
-    samples = size = 0
-    with cf.Loader(dataset.repeat(), "numpy") as loader:
+    samples = size = batches = 0
+    with cf.Loader(dataset, "numpy") as loader:
         before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
-        for batch in loader:
+        for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
             leaves = optree.tree_leaves(batch, is_leaf=lambda each: isinstance(each, cf.Ragged))
             first = leaves[0]
             samples += len(first.row_splits) - 1 if isinstance(first, cf.Ragged) else len(first)
             size += sum(map(_size, leaves))
-            if (elapsed := time.perf_counter() - start) >= seconds:
+            elapsed, batches = time.perf_counter() - start, batches + 1
+            if batches == 1:
+                first_batch = elapsed
+            if elapsed >= seconds:
                 break
         after = resource.getrusage(resource.RUSAGE_SELF)
     return Timing(
         samples=samples,
-        batches=loader.stats.batches,
+        batches=batches,
         delivered_bytes=size,
         seconds=elapsed,
         cpu_seconds=after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
         disk_bytes=(after.ru_inblock - before.ru_inblock) * _BLOCK_BYTES,
-        first_batch_seconds=loader.stats.first_batch_seconds,
+        first_batch_seconds=first_batch,
     )
 
 

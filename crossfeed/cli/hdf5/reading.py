@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.compiled.slabs import compiled_first
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
@@ -76,7 +77,7 @@ class DatasetReader:
         if stored.table is None:
             self._read = open_fallback(stored, source, Handles())
         else:
-            self._read = Chunks(stored, source).read
+            self._read = compiled_first(stored, source, Chunks(stored, source).read)
 
     def read(self, piece: Piece) -> NDArray[Any]:
         out = np.zeros([len(run) for run in piece], self._dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.loaders.arrays.compiled.slabs import compiled_first
 from crossfeed.loaders.arrays.geometry import Geometry, HyperslabReader
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage import contiguous
@@ -51,31 +52,35 @@ def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
     return (1,) * len(geometry.varying)
 
 
+def cached_tile(
+    layout: DatasetLayout, geometry: Geometry, resources: Resources, reused: bool
+) -> tuple[int, ...] | None:
+    """Returns `tile_extents` if the cells go through the cache. `reused` is as in `open_cells`."""
+    extents = tile_extents(layout, geometry)
+    tile_bytes = math.prod(extents) * geometry.cell_size * layout.dtype.itemsize
+    # The page cache has the cells of a contiguous dataset.
+    shared = math.prod(extents) > 1 or (reused and layout.access != "contiguous")
+    fits = tile_bytes * _TILES_IN_CACHE <= resources.tiles.budget
+    # Variable-length values have no size that the budget could count.
+    wanted = resources.keep_samples or (shared and not layout.dtype.hasobject)
+    return extents if wanted and fits and layout.access != "linked" else None
+
+
 def open_cells(
     layout: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
 ) -> CellReader:
     """Returns a reader of cells. `reused` says that several samples of a pass share a cell."""
     source = file.source_of(layout)
     read = Chunks(layout, source).read if layout.access == "chunked" else file.open_fallback(layout)
-    if layout.access == "linked":
-        return functools.partial(_read_as_hyperslabs, geometry, read)
-
-    extents = tile_extents(layout, geometry)
     cells: CellReader | None = None
     if layout.access == "contiguous":
-        reused = False  # The page cache has them.
         if contiguous.is_one_block(layout, geometry):
             cells = contiguous.block_reader(layout, geometry, source)
         elif (split := contiguous.cheapest_split(layout, geometry)) is not None:
             cells = contiguous.scattered_reader(layout, geometry, source, split)
-
-    tile_bytes = math.prod(extents) * geometry.cell_size * layout.dtype.itemsize
-    shared = math.prod(extents) > 1
-    fits = tile_bytes * _TILES_IN_CACHE <= resources.tiles.budget
-    # Variable-length values have no size that the budget could count.
-    countable = not layout.dtype.hasobject or resources.keep_samples
-    if not ((shared or reused or resources.keep_samples) and fits and countable):
+    if (extents := cached_tile(layout, geometry, resources, reused)) is None:
         return cells or functools.partial(_read_as_hyperslabs, geometry, read)
+    read = compiled_first(layout, source, read)
 
     def decode(tile: int) -> NDArray[Any]:
         grid = [-(-count // extent) for count, extent in zip(geometry.counts, extents, strict=True)]
@@ -92,7 +97,7 @@ def open_cells(
             cells([(tile, 0, 1)], values.reshape(1, *geometry.cell_shape))
         return values
 
-    return _TiledCells(geometry, extents, resources.tiles, decode).read
+    return _TiledCells(geometry, extents, resources.tiles, decode)
 
 
 def _read_as_hyperslabs(
@@ -126,7 +131,10 @@ class _TiledCells:
         self._geometry, self._extents, self._cache, self._decode = geometry, extents, cache, decode
         self._key = object()
 
-    def read(self, runs: Runs, out: NDArray[Any]) -> None:
+    def tile(self, number: int) -> NDArray[Any]:
+        return self._cache.get((self._key, number), self._decode, number)
+
+    def __call__(self, runs: Runs, out: NDArray[Any]) -> None:
         if len(self._extents) == 1:
             self._read_frames(runs, out)
             return
@@ -136,9 +144,8 @@ class _TiledCells:
             for index, extent, count in zip(*places, strict=True):
                 number = number * -(-count // extent) + index // extent
                 within.append(index % extent)
-            tile = self._cache.get((self._key, number), self._decode, number)
             place: Any = (*(within or [0]), ...)
-            out[row, ...] = tile[place]
+            out[row, ...] = self.tile(number)[place]
 
     def _read_frames(self, runs: Runs, out: NDArray[Any]) -> None:
         extent, latest = self._extents[0], -1
@@ -146,8 +153,7 @@ class _TiledCells:
             while count:
                 number, first = divmod(cell, extent)
                 if number != latest:
-                    tile = self._cache.get((self._key, number), self._decode, number)
-                    latest = number
+                    tile, latest = self.tile(number), number
                 some = min(count, extent - first)
                 out[row : row + some] = tile[first : first + some]
                 cell, row, count = cell + some, row + some, count - some

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,32 +31,7 @@ class Chunks:
 
     def read(self, requests: Sequence[Request]) -> None:
         for slab, out in requests:
-            if not self._read_small_slab(slab, out):
-                self._read_chunk_by_chunk(slab, out)
-
-    def _read_small_slab(self, slab: Hyperslab, out: NDArray[Any]) -> bool:
-        """Decodes all chunks and copies once, to save GIL hand-overs. Returns whether it could."""
-        places, counts, window = [0], [], []
-        for run, size, across in zip(slab, self._shape, self._grid, strict=True):
-            if not (isinstance(run, range) and run.step == 1 and run):
-                return False
-            touched = range(run.start // size, run[-1] // size + 1)
-            if len(places) * len(touched) * self._bytes > _READ_BYTES:
-                return False
-            places = [place * across + index for place in places for index in touched]
-            counts.append(len(touched))
-            window.append(slice(run.start % size, run.start % size + len(run)))
-        chunks = np.empty((*counts, *self._shape), self._layout.dtype)
-        view, size, rank = byte_view(chunks), self._bytes, len(counts)
-        for number, (place, entry) in enumerate(zip(places, self._fetch(places), strict=True)):
-            self._decode(place, *entry, view[number * size : (number + 1) * size])
-        in_order = chunks.transpose([axis + half for axis in range(rank) for half in (0, rank)])
-        covered = tuple(map(operator.mul, counts, self._shape))
-        if out.shape == covered:  # Splitting axes never needs a copy.
-            out.reshape(in_order.shape)[...] = in_order
-        else:
-            out[...] = in_order.reshape(covered)[tuple(window)]
-        return True
+            self._read_chunk_by_chunk(slab, out)
 
     def _read_chunk_by_chunk(self, slab: Hyperslab, out: NDArray[Any]) -> None:
         chunk = np.empty(self._shape, self._layout.dtype)

@@ -10,12 +10,8 @@ from numpy.typing import NDArray
 from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.storage.chunks import Chunks, byte_view
 from crossfeed.loaders.arrays.storage.contiguous import CALL_BYTES, CellReader, is_one_block
-from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
-
-_BANDS_BYTES = 2**21
 
 ReadCrop = Callable[[int, int, int, NDArray[Any]], None]
 """Takes a cell, the crop's top and left, and a contiguous array of the crop's shape to fill."""
@@ -46,33 +42,6 @@ def crops_of_whole(read_cells: CellReader, geometry: Geometry) -> ReadCrop:
         out[...] = whole[0, top : top + out.shape[0], left : left + out.shape[1]]
 
     return read
-
-
-def read_bands(
-    fast_path: ContiguousFastPath,
-    cell_shape: tuple[int, ...],
-    segments: SampleIds,
-    cells: SampleIds,
-    corners: SampleIds,
-    out: NDArray[Any],
-) -> bool:
-    """Reads the full rows of many crops and cuts them in one step. Returns whether it could."""
-    height, width, *rest = cell_shape
-    channels, rows = math.prod(rest), out.shape[1]
-    row, used = width * channels, out.shape[2] * channels
-    if (row - used) * out.itemsize > CALL_BYTES:
-        return False
-    skips = (cells * height + corners[:, 0]) * (row * out.itemsize)
-    step = max(1, _BANDS_BYTES // (rows * row * out.itemsize))
-    for first in range(0, len(out), step):
-        some = slice(first, first + step)
-        target = out[some].reshape(-1, rows, used)
-        bands = np.empty((len(target), rows, row), out.dtype)
-        if not fast_path.read_at(segments[some], skips[some], bands):
-            return False
-        windows = np.lib.stride_tricks.sliding_window_view(bands, used, axis=2)
-        target[...] = windows[np.arange(len(target)), :, corners[some, 1] * channels]
-    return True
 
 
 def _from_rows(layout: DatasetLayout, geometry: Geometry, source: SourceFile) -> ReadCrop:

@@ -3,42 +3,46 @@
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.loaders.arrays.compiled.samples import CompiledSamples, Dataset
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.storage.cells import Resources, open_cells
+from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
 from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
-from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops, read_bands
-from crossfeed.loaders.arrays.storage.fast_path import ContiguousFastPath, open_fast_path
-from crossfeed.loaders.arrays.storage.layouts import Decoder
-from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
+from crossfeed.loaders.arrays.table import SampleTable
 from crossfeed.loaders.core.order import SampleIds
-
-T = TypeVar("T")
 
 
 class Gatherer:
-    """Reads the cells of `table.fields[index]` as `dtype`."""
+    """Reads the cells of `table.fields[index]` as `dtype`, in NumPy or through `compiled`.
+
+    A `single_use` gatherer caches no cell for a later sample. Its caller caches results instead.
+    """
 
     def __init__(
-        self, table: SampleTable, index: int, dtype: np.dtype[Any], resources: Resources
+        self,
+        table: SampleTable,
+        index: int,
+        dtype: np.dtype[Any],
+        resources: Resources,
+        single_use: bool = False,
     ) -> None:
         self._table, self._index, self._dtype, self._resources = table, index, dtype, resources
         self._field, self._lookup = table.fields[index]
-        self._cells: dict[int, tuple[int, CellReader]] = {}
-        self._crops: dict[int, tuple[int, ReadCrop]] = {}
-        self._fast_path: tuple[int, Any] = -1, None
-        self._single_use, self._key = False, object()
+        self._cells = _OpenCells(table, index, resources, single_use)
+        self._crops: dict[int, tuple[DatasetLayout, ReadCrop]] = {}
+        self._compiled: dict[tuple[int, ...], tuple[int, CompiledSamples | None]] = {}
+        self._key, self._planning = object(), threading.Lock()
 
     def for_single_use(self) -> "Gatherer":
-        """Returns a gatherer that caches no cells, for a caller that caches results in `cached`."""
-        other = Gatherer(self._table, self._index, self._dtype, self._resources)
-        other._single_use = True
-        return other
+        return Gatherer(self._table, self._index, self._dtype, self._resources, single_use=True)
 
     def cached(
         self, segment: int, cell: int, make: Callable[[tuple[int, int]], NDArray[Any]]
@@ -49,83 +53,94 @@ class Gatherer:
 
     def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> None:
         """Fill row `i` of `out` with cell `cells[i]` of segment `segments[i]`."""
-        fast_path = self._current_fast_path()
-        if fast_path is None or not fast_path.read(segments, cells, out):
-            for segment, runs in _runs_by_segment(segments, cells):
-                self._cells_of(segment)(runs, out)
-
-    def read_runs(self, places: Places, out: NDArray[Any]) -> bool:
-        """Fills `out` with one run of cells for each sample. Returns False if `read` must."""
-        fast_path = self._current_fast_path()
-        if not isinstance(fast_path, ContiguousFastPath):
-            return False
-        skips = (places.starts + self._field.offset) * (out.nbytes // len(out))
-        return fast_path.read_at(places.segments, skips, out.reshape(len(skips), -1))
+        for segment, runs in _runs_by_segment(segments, cells):
+            self._retyped(segment, self._layout(segment))(runs, out)
 
     def read_crops(
         self, segments: SampleIds, cells: SampleIds, corners: SampleIds, out: NDArray[Any]
     ) -> None:
         """Works like `read`, but fills row `i` with the crop that starts at `corners[i]`."""
-        fast_path = self._current_fast_path()
-        shape = self._table.segments[0].parts[self._index].geometry.cell_shape
-        if isinstance(fast_path, ContiguousFastPath) and read_bands(
-            fast_path, shape, segments, cells, corners, out
-        ):
-            return
         for segment, cell, corner, row in zip(
             segments.tolist(), cells.tolist(), corners.tolist(), out, strict=True
         ):
-            self._current(self._crops, segment, self._open_crops)(cell, corner[0], corner[1], row)
+            layout, found = self._layout(segment), self._crops.get(segment)
+            if found is None or found[0] is not layout:
+                found = self._crops[segment] = layout, self._open_crops(segment, layout)
+            found[1](cell, corner[0], corner[1], row)
 
-    def _current(
-        self, opened: dict[int, tuple[int, T]], number: int, open_: Callable[[int], T]
-    ) -> T:
-        """Returns `open_(number)`, which is kept in `opened` until the segment's file changes."""
-        version = self._table.segments[number].file.version
-        if (found := opened.get(number)) is None or found[0] != version:
-            found = opened[number] = version, open_(number)
+    def compiled(self, crop: tuple[int, ...] = ()) -> CompiledSamples | None:
+        """Returns the compiled reader of whole samples or of crops, if it suits every dataset."""
+        found, changes = self._compiled.get(crop), IndexedFile.changes
+        if found is None or found[0] != changes:
+            with self._planning:  # The threads of a new pass all arrive here at once.
+                if (found := self._compiled.get(crop)) is None or found[0] != changes:
+                    found = self._compiled[crop] = changes, self._open_compiled(crop)
         return found[1]
 
-    def _open_crops(self, number: int) -> ReadCrop:
+    def _open_compiled(self, crop: tuple[int, ...]) -> CompiledSamples | None:
+        datasets, resources = [], self._resources
+        tiles: dict[Any, tuple[int, ...] | None] = {}
+        for number, segment in enumerate(self._table.segments):
+            layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
+            source, reused = segment.file.source_of(layout), self._cells.are_reused(number)
+            stored = layout.access, layout.chunks, layout.filters, layout.dtype, type(source)
+            if is_new := (key := (stored, id(geometry), reused)) not in tiles:
+                tiles[key] = cached_tile(layout, geometry, resources, reused)
+            datasets.append(Dataset(number, source, layout, geometry, meaning.decode, tiles[key]))
+            if is_new and not datasets[-1].suits_the_loop():
+                return None
+        tile, budget = self._cells.tile, resources.tiles.budget
+        return CompiledSamples(self._field, datasets, self._dtype, crop, tile, budget)
+
+    def _layout(self, number: int) -> Any:
+        return self._table.segments[number].found(self._lookup)
+
+    def _open_crops(self, number: int, layout: DatasetLayout) -> ReadCrop:
         segment = self._table.segments[number]
-        layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
-        cached = self._resources.keep_samples or (layout.chunks and self._reuses_cells(number))
+        meaning, geometry = segment.parts[self._index]
+        cached = self._resources.keep_samples or (layout.chunks and self._cells.are_reused(number))
         read = None
         if layout.dtype == self._dtype and not (meaning.decode or cached):
             read = open_crops(layout, geometry, segment.file.source_of(layout))
-        return read or crops_of_whole(self._cells_of(number), geometry)
+        return read or crops_of_whole(self._retyped(number, layout), geometry)
 
-    def _current_fast_path(self) -> Any:
-        changes, fast_path = self._fast_path
-        if changes != IndexedFile.changes:
-            changes, fast_path = self._fast_path = IndexedFile.changes, self._open_fast_path()
-        return fast_path
-
-    def _open_fast_path(self) -> Any:
-        datasets = []
-        for segment in self._table.segments:
-            layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
-            if layout.dtype != self._dtype or meaning.decode or self._resources.keep_samples:
-                return None
-            datasets.append((segment.file.source_of(layout), layout, geometry))
-        return open_fast_path(datasets, any(map(self._reuses_cells, range(len(datasets)))))
-
-    def _reuses_cells(self, number: int) -> bool:
-        samples = self._table.blocks[number] * self._table.inner[number]
-        counts = self._table.segments[number].parts[self._index].geometry.counts
-        return not self._single_use and bool(samples * self._field.frame_count > math.prod(counts))
-
-    def _cells_of(self, number: int) -> CellReader:
-        return self._current(self._cells, number, self._open_cells)
-
-    def _open_cells(self, number: int) -> CellReader:
-        segment = self._table.segments[number]
-        layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
-        reused = self._reuses_cells(number)
-        cells = open_cells(layout, geometry, segment.file, self._resources, reused)
-        if layout.dtype != self._dtype or meaning.decode:
-            cells = functools.partial(_read_retyped, cells, layout.dtype, meaning.decode)
+    def _retyped(self, number: int, layout: DatasetLayout) -> CellReader:
+        cells: CellReader = self._cells.of(number, layout)
+        decode = self._table.segments[number].parts[self._index].meaning.decode
+        if layout.dtype != self._dtype or decode:
+            return functools.partial(_read_retyped, cells, layout.dtype, decode)
         return cells
+
+
+class _OpenCells:
+    """Keeps each segment's reader of stored cells, until a changed file gives it a new layout."""
+
+    def __init__(
+        self, table: SampleTable, index: int, resources: Resources, single_use: bool
+    ) -> None:
+        self._table, self._index, self._resources = table, index, resources
+        self._uses = 0 if single_use else table.fields[index][0].frame_count
+        self._opened: dict[int, tuple[DatasetLayout, Any]] = {}
+        self._opening = threading.Lock()  # A second reader would decode the same tiles again.
+
+    def are_reused(self, number: int) -> bool:
+        samples = int(self._table.blocks[number]) * int(self._table.inner[number])
+        counts = self._table.segments[number].parts[self._index].geometry.counts
+        return samples * self._uses > math.prod(counts)
+
+    def of(self, number: int, layout: DatasetLayout) -> Any:
+        if (found := self._opened.get(number)) is None or found[0] is not layout:
+            segment, reused = self._table.segments[number], self.are_reused(number)
+            geometry = segment.parts[self._index].geometry
+            cells = open_cells(layout, geometry, segment.file, self._resources, reused)
+            with self._opening:
+                if (found := self._opened.get(number)) is None or found[0] is not layout:
+                    found = self._opened[number] = layout, cells
+        return found[1]
+
+    def tile(self, dataset: Dataset, number: int) -> NDArray[Any]:
+        tile: NDArray[Any] = self.of(dataset.segment, dataset.layout).tile(number)
+        return tile
 
 
 def _runs_by_segment(segments: SampleIds, cells: SampleIds) -> Iterator[tuple[int, Runs]]:

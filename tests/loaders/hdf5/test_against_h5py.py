@@ -105,6 +105,7 @@ def expected_samples(values, axis, iterate, select, frames, stride, shift, **_):
 
 @pytest.mark.one_backend
 @pytest.mark.filterwarnings("ignore::crossfeed.DataWarning")
+@pytest.mark.usefixtures("either_path")
 @settings(max_examples=5 * settings().max_examples)
 @given(cases(), st.booleans())
 def test_any_layout_and_selection(tmp_path_factory, case, shuffle):
@@ -127,6 +128,7 @@ def test_any_layout_and_selection(tmp_path_factory, case, shuffle):
         assert_same(reader.read(some), [expected[some]])
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("name", [*DIRECT_FILTERS, *LIBRARY_FILTERS])
 def test_each_filter_and_which_path_reads_it(tmp_path, name):
     values = counting(10, 30, 20, dtype="u2") % 50

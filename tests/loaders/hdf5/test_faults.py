@@ -117,12 +117,14 @@ def fail_reads(monkeypatch, times):
         monkeypatch.setattr(os, name, flaky(getattr(os, name)))
 
 
+@pytest.mark.usefixtures("numpy_path")
 def test_a_passing_read_error_is_retried(path, monkeypatch, no_pauses):
     dataset = cf.load_hdf5(path, "x", batch_size=8)
     fail_reads(monkeypatch, 3)
     assert_same(joined(dataset), VALUES)
 
 
+@pytest.mark.usefixtures("numpy_path")
 def test_a_lasting_read_error_is_named_and_never_skipped(path, monkeypatch, no_pauses):
     dataset = cf.load_hdf5(path, "x", skip_damaged="samples")
     fail_reads(monkeypatch, 10**6)

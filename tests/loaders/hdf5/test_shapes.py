@@ -10,7 +10,6 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
-from crossfeed.loaders.arrays.storage import codecs
 from tests.support import assert_same, batches, counting, joined, load_all, write_h5
 
 LENGTHS = {"demo_2": 5, "demo_10": 4, "demo_1": 7}
@@ -178,13 +177,7 @@ def deep_chunks(tmp_path):
     return write_h5(tmp_path / "a.h5", {"x": values}, chunks=(16, 1024), compression="gzip")
 
 
-@pytest.fixture
-def decoded(monkeypatch):
-    calls, decode = [], codecs.decode
-    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append(decode(*a)))
-    return calls
-
-
+@pytest.mark.usefixtures("either_path")
 def test_blocks_decode_each_chunk_about_once_with_a_small_cache(tmp_path, decoded):
     """256 chunks of 128 kB, and a cache for an eighth of them."""
     values = np.broadcast_to(np.arange(4096, dtype="f4")[:, None], (4096, 2048))
@@ -196,6 +189,7 @@ def test_blocks_decode_each_chunk_about_once_with_a_small_cache(tmp_path, decode
     assert np.mean(np.diff(order // 16) != 0) > 0.5
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_uniform_shuffle_decodes_each_chunk_once_if_the_cache_holds_them(deep_chunks, decoded):
     load_all(deep_chunks, "x", shuffle=True)
     assert len(decoded) == 64

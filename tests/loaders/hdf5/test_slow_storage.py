@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
+from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.files.io_pool import IOPool, Overlap
 from tests.support import assert_same, counting, eventually, load_all, write_h5
 
@@ -32,8 +33,8 @@ def in_flight(monkeypatch):
 
         return slow
 
-    for name in ("pread", "preadv"):
-        monkeypatch.setattr(os, name, slowed(getattr(os, name)))
+    for module, name in [(os, "preadv"), (loop.extension, "copy")]:
+        monkeypatch.setattr(module, name, slowed(getattr(module, name)))
     return counts
 
 
@@ -45,6 +46,7 @@ def shuffled(path, **limits):
     return origin["frame"]
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("storage", LAYOUTS)
 def test_more_reads_are_in_flight_than_batches(tmp_path, storage, in_flight, monkeypatch):
     monkeypatch.setattr("crossfeed.loaders.core.plan._GROUP_SAMPLES", 8)

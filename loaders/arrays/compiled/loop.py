@@ -1,0 +1,96 @@
+"""Loads the C extension, finds its codecs, and spells conversions as it takes them."""
+
+import functools
+import importlib
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.loaders.core.conversion import Cast, Conversion, Rescale
+
+if TYPE_CHECKING:
+    from crossfeed.loaders.arrays.compiled import _loop as extension
+else:
+    try:
+        extension = importlib.import_module("crossfeed.loaders.arrays.compiled._loop")
+    except ImportError:
+        extension = None
+
+__all__ = ["Kernel", "description", "extension", "filters_for", "is_on", "kernel_for"]
+
+Kernel = tuple[Any, ...]
+"""The fields of `Conversion` in loop.h."""
+
+is_on = extension is not None and os.environ.get("CROSSFEED_COMPILED") != "0"
+
+# Both are in the order of their enums in loop.h.
+_TYPES = ("", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
+_FILTERS = {
+    codecs.SHUFFLE: "",
+    codecs.FLETCHER32: "h5checksum",
+    codecs.DEFLATE: "deflate",
+    codecs.ZSTD: "zstd",
+    codecs.LZ4: "lz4",
+    codecs.LZF: "lzf",
+    codecs.BLOSC: "blosc",
+}
+_FLOAT = np.dtype(np.float32)
+_LARGEST = float(np.finfo(_FLOAT).max)
+_NO_STEPS = (0.0, 1.0, 1.0, -0.0)  # These change no float, not even the sign of a zero.
+
+
+def description() -> str:
+    """Says which path reads arrays, for the commands to print."""
+    if not is_on:
+        return f"Read path: NumPy, as the compiled loop is {'off' if extension else 'not built'}"
+    missing = [name for code, name in _FILTERS.items() if filters_for((code,)) is None]
+    lacks = f", without {', '.join(missing)}" if missing else ""
+    return f"Read path: compiled, for {extension.instruction_set()}{lacks}"
+
+
+@functools.cache
+def filters_for(codes: tuple[int, ...]) -> bytes | None:
+    """Returns the loop's numbers for these filters, or None if it cannot undo them all."""
+    if not all(code in _FILTERS and _link(code) for code in codes):
+        return None
+    return bytes(map(list(_FILTERS).index, codes))
+
+
+def _link(code: int) -> bool:
+    """Looks for a codec's functions in imagecodecs, which does not promise that they show there."""
+    if not _FILTERS[code]:
+        return True
+    try:
+        library = importlib.import_module(f"imagecodecs._{_FILTERS[code]}").__file__
+    except ImportError:
+        return False
+    return extension.link(list(_FILTERS).index(code), str(library))
+
+
+def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> Kernel | None:
+    """Describes how stored values become native or converted ones. None leaves that to NumPy."""
+    is_real = stored.kind in "iuf" and stored.str[1:] in _TYPES
+    swaps, native = not stored.isnative, stored.newbyteorder("=")
+    if conversion is None or conversion == Cast(native):
+        fits = is_real or not (swaps or stored.hasobject)
+        return (0, stored.itemsize, swaps, 0, 0, 0, 0.0, 0.0, *_NO_STEPS) if fits else None
+    if isinstance(conversion, Cast):
+        conversion = Rescale(conversion.dtype, (-math.inf, math.inf))
+    if not (is_real and isinstance(conversion, Rescale) and conversion.dtype == _FLOAT):
+        return None
+
+    (low, high), steps = conversion.source, conversion.steps()
+    if any(_LARGEST < abs(number) < math.inf for number in (low, high, *steps.values())):
+        return None  # NumPy warns of these.
+    checks = conversion.must_check(native)
+    if stored.kind != "f":
+        checks = checks and not conversion.clip
+        if checks:  # Rounded to float32, a bound such as 0.99999999 could let an integer in.
+            low, high = float(np.ceil(low)), float(np.floor(high))
+    operations = np.subtract, np.divide, np.multiply, np.add
+    numbers = map(steps.get, operations, _NO_STEPS)
+    flags = swaps, conversion.clip, checks, bool(steps)
+    return _TYPES.index(stored.str[1:]), stored.itemsize, *flags, low, high, *numbers

@@ -1,0 +1,246 @@
+"""Reads one field's samples with the loop: in one call for all datasets that are stored alike."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.compiled import loop
+from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of, strides_of
+from crossfeed.loaders.arrays.fields import Field
+from crossfeed.loaders.arrays.geometry import Geometry
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
+from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.core.conversion import Conversion
+from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.files.base import SourceFile
+
+_SHARE_OF_CACHE_HELD = 1 / 16  # By each thread, which keeps tiles alive while it copies from them.
+
+
+class Dataset(NamedTuple):
+    """Says where and how the field is stored in one segment."""
+
+    segment: int
+    source: SourceFile
+    layout: DatasetLayout
+    geometry: Geometry
+    decode: Decoder | None
+    tile: tuple[int, ...] | None
+    """The extents of a tile, if the cells go through the cache."""
+
+    def suits_the_loop(self) -> bool:
+        """Says whether the loop can copy the cells, from their file or from tiles."""
+        if self.tile is not None:
+            return loop.is_on and not self.layout.dtype.hasobject
+        evenly = all(isinstance(indices, range) for indices in self.geometry.selection)
+        return evenly and can_read(self.source, self.layout)
+
+
+GetTile = Callable[[Dataset, int], NDArray[Any]]
+
+
+class _Reader(Protocol):
+    def read(
+        self,
+        places: Places,
+        corners: SampleIds | None,
+        out: NDArray[Any],
+        kernel: loop.Kernel,
+        rows: SampleIds | None,
+    ) -> bool:
+        """Fills `out`, or these `rows` of it. The segments are counted within the reader's kind."""
+
+
+class _Kind(NamedTuple):
+    """Stands for the datasets that are stored alike."""
+
+    reader: Callable[[], _Reader]
+    stored: np.dtype[Any]
+    retype: Decoder | None
+    """What NumPy must do to bring the stored values into the field's type, if anything."""
+
+    def kernel(self, conversion: Conversion | None) -> loop.Kernel | None:
+        if self.retype is None:
+            return loop.kernel_for(self.stored, conversion)
+        return None if conversion else loop.kernel_for(dtypes.native(self.stored))
+
+
+class CompiledSamples:
+    """Reads samples whose cells have one shape, as `dtype` or through a conversion.
+
+    With a `crop`, it reads only a part of that size from the first two axes of each cell.
+    """
+
+    def __init__(
+        self,
+        field: Field,
+        datasets: Sequence[Dataset],
+        dtype: np.dtype[Any],
+        crop: tuple[int, ...],
+        get_tile: GetTile,
+        cache_bytes: float,
+    ) -> None:
+        groups: dict[Any, list[Dataset]] = {}
+        for dataset in datasets:
+            _, _, layout, geometry, decode, tile = dataset
+            stored = (*kind_of(layout), geometry.selection) if tile is None else (layout.dtype,)
+            cut = geometry.varying, geometry.fixed, geometry.cell_shape
+            groups.setdefault((stored, cut, decode and repr(layout.convention)), []).append(dataset)
+        self._kind_of, self._numbers = np.empty((2, len(datasets)), np.int64)
+        self._kinds: list[_Kind] = []
+        for alike in groups.values():
+            first, segments = alike[0], [each.segment for each in alike]
+            self._kind_of[segments], self._numbers[segments] = len(self._kinds), range(len(alike))
+            reader: Callable[[], _Reader] = (
+                functools.partial(_FromFiles, field, alike, crop)
+                if first.tile is None
+                else functools.partial(_FromTiles, field, alike, get_tile, cache_bytes)
+            )
+            own = first.layout.dtype
+            fits = dtypes.native(own) == dtype and loop.kernel_for(own)
+            retype = first.decode or (None if fits else np.asarray)
+            self._kinds.append(_Kind(functools.cache(reader), own, retype))
+        self._kernels: dict[Conversion | None, list[Any]] = {}
+
+    def kernels_for(self, conversion: Conversion | None) -> list[loop.Kernel]:
+        """Returns what `read` needs in order to convert, or nothing if the loop cannot."""
+        if (found := self._kernels.get(conversion)) is None:
+            found = [kind.kernel(conversion) for kind in self._kinds]
+            found = self._kernels[conversion] = found if all(found) else []
+        return found
+
+    def read(
+        self,
+        places: Places,
+        corners: SampleIds | None,
+        out: NDArray[Any],
+        kernels: list[loop.Kernel],
+    ) -> bool:
+        """Fills a view of shape (samples, frames, *cell). Returns False at any fault."""
+        if len(kernels) == 1 and not self._kinds[0].retype:
+            return self._kinds[0].reader().read(places, corners, out, kernels[0], None)
+        kinds = self._kind_of[places.segments]
+        for number in set(kinds.tolist()):
+            (reader, stored, retype), rows = self._kinds[number], np.flatnonzero(kinds == number)
+            some = Places(self._numbers[places.segments[rows]], *(x[rows] for x in places[1:]))
+            crops = None if corners is None else corners[rows]
+            values = np.empty((len(rows), *out.shape[1:]), stored) if retype else out
+            if not reader().read(some, crops, values, kernels[number], None if retype else rows):
+                return False
+            if retype:
+                out[rows] = retype(values)
+        return True
+
+
+def _iterated(places: Places, counts: SampleIds) -> list[SampleIds]:
+    """Returns each sample's index along each iterated axis, given each segment's `counts`."""
+    indices: list[SampleIds] = []
+    rest = places.inner
+    for axis in range(counts.shape[1] - 1, 0, -1):
+        rest, index = np.divmod(rest, counts[places.segments, axis])
+        indices.insert(0, index)
+    return indices
+
+
+class _FromFiles:
+    """Reads each sample as one hyperslab of its file."""
+
+    def __init__(self, field: Field, datasets: list[Dataset], crop: tuple[int, ...]) -> None:
+        geometry = datasets[0].geometry
+        self._varying = varying = geometry.varying
+        self._counts = np.array([each.geometry.counts for each in datasets], np.int64)
+        frames = [range(field.offset, field.reach, field.stride), *[range(1)] * len(varying)]
+        slab: list[Any] = geometry.hyperslab(frames[: len(varying)])
+
+        # An axis that an integer selects is in the dataset, and not in a cell.
+        index: list[Any] = [slice(None), slice(None) if varying else 0, *[None] * len(varying[1:])]
+        cell_axes: list[int] = []
+        for axis in geometry.fixed:
+            is_kept = geometry.cell_shape[len(cell_axes) :][:1] == (len(slab[axis]),)
+            index.append(slice(None) if is_kept else None)
+            cell_axes += [axis] * is_kept
+        self._index = tuple(index)
+        self._order = (0, *(1 + np.argsort(varying + geometry.fixed)).tolist())
+
+        self._cropped = [(axis, slab[axis].step) for axis in cell_axes[: len(crop)]]
+        for axis, size in zip(cell_axes, crop, strict=False):
+            slab[axis] = slab[axis][:size]
+        self._slabs = SlabReader([(each.source, each.layout) for each in datasets], slab)
+
+    def read(
+        self,
+        places: Places,
+        corners: SampleIds | None,
+        out: NDArray[Any],
+        kernel: loop.Kernel,
+        rows: SampleIds | None,
+    ) -> bool:
+        indices = places.starts, *_iterated(places, self._counts)
+        moves = list(zip(self._varying, indices, strict=False))
+        if corners is not None:
+            moves += [(axis, corners[:, n] * step) for n, (axis, step) in enumerate(self._cropped)]
+        as_stored = out[self._index].transpose(self._order)
+        return self._slabs.read(places.segments, moves, as_stored, kernel, rows)
+
+
+class _FromTiles:
+    """Copies each frame of each sample out of a cached tile, which holds whole cells in order."""
+
+    def __init__(
+        self, field: Field, datasets: list[Dataset], get_tile: GetTile, cache_bytes: float
+    ) -> None:
+        layout, geometry = datasets[0].layout, datasets[0].geometry
+        self._datasets, self._get_tile = datasets, get_tile
+        self._counts = np.array([each.geometry.counts for each in datasets], np.int64)
+        self._extents = np.array([each.tile for each in datasets], np.int64)
+        self._grids = -(-self._counts // self._extents)
+        self._most_tiles = int(self._grids.prod(axis=1).max())
+        self._frames = np.arange(field.offset, field.reach, field.stride)
+        self._cell_bytes = geometry.cell_size * layout.dtype.itemsize
+        self._strides = strides_of(geometry.cell_shape, layout.dtype.itemsize)
+        tile_bytes = int(self._extents.prod(axis=1).max()) * max(self._cell_bytes, 1)
+        held = min(cache_bytes, 2**40) * _SHARE_OF_CACHE_HELD
+        self._tiles_at_once = max(1, math.floor(held / tile_bytes))
+
+    def read(
+        self,
+        places: Places,
+        corners: SampleIds | None,
+        out: NDArray[Any],
+        kernel: loop.Kernel,
+        rows: SampleIds | None,
+    ) -> bool:
+        segments, frames = places.segments[:, None], len(self._frames)
+        indices = [index[:, None] for index in _iterated(places, self._counts)]
+        tiles = cells = np.zeros((len(segments), frames), np.int64)
+        for axis, index in enumerate([places.starts[:, None] + self._frames, *indices]):
+            if axis < self._counts.shape[1]:
+                extents = self._extents[segments, axis]
+                tile, within = np.divmod(index, extents)
+                sizes = np.minimum(extents, self._counts[segments, axis] - tile * extents)
+                tiles, cells = tiles * self._grids[segments, axis] + tile, cells * sizes + within
+        starts = cells * self._cell_bytes
+        if corners is not None:
+            starts += (corners @ self._strides[:2])[:, None]
+
+        keys = (segments * self._most_tiles + tiles).ravel()
+        order = keys.argsort(kind="stable")
+        keys, starts = keys[order], starts.ravel()[order]
+        is_new = np.concatenate([[True], keys[1:] != keys[:-1]])
+        which, edges = is_new.cumsum() - 1, [*np.flatnonzero(is_new).tolist(), len(keys)]
+        owners, numbers = (part.tolist() for part in np.divmod(keys[is_new], self._most_tiles))
+        targets = order if rows is None else rows[order // frames] * frames + order % frames
+        for first in range(0, len(owners), self._tiles_at_once):
+            stop = min(first + self._tiles_at_once, len(owners))
+            datasets = map(self._datasets.__getitem__, owners[first:stop])
+            held = list(map(self._get_tile, datasets, numbers[first:stop]))
+            some = slice(edges[first], edges[stop])
+            boxes = which[some] - first, starts[some], self._strides
+            if not loop.extension.copy(held, {}, *boxes, out, kernel, targets[some], *[None] * 3):
+                return False
+        return True

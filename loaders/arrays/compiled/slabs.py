@@ -1,0 +1,185 @@
+"""Plans many hyperslabs of one shape as byte ranges and boxes, with no loop over them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.compiled import loop
+from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
+from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.local import LocalFile
+
+_MAX_BOXES = 2**16  # Planned at once. Each takes some hundred bytes meanwhile.
+_MAX_CHUNK_BYTES = 2**29  # The codecs count in 32 bits.
+
+Moves = Sequence[tuple[int, SampleIds]]
+"""Some axes, each with how far along it every hyperslab lies from the first."""
+
+
+def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
+    """Says whether the loop can reach and decode a dataset's bytes."""
+    if not (loop.is_on and isinstance(source, LocalFile)):
+        return False
+    if layout.access != "chunked":
+        return layout.access == "contiguous"
+    fits = math.prod(layout.chunks or ()) * layout.dtype.itemsize <= _MAX_CHUNK_BYTES
+    return fits and loop.filters_for(layout.filters) is not None
+
+
+def kind_of(layout: DatasetLayout) -> tuple[Any, ...]:
+    """Returns what datasets must have in common to share a `SlabReader`."""
+    block = layout.chunks or layout.shape[1:]
+    return layout.access, layout.dtype, block, layout.filters, layout.fill
+
+
+def strides_of(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+class SlabReader:
+    """Reads hyperslabs like `slab`, but moved, from datasets of one kind that pass `can_read`."""
+
+    def __init__(
+        self, datasets: Sequence[tuple[Any, DatasetLayout]], slab: Sequence[range]
+    ) -> None:
+        self._files: list[LocalFile] = [source for source, _ in datasets]
+        numbers = {file: number for number, file in enumerate(dict.fromkeys(self._files))}
+        self._file_of = np.array([numbers[file] for file in self._files])
+        self._paths = [file.local_path for file in numbers]
+        self._open_files = self._files[0].open_files
+        layouts = [layout for _, layout in datasets]
+        first = layouts[0]
+        self._strides = strides_of(first.chunks or first.shape, first.dtype.itemsize)
+        self._steps = tuple(run.step * step for run, step in zip(slab, self._strides, strict=True))
+        if first.access == "chunked":
+            self._chunks: _ChunkGrid | None = _ChunkGrid(layouts, slab)
+        else:
+            corner = sum(run.start * step for run, step in zip(slab, self._strides, strict=True))
+            self._chunks, self._offsets = None, np.array([each.offset for each in layouts]) + corner
+
+    def read(
+        self,
+        datasets: SampleIds,
+        moves: Moves,
+        out: NDArray[Any],
+        kernel: loop.Kernel,
+        rows: SampleIds | None = None,
+    ) -> bool:
+        """Fills each row of `out`, or these `rows`, from a dataset. Returns False at any fault."""
+        files = self._file_of[datasets]
+        sources = self._paths, self._open_files.topped_up(self._paths, files)
+        copy, steps, grid = loop.extension.copy, self._steps, self._chunks
+        if grid is None:
+            starts = self._offsets[datasets]
+            for axis, distances in moves:
+                starts += distances * self._strides[axis]
+            return copy(*sources, files, starts, steps, out, kernel, rows, None, None, None)
+        if not (at_once := _MAX_BOXES // grid.boxes_per_slab):
+            return False
+        for first in range(0, len(datasets), at_once):
+            some = slice(first, first + at_once)
+            slabs, starts, parts, chunks = grid.split(datasets, moves, some)
+            targets: Any = (slabs if rows is None else rows[slabs]), parts, chunks, grid.encoding
+            if not copy(*sources, files[slabs], starts, steps, out, kernel, *targets):
+                return False
+        return True
+
+
+class _ChunkGrid:
+    """Cuts hyperslabs at the borders of chunks, and looks the chunks up."""
+
+    def __init__(self, layouts: list[DatasetLayout], slab: Sequence[range]) -> None:
+        first: Any = layouts[0]
+        self._chunk = np.array(first.chunks)
+        chunk_bytes = math.prod(first.chunks) * first.dtype.itemsize
+        self.encoding = loop.filters_for(first.filters) or b"", chunk_bytes, first.fill
+        self._strides = np.array(strides_of(first.chunks, first.dtype.itemsize))
+        self._corner, self._steps, self._shape = np.array(
+            [(run.start, run.step, len(run)) for run in slab]
+        ).T
+        grids = -(-np.array([layout.shape for layout in layouts]) // self._chunk)
+        totals = np.cumprod(grids[:, ::-1], axis=1)[:, ::-1]
+        self._grid_strides, self._firsts = totals // grids, totals[:, 0].cumsum() - totals[:, 0]
+        self._table = _joined_tables(layouts)
+
+        # A hyperslab touches at most this many chunks along each axis, wherever it lies.
+        spans = (self._shape - 1) * self._steps
+        most = np.minimum(-(-spans // self._chunk) + 1, np.minimum(self._shape, grids.max(axis=0)))
+        self.boxes_per_slab = math.prod(most.tolist())
+        probes = np.indices(most if self.boxes_per_slab <= _MAX_BOXES else most * 0)
+        self._probes = probes.reshape(len(most), -1).T * np.maximum(self._chunk, self._steps)
+
+    def split(
+        self, datasets: SampleIds, moves: Moves, some: slice
+    ) -> tuple[SampleIds, SampleIds, SampleIds | None, SampleIds]:
+        """Returns each box's hyperslab, start in its chunk, part of the output, and chunk."""
+        datasets = datasets[some]
+        corners = np.empty((len(datasets), 1, len(self._corner)), np.int64)
+        corners[...] = self._corner
+        for axis, distances in moves:
+            corners[:, 0, axis] += distances[some]
+        chunks = (corners + self._probes) // self._chunk
+        borders = corners - chunks * self._chunk  # From each chunk's corner to the hyperslab's.
+        firsts = np.maximum(-(borders // self._steps), 0)
+        counts = np.minimum(-((borders - self._chunk) // self._steps), self._shape) - firsts
+        places = (chunks * self._grid_strides[datasets, None]).sum(axis=2)
+        places += self._firsts[datasets, None]
+        starts = (borders + firsts * self._steps) @ self._strides
+        parts = np.concatenate([firsts, counts], axis=2).reshape(starts.size, -1)
+
+        boxes = np.flatnonzero(counts.min(axis=2) > 0)
+        places = places.ravel()[boxes]
+        order = places.argsort()  # The loop then decodes each chunk once, and joins reads.
+        boxes, found = boxes[order], self._table[places[order]]
+        table = np.empty((len(boxes), 3), np.int64)
+        table[:, 0], table[:, 1], table[:, 2] = found["offset"], found["size"], found["mask"]
+        return boxes // self.boxes_per_slab + some.start, starts.ravel()[boxes], parts[boxes], table
+
+
+def _joined_tables(layouts: list[Any]) -> NDArray[Any]:
+    """Joins the tables of chunks. Each layout keeps a view, so that they are held only once."""
+    if len(layouts) == 1:
+        return np.asarray(layouts[0].table)
+    joined, first = np.frombuffer(b"".join([x.table for x in layouts]), layouts[0].table.dtype), 0
+    for layout in layouts:
+        layout.table = joined[first : (first := first + len(layout.table))]
+    return joined
+
+
+def compiled_first(
+    layout: DatasetLayout, source: SourceFile, plain: HyperslabReader
+) -> HyperslabReader:
+    """Returns a reader that tries the loop, and leaves to `plain` whatever that cannot read."""
+    if not (can_read(source, layout) and (kernel := loop.kernel_for(dtypes.native(layout.dtype)))):
+        return plain
+    only = np.zeros(1, np.int64)
+
+    def is_read(slab: Any, out: NDArray[Any]) -> bool:
+        if not (out.size and all(isinstance(indices, range) for indices in slab)):
+            return False
+        return SlabReader([(source, layout)], slab).read(only, (), out[None], kernel)
+
+    def read(requests: Sequence[Request]) -> None:
+        if rest := [request for request in requests if not is_read(*request)]:
+            plain(rest)
+
+    return read
+
+
+def read_ranges(
+    source: SourceFile, offsets: SampleIds, starts: SampleIds, sizes: SampleIds, out: NDArray[Any]
+) -> bool:
+    """Fills each `out[start:start + size]` with bytes of a file. Returns False if it could not."""
+    if not (loop.is_on and isinstance(source, LocalFile)):
+        return False
+    paths, only = [source.local_path], np.zeros(len(offsets), np.int64)
+    opened, parts = source.open_files.topped_up(paths, only), np.stack([starts, sizes], axis=1)
+    kernel: Any = loop.kernel_for(out.dtype)
+    places = only, parts, None, None
+    return loop.extension.copy(paths, opened, only, offsets, (1,), out, kernel, *places)
