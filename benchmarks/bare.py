@@ -1,29 +1,38 @@
-"""A workload's limit: only read, inflate and scale into a reused buffer, in several processes.
+"""A workload's limit: only read, inflate and scale into a reused buffer, in C, on every CPU.
 
 There is no framework, no GIL to share, no check, no resizing, and nobody receives the batches.
 Each stored chunk is decoded once, and values are scaled while they are in the CPU's cache.
 """
 
+import ctypes
 import functools
 import itertools
 import math
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import h5py
-import imagecodecs
 import numpy as np
+from imagecodecs import _blosc, _deflate
 from isal import isal_zlib
 
-from benchmarks.harness import CPUS
+from benchmarks.harness import CPUS, compiled, hold_the_gil
 from benchmarks.workloads import EPISODE_KEYS, KEY, WORKLOADS, Workload
 
-_SLAB_BYTES = 2**18
+_PIECE_BYTES = 2**16
 _WAITING_PROCESSES = 64
+
+
+class _Work(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("inflate", "inflater", "blosc")),
+        *((name, ctypes.c_void_p) for name in ("stored", "decoded", "batch")),
+        *((name, ctypes.c_int64) for name in ("batch_values", "position", "is_float")),
+        *((name, ctypes.c_float) for name in ("low", "width")),
+    )
 
 
 class Plan(NamedTuple):
@@ -36,12 +45,8 @@ class Plan(NamedTuple):
 
 
 def settings(workload: Workload) -> list[dict[str, Any]]:
-    if workload.is_tfrecord or not workload.files.storage:
-        return [{"processes": CPUS, "codec": ""}]
     counts = [CPUS, _WAITING_PROCESSES // 4, _WAITING_PROCESSES] if workload.is_slow else [CPUS]
-    gzip = workload.files.storage["compression"] == "gzip"
-    codecs = ["libdeflate", "isal"] if gzip else ["blosc"]
-    return [{"processes": count, "codec": codec} for count in counts for codec in codecs]
+    return [{"processes": count} for count in counts]
 
 
 @functools.cache
@@ -83,90 +88,84 @@ def _spans(workload: Workload, file: h5py.File, generator: Any) -> tuple[list[An
     return spans, math.prod(dataset.chunks)
 
 
-def _scale(workload: Workload, values: np.ndarray, out: np.ndarray) -> None:
-    low, high = workload.files.value_range
-    if low:
-        values -= low
-    np.divide(values, np.float32(high - low), out=out)
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(compiled("bare.c", "-O3", "-march=native"))
+    library.scale.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
+    library.run.argtypes = ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3
+    return library
 
 
-def _targets(workload: Workload, size: int) -> Iterator[np.ndarray]:
-    """The parts of one batch's buffer, over and over."""
+def _new_work(workload: Workload, slot: int) -> _Work:
     side = workload.resize or workload.crop or workload.files.shape[-1]
-    parts = max(1, workload.batch_size * workload.frames * side**2 // max(size, 1))
-    return itertools.cycle(np.ones((parts, size), np.float32))
-
-
-def _hdf5_work(name: str, part: int, parts: int, codec: str) -> Callable[[], None]:
-    workload, (reads, slot, values) = WORKLOADS[name], plan(name)
-    group = max(1, _SLAB_BYTES // slot)
-    scaled = values * group // len(reads)
-    dtype = np.dtype(workload.files.dtype)
-    slab = np.ones(max(group * slot, scaled * dtype.itemsize), np.uint8)
-    source, targets = slab[: scaled * dtype.itemsize].view(dtype), _targets(workload, scaled)
-    descriptors = [os.open(path, os.O_RDONLY) for path in workload.files.paths()]
-    view = functools.cache(lambda place, size: (slab.data[place * slot :][:size],))
-    mine = [
-        (descriptors[file], offset, size, view(number % group, slot if codec else size))
-        for number, (file, offset, size) in enumerate(reads[part::parts].tolist())
-    ]
-    decode = {
-        "libdeflate": lambda data, out: imagecodecs.deflate_decode(data, out=out),
-        "isal": lambda data, out: out.__setitem__(
-            slice(None), isal_zlib.decompress(data, 15, slot)
-        ),
-        "blosc": lambda data, out: imagecodecs.blosc_decode(data, out=out, numthreads=1),
-    }.get(codec)
-
-    def work() -> None:
-        preadv = os.preadv
-        for first in range(0, len(mine), group):
-            for descriptor, offset, size, into in mine[first : first + group]:
-                if decode:
-                    decode(os.pread(descriptor, size, offset), into[0])
-                else:
-                    preadv(descriptor, into, offset)
-            _scale(workload, source, next(targets))
-
+    sample = sum(map(math.prod, EPISODE_KEYS.values())) if workload.is_episodes else side**2
+    batch = np.ones(workload.batch_size * workload.frames * sample, np.float32)
+    stored, decoded = np.ones((2, 2 * max(slot, workload.frames * sample)), np.uint8)
+    low, high = workload.files.value_range
+    work = _Work(batch_values=len(batch), low=low, width=high - low)
+    work.arrays = stored, decoded, batch
+    work.stored, work.decoded, work.batch = (array.ctypes.data for array in work.arrays)
+    work.is_float = workload.files.dtype == "float32"
+    if workload.files.storage.get("compression") == "gzip":
+        deflate = ctypes.CDLL(_deflate.__file__)
+        deflate.libdeflate_alloc_decompressor.restype = ctypes.c_void_p
+        work.inflater = deflate.libdeflate_alloc_decompressor()
+        work.inflate = ctypes.cast(deflate.libdeflate_zlib_decompress, ctypes.c_void_p)
+    elif workload.files.storage:
+        work.blosc = ctypes.cast(ctypes.CDLL(_blosc.__file__).blosc_decompress_ctx, ctypes.c_void_p)
     return work
 
 
-def _tfrecord_work(name: str, part: int, parts: int, codec: str) -> Callable[[], None]:
-    """The inflated bytes are scaled as they come, with no framing, checksum or parsing."""
-    workload = WORKLOADS[name]
-    paths: list[Path] = workload.files.paths()[part::parts]
-    targets = _targets(workload, _SLAB_BYTES)
+def _hdf5_work(name: str, part: int, parts: int) -> Callable[[], None]:
+    workload, (reads, slot, values) = WORKLOADS[name], plan(name)
+    work, mine = _new_work(workload, slot), reads[part::parts].copy()
+    descriptors = np.array([os.open(path, os.O_RDONLY) for path in workload.files.paths()])
+    mine[:, 0] = descriptors[mine[:, 0]]
 
-    def work() -> None:
-        for path in paths:
+    def run() -> None:
+        arguments = mine.ctypes.data, len(mine), slot, values // len(reads)
+        if _library().run(ctypes.byref(work), *arguments):
+            raise RuntimeError("A read failed, or a chunk did not decode.")
+
+    return run
+
+
+def _tfrecord_work(name: str, part: int, parts: int) -> Callable[[], None]:
+    """ISA-L's output is scaled as it comes, with no framing, checksum or parsing."""
+    workload = WORKLOADS[name]
+    work = _new_work(workload, 0)
+
+    def run() -> None:
+        for path in workload.files.paths()[part::parts]:
             inflater = isal_zlib.decompressobj(31)
             with path.open("rb", buffering=0) as file:
-                while data := file.read(_SLAB_BYTES // 4):
-                    values = np.frombuffer(inflater.decompress(data), np.uint8)
-                    for first in range(0, len(values), _SLAB_BYTES):
-                        some = values[first : first + _SLAB_BYTES]
-                        _scale(workload, some, next(targets)[: len(some)])
+                while data := inflater.unconsumed_tail or file.read(_PIECE_BYTES):
+                    values = inflater.decompress(data, work.batch_values)
+                    _library().scale(ctypes.byref(work), values, len(values))
 
-    return work
+    return run
 
 
-def rate(name: str, processes: int, codec: str) -> float:
+def rate(name: str, processes: int) -> float:
     """Samples per second. The clock starts when every process is ready."""
     workload, context = WORKLOADS[name], multiprocessing.get_context("fork")
-    barrier = context.Barrier(processes + 1, timeout=60)
+    count = processes + bool(workload.step_ms)  # One more takes the steps.
+    barrier = context.Barrier(count + 1, timeout=60)
+    _library()
 
     def run(part: int) -> None:
-        work = (_tfrecord_work if workload.is_tfrecord else _hdf5_work)(
-            name, part, processes, codec
-        )
+        steps = workload.samples / workload.batch_size
+        work: Callable[[], None] = functools.partial(hold_the_gil, workload.step_ms * steps)
+        if part < processes:
+            work = (_tfrecord_work if workload.is_tfrecord else _hdf5_work)(name, part, processes)
         barrier.wait()
         began[part] = time.perf_counter()
         work()
         ended[part] = time.perf_counter()
         barrier.wait()
 
-    began, ended = (context.RawArray("d", processes) for _ in range(2))
-    children = [context.Process(target=run, args=(part,)) for part in range(processes)]
+    began, ended = (context.RawArray("d", count) for _ in range(2))
+    children = [context.Process(target=run, args=(part,)) for part in range(count)]
     for child in children:
         child.start()
     barrier.wait()

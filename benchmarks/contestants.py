@@ -43,6 +43,18 @@ def grain_loader(workload: Workload, threads: int, **reading: Any) -> Iterable[A
     return batches.map(samples.finished).to_iter_dataset(options)
 
 
+def spdl_loader(workload: Workload, threads: int, **reading: Any) -> Iterator[Any]:
+    from spdl.pipeline import PipelineBuilder
+
+    samples, size = open_samples(workload, **reading), workload.batch_size
+    order = np.random.default_rng().permutation(len(samples))
+    batches = (order[start : start + size].tolist() for start in range(0, len(order), size))
+    builder = PipelineBuilder().add_source(batches).pipe(samples.__getitems__, concurrency=threads)
+    pipeline = builder.add_sink(2).build(num_threads=threads + 1)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
 def _as_zea_takes_it(workload: Workload, folder: Path) -> Setting:
     options = {
         "file_paths": str(folder),
@@ -111,6 +123,33 @@ def crossfeed_loader(workload: Workload) -> Iterable[Any]:
     return cf.make_dataloader(**options, dataset_repetitions=workload.repeats)
 
 
+def crossfeed_batches(workload: Workload, backend: str) -> Iterable[Any]:
+    import crossfeed as cf
+
+    folder = workload.files.paths()[0].parent
+    if workload.is_episodes:
+        keys = tuple(f"data/*/{key}" for key in EPISODE_KEYS)
+        source = cf.open_hdf5(folder, keys, frames=workload.frames, shift=1)
+    else:
+        source = cf.open_hdf5(folder, KEY).rescale(workload.files.value_range)
+    return cf.Batches(source, backend, batch_size=workload.batch_size, shuffle=True)
+
+
+def crossfeed_chained(workload: Workload) -> Iterable[Any]:
+    loader: Any = crossfeed_loader(workload)
+    return loader.map(lambda *parts: parts if len(parts) > 1 else parts[0])
+
+
+def _batches_settings(workload: Workload) -> list[Setting]:
+    suits = not (workload.is_tfrecord or workload.crop or workload.resize)
+    return [{"backend": "numpy"}] * suits
+
+
+def _spdl_settings(workload: Workload) -> list[Setting]:
+    counts = [CPUS, _MANY] if workload.is_slow else [1, CPUS]
+    return [{"threads": count, **reading} for count in counts for reading in _readings(workload)]
+
+
 def _readings(workload: Workload) -> list[Setting]:
     if workload.is_tfrecord:
         return []
@@ -167,6 +206,7 @@ PEERS = {
     "h5py": Contestant(h5py_loop, _readings, "h5py"),
     "torch": Contestant(torch_loader, _torch_settings, "torch"),
     "grain": Contestant(grain_loader, _grain_settings, "grain"),
+    "spdl": Contestant(spdl_loader, _spdl_settings, "spdl.pipeline"),
     "zea-0.0.11": Contestant(
         old_zea, _old_zea_settings, "zea.backend.tensorflow.dataloader", "tensorflow", "0.0.11"
     ),
@@ -179,4 +219,8 @@ OURS = {
     )
     for backend in BACKENDS
 }
-CONTESTANTS = PEERS | OURS
+OTHER_WAYS = {
+    "Batches": Contestant(crossfeed_batches, _batches_settings, "crossfeed:Batches"),
+    "map": Contestant(crossfeed_chained, lambda _: [{}], "crossfeed:make_dataloader"),
+}
+CONTESTANTS = PEERS | OURS | OTHER_WAYS

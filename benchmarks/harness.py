@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +28,21 @@ def data_folder(name: str) -> Path:
     folder = Path(base, name)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def compiled(name: str, *options: str) -> str:
+    """Builds a C file of the benchmarks, and returns the path of the shared library."""
+    library, source = data_folder("tools") / f"{name}.so", Path(__file__).with_name(name)
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, *options], check=True)
+    return str(library)
+
+
+def hold_the_gil(milliseconds: float) -> None:
+    """Runs pure Python for this much CPU time."""
+    end = time.thread_time() + milliseconds / 1000
+    while time.thread_time() < end:
+        for _ in range(1000):
+            pass
 
 
 class Process:

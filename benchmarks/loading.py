@@ -5,15 +5,13 @@ docs/performance.md gives the method.
 
 import argparse
 import contextlib
-import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import bare
 from benchmarks.contestants import CONTESTANTS, PEERS, Setting
-from benchmarks.harness import CPUS, Process, data_folder, print_machine, print_table
+from benchmarks.harness import CPUS, Process, compiled, print_machine, print_table
 from benchmarks.turns import LIMIT, Epoch
 from benchmarks.workloads import WORKLOADS, Workload, warm
 
@@ -37,10 +35,7 @@ def _settings(name: str, workload: Workload) -> list[Setting]:
 
 
 def slow_reads() -> str:
-    library = data_folder("tools") / "slow_reads.so"
-    source = Path(__file__).with_name("slow_reads.c")
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
-    return str(library)
+    return compiled("slow_reads.c", "-O2", "-ldl")
 
 
 @contextlib.contextmanager

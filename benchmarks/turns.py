@@ -1,6 +1,7 @@
 """One timed turn of one contestant, in that contestant's process."""
 
 import ctypes
+import functools
 import gc
 import itertools
 import math
@@ -13,6 +14,7 @@ import numpy as np
 
 from benchmarks import bare
 from benchmarks.contestants import CONTESTANTS, Setting
+from benchmarks.harness import hold_the_gil
 from benchmarks.workloads import WORKLOADS, chill
 
 LIMIT = "limit"
@@ -31,6 +33,7 @@ def run_epoch(
     seconds: float = math.inf,
     endless_after: int = 0,
     before: Callable[[], None] = lambda: None,
+    step_ms: int = 0,
 ) -> Epoch:
     """One pass over a new loader, or until `seconds` after its first batch.
 
@@ -53,6 +56,8 @@ def run_epoch(
     for batch in timed:
         leaf = batch[0] if isinstance(batch, tuple | list) else batch
         samples += leaf.shape[0]
+        if step_ms:
+            hold_the_gil(step_ms)
         if time.perf_counter() > deadline:
             break
     values = np.asarray(leaf)
@@ -85,9 +90,8 @@ def take_turn(name: str, workload_name: str, setting: Setting, seconds: float) -
         contestant = CONTESTANTS[name]
         pkgutil.resolve_name(contestant.module)
         batches = 2 * workload.samples // workload.batch_size * workload.endless
-        epoch = run_epoch(
-            lambda: contestant.build(workload, **setting), seconds, batches, slow_down
-        )
+        build = functools.partial(contestant.build, workload, **setting)
+        epoch = run_epoch(build, seconds, batches, slow_down, workload.step_ms)
     finally:
         if workload.latency_ms:
             delay_reads(0)

@@ -85,6 +85,8 @@ class Workload:
     """The files are dropped from the page cache before each epoch."""
     latency_ms: int = 0
     endless: bool = False
+    step_ms: int = 0
+    """After each batch, the consumer runs pure Python for this long."""
 
     @property
     def is_slow(self) -> bool:
@@ -143,7 +145,6 @@ _WORMS = Worms("wormpose", 4, (2500, 128, 128), "uint8")
 _TILED = {"compression": "gzip", "chunks": (1, 128, 128)}
 _AS_ZEA = {**hdf5plugin.Blosc("zstd", 7, hdf5plugin.Blosc.BITSHUFFLE), "chunks": (1, 256, 256)}
 
-# There are enough files that no epoch lasts much under half a second.
 WORKLOADS = {
     "small": Workload(Files("small", 16, (50_000, 32, 32), "uint8"), batch_size=256),
     "raw": Workload(Files("raw", 120, _FRAMES, "float32")),
@@ -156,6 +157,7 @@ WORKLOADS = {
     "episodes": Workload(Episodes("episodes", 1, (1000,), "float32"), batch_size=256, frames=16),
     "wormpose": Workload(_WORMS, batch_size=128),
     "wormpose-train": Workload(_WORMS, batch_size=128, endless=True),
+    "gzip-gil": Workload(_GZIP, step_ms=5),
     "gzip-cold": Workload(_GZIP, cold=True),
     "gzip-5ms": Workload(_GZIP, latency_ms=5),
 }
