@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders import arguments
+from crossfeed.loaders.arrays.compiled.in_memory import convert
 from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.order import ENDLESS, Order
 from crossfeed.loaders.files.find import Paths
@@ -33,6 +35,7 @@ __all__ = ["TfrecordLabeledDataWriter", "get_tfrecord_dataset", "read"]
 
 _LABELS = ("label0", "label1")
 _FLOAT = np.dtype(np.float32)
+_TO_UNIT_RANGE = Rescale(_FLOAT, (0, 255), target=(0, 1))
 
 
 def get_tfrecord_dataset(
@@ -61,7 +64,8 @@ def get_tfrecord_dataset(
     buffers = BufferPool(spare=threads + 2)
 
     def scaled(pixels: NDArray[np.uint8]) -> Any:
-        return np.divide(pixels, np.float32(255), out=buffers.empty(pixels.shape, _FLOAT))
+        convert(pixels, images := buffers.empty(pixels.shape, _FLOAT), _TO_UNIT_RANGE)
+        return images
 
     def to_pair(batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         labels = tf.stack([batch[name] for name in _LABELS], axis=1)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.loaders.arrays.compiled.in_memory import stack
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Rescale, UnfitValueError
@@ -33,19 +34,18 @@ class ResizedClips:
     def read(self, places: Places) -> list[LeafValues]:
         frames, count = self._frames, len(places.segments)
         out = frames.outputs.empty((count, *self._shape), _FLOAT)
-        cell, axis = self._shape[:2] + self._cell[2:], frames.field.stack_axis % len(self._shape)
-        apart = out.reshape(count, *cell[:axis], frames.field.frame_count, *cell[axis:])
-        targets = np.moveaxis(apart, axis + 1, 1)
-        cells: Any = frames.cells_of(places)[1].reshape(targets.shape[:2]).tolist()
+        targets = frames.by_frame(out, self._shape[:2] + self._cell[2:])
+        cells = frames.cells_of(places)[1].reshape(targets.shape[:2]).tolist()
+        segments, cached = places.segments.tolist(), self._gatherer.cached
 
         def fill(samples: slice) -> None:
+            resized: list[NDArray[Any]] = []
             for sample in range(samples.start, samples.stop):
-                segment = int(places.segments[sample])
                 try:
-                    for target, number in zip(targets[sample], cells[sample], strict=True):
-                        target[...] = self._gatherer.cached(segment, number, self._resized)
+                    resized += [cached(segments[sample], n, self._resized) for n in cells[sample]]
                 except UnfitValueError as error:
                     raise frames.unfit(places, sample, error) from None
+            stack(resized, targets[samples])
 
         frames.overlap.run(fill, count, count)
         return [out]

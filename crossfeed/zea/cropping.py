@@ -68,7 +68,7 @@ class CroppingReader:
 
 
 def _in_one_step(frames: FrameReader, rescale: Rescale) -> Rescale | None:
-    """Joins the conversion of `frames`, which refuses no value, with `rescale` after it."""
+    """Joins the conversion of `frames` and `rescale`, or returns None if both must be applied."""
     first = frames.conversion
     if not (isinstance(first, Rescale) and first.clip):
         return rescale

@@ -64,8 +64,11 @@ class OpenFiles:
         return descriptor
 
     def topped_up(self, paths: Sequence[str], wanted: NDArray[Any]) -> Mapping[str, int]:
-        """Opens the `wanted` of these paths while there is room, and returns all open files."""
-        if len(self._open) < min(self._capacity, len(paths)):
+        """Opens the `wanted` of these paths while there is room, and returns all open files.
+
+        The compiled loop opens any other file for the length of one call.
+        """
+        if len(self._open) < self._capacity and not all(map(self._open.__contains__, paths)):
             with contextlib.suppress(OSError):  # Whoever reads the file will find out why.
                 for number in set(wanted.tolist()):
                     if len(self._open) < self._capacity:

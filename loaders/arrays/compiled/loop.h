@@ -77,7 +77,7 @@ typedef struct {
     const char *path;    /* Of a file that must be opened, or NULL. */
     const char *memory;  /* Used if it is no file. */
     int64_t memory_bytes;
-    int64_t first, last; /* The ends of the chain of its boxes. */
+    int64_t first, last; /* Its first and last box. `Job.next` leads from one to the other. */
 } Source;
 
 /* Box `i` begins `starts[i]` bytes into its source or its decoded chunk, and has `strides` there.

@@ -2,12 +2,14 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of, strides_of
@@ -56,13 +58,19 @@ class _Reader(Protocol):
         """Fills `out`, or these `rows` of it. The segments are counted within the reader's kind."""
 
 
-class _Kind(NamedTuple):
-    """Stands for the datasets that are stored alike."""
+class _Kind:
+    """Stands for datasets that are stored alike. Their reader is built when first needed."""
 
-    reader: Callable[[], _Reader]
-    stored: np.dtype[Any]
-    retype: Decoder | None
-    """What NumPy must do to bring the stored values into the field's type, if anything."""
+    def __init__(self, first: Dataset, dtype: np.dtype[Any], build: Callable[[], _Reader]) -> None:
+        self.stored = first.layout.dtype
+        fits = dtypes.native(self.stored) == dtype and loop.kernel_for(self.stored)
+        self.retype: Decoder | None = first.decode or (None if fits else np.asarray)
+        """What NumPy must do to bring the stored values into the field's type, if anything."""
+        self._build, self._building = functools.cache(build), threading.Lock()
+
+    def reader(self) -> _Reader:
+        with self._building:  # Each thread would join the tables of chunks for itself.
+            return self._build()
 
     def kernel(self, conversion: Conversion | None) -> loop.Kernel | None:
         if self.retype is None:
@@ -101,10 +109,7 @@ class CompiledSamples:
                 if first.tile is None
                 else functools.partial(_FromTiles, field, alike, get_tile, cache_bytes)
             )
-            own = first.layout.dtype
-            fits = dtypes.native(own) == dtype and loop.kernel_for(own)
-            retype = first.decode or (None if fits else np.asarray)
-            self._kinds.append(_Kind(functools.cache(reader), own, retype))
+            self._kinds.append(_Kind(first, dtype, reader))
         self._kernels: dict[Conversion | None, list[Any]] = {}
 
     def kernels_for(self, conversion: Conversion | None) -> list[loop.Kernel]:
@@ -126,14 +131,18 @@ class CompiledSamples:
             return self._kinds[0].reader().read(places, corners, out, kernels[0], None)
         kinds = self._kind_of[places.segments]
         for number in set(kinds.tolist()):
-            (reader, stored, retype), rows = self._kinds[number], np.flatnonzero(kinds == number)
+            kind, rows = self._kinds[number], np.flatnonzero(kinds == number)
             some = Places(self._numbers[places.segments[rows]], *(x[rows] for x in places[1:]))
-            crops = None if corners is None else corners[rows]
-            values = np.empty((len(rows), *out.shape[1:]), stored) if retype else out
-            if not reader().read(some, crops, values, kernels[number], None if retype else rows):
+            crops, retype = None if corners is None else corners[rows], kind.retype
+            values = np.empty((len(rows), *out.shape[1:]), kind.stored) if retype else out
+            targets = None if retype else rows
+            if not kind.reader().read(some, crops, values, kernels[number], targets):
                 return False
-            if retype:
-                out[rows] = retype(values)
+            try:
+                if retype:
+                    out[rows] = retype(values)
+            except DataError:  # It names the first file of the kind, which may be sound.
+                return False
         return True
 
 
@@ -199,7 +208,7 @@ class _FromTiles:
         self._counts = np.array([each.geometry.counts for each in datasets], np.int64)
         self._extents = np.array([each.tile for each in datasets], np.int64)
         self._grids = -(-self._counts // self._extents)
-        self._most_tiles = int(self._grids.prod(axis=1).max())
+        self._most_tiles = max(map(math.prod, self._grids.tolist()))
         self._frames = np.arange(field.offset, field.reach, field.stride)
         self._cell_bytes = geometry.cell_size * layout.dtype.itemsize
         self._strides = strides_of(geometry.cell_shape, layout.dtype.itemsize)
@@ -215,6 +224,8 @@ class _FromTiles:
         kernel: loop.Kernel,
         rows: SampleIds | None,
     ) -> bool:
+        if len(self._datasets) * self._most_tiles >= 2**63:  # The keys below would overflow.
+            return False
         segments, frames = places.segments[:, None], len(self._frames)
         indices = [index[:, None] for index in _iterated(places, self._counts)]
         tiles = cells = np.zeros((len(segments), frames), np.int64)

@@ -17,9 +17,10 @@ from crossfeed.loaders.files.local import LocalFile
 
 _MAX_BOXES = 2**16  # Planned at once. Each takes some hundred bytes meanwhile.
 _MAX_CHUNK_BYTES = 2**29  # The codecs count in 32 bits.
+_FEW_CHUNKS = 4  # Planning a single hyperslab takes as long as this many calls of a codec.
 
 Moves = Sequence[tuple[int, SampleIds]]
-"""Some axes, each with how far along it every hyperslab lies from the first."""
+"""Pairs of an axis and the offset of each hyperslab along it."""
 
 
 def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
@@ -55,6 +56,7 @@ class SlabReader:
         self._open_files = self._files[0].open_files
         layouts = [layout for _, layout in datasets]
         first = layouts[0]
+        slab = [run if len(run) > 1 else range(run.start, run.start + 1) for run in slab]
         self._strides = strides_of(first.chunks or first.shape, first.dtype.itemsize)
         self._steps = tuple(run.step * step for run, step in zip(slab, self._strides, strict=True))
         if first.access == "chunked":
@@ -80,12 +82,16 @@ class SlabReader:
             for axis, distances in moves:
                 starts += distances * self._strides[axis]
             return copy(*sources, files, starts, steps, out, kernel, rows, None, None, None)
+        if (found := grid.within_one_chunk(datasets, moves)) is not None:
+            starts, chunks = found
+            targets: Any = rows, None, chunks, grid.encoding
+            return copy(*sources, files, starts, steps, out, kernel, *targets)
         if not (at_once := _MAX_BOXES // grid.boxes_per_slab):
             return False
         for first in range(0, len(datasets), at_once):
             some = slice(first, first + at_once)
             slabs, starts, parts, chunks = grid.split(datasets, moves, some)
-            targets: Any = (slabs if rows is None else rows[slabs]), parts, chunks, grid.encoding
+            targets = (slabs if rows is None else rows[slabs]), parts, chunks, grid.encoding
             if not copy(*sources, files[slabs], starts, steps, out, kernel, *targets):
                 return False
         return True
@@ -105,8 +111,8 @@ class _ChunkGrid:
         ).T
         grids = -(-np.array([layout.shape for layout in layouts]) // self._chunk)
         totals = np.cumprod(grids[:, ::-1], axis=1)[:, ::-1]
-        self._grid_strides, self._firsts = totals // grids, totals[:, 0].cumsum() - totals[:, 0]
-        self._table = _joined_tables(layouts)
+        self._grid_strides = totals // grids
+        self._table, self._firsts = _joined_tables(layouts)
 
         # A hyperslab touches at most this many chunks along each axis, wherever it lies.
         spans = (self._shape - 1) * self._steps
@@ -114,6 +120,20 @@ class _ChunkGrid:
         self.boxes_per_slab = math.prod(most.tolist())
         probes = np.indices(most if self.boxes_per_slab <= _MAX_BOXES else most * 0)
         self._probes = probes.reshape(len(most), -1).T * np.maximum(self._chunk, self._steps)
+        self._flat_axes = set(np.flatnonzero(self._chunk == 1).tolist())
+        self._first_places = self._firsts + self._grid_strides @ (self._corner // self._chunk)
+        self._first_start = int(self._corner % self._chunk @ self._strides)
+
+    def within_one_chunk(
+        self, datasets: SampleIds, moves: Moves
+    ) -> tuple[SampleIds, SampleIds] | None:
+        """Does the work of `split` in a few steps, if all lie at one place of a single chunk."""
+        if self.boxes_per_slab > 1 or not all(axis in self._flat_axes for axis, _ in moves):
+            return None
+        places = self._first_places[datasets]
+        for axis, distances in moves:
+            places += distances * self._grid_strides[datasets, axis]
+        return np.full(len(places), self._first_start), self._chunks_at(places)
 
     def split(
         self, datasets: SampleIds, moves: Moves, some: slice
@@ -136,20 +156,24 @@ class _ChunkGrid:
         boxes = np.flatnonzero(counts.min(axis=2) > 0)
         places = places.ravel()[boxes]
         order = places.argsort()  # The loop then decodes each chunk once, and joins reads.
-        boxes, found = boxes[order], self._table[places[order]]
-        table = np.empty((len(boxes), 3), np.int64)
-        table[:, 0], table[:, 1], table[:, 2] = found["offset"], found["size"], found["mask"]
+        boxes, table = boxes[order], self._chunks_at(places[order])
         return boxes // self.boxes_per_slab + some.start, starts.ravel()[boxes], parts[boxes], table
 
+    def _chunks_at(self, places: SampleIds) -> SampleIds:
+        found, table = self._table[places], np.empty((len(places), 3), np.int64)
+        table[:, 0], table[:, 1], table[:, 2] = found["offset"], found["size"], found["mask"]
+        return table
 
-def _joined_tables(layouts: list[Any]) -> NDArray[Any]:
-    """Joins the tables of chunks. Each layout keeps a view, so that they are held only once."""
-    if len(layouts) == 1:
-        return np.asarray(layouts[0].table)
-    joined, first = np.frombuffer(b"".join([x.table for x in layouts]), layouts[0].table.dtype), 0
-    for layout in layouts:
-        layout.table = joined[first : (first := first + len(layout.table))]
-    return joined
+
+def _joined_tables(layouts: list[Any]) -> tuple[NDArray[Any], SampleIds]:
+    """Joins the tables of chunks, and says where each begins. They are held only once."""
+    distinct, firsts, first = {id(layout): layout for layout in layouts}, {}, 0
+    tables = [layout.table for layout in distinct.values()]
+    joined = tables[0] if len(tables) == 1 else np.frombuffer(b"".join(tables), tables[0].dtype)
+    for key, layout in distinct.items():
+        firsts[key], first = first, first + len(layout.table)
+        layout.table = joined[firsts[key] : first]
+    return joined, np.array([firsts[id(layout)] for layout in layouts])
 
 
 def compiled_first(
@@ -162,6 +186,8 @@ def compiled_first(
 
     def is_read(slab: Any, out: NDArray[Any]) -> bool:
         if not (out.size and all(isinstance(indices, range) for indices in slab)):
+            return False
+        if layout.chunks and out.size <= _FEW_CHUNKS * math.prod(layout.chunks):
             return False
         return SlabReader([(source, layout)], slab).read(only, (), out[None], kernel)
 

@@ -1,5 +1,6 @@
 """The C extension on its own, against NumPy and the codecs of the NumPy path."""
 
+import ctypes
 import os
 import platform
 import re
@@ -11,7 +12,7 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from crossfeed.loaders.arrays.compiled import loop
@@ -113,7 +114,8 @@ def test_conversions_equal_numpys_bit_for_bit(instruction_set, name, conversion,
             expected = None
     unaligned = b"\0" + values.repeat(step).tobytes()
     out = np.zeros((count, int(generator.integers(1, 3))), FLOAT)[:, 0]
-    fits = copy([unaligned], [1], [step * dtype.itemsize], out, loop.kernel_for(dtype, conversion))
+    assume(kernel := loop.kernel_for(dtype, conversion))
+    fits = copy([unaligned], [1], [step * dtype.itemsize], out, kernel)
     assert fits == (expected is not None)
     assert not fits or out.tobytes() == expected.tobytes()
 
@@ -221,6 +223,7 @@ def test_no_box_reaches_outside_its_source_or_the_output(extremes, changed):
     [
         {"out": np.zeros((1, 4), "u2")},
         {"out": np.broadcast_to(np.uint8(0), (1, 4))},
+        {"out": (ctypes.c_uint8 * 4)()},
         {"strides": (1, 1, 1)},
         {"rows": [0, 0]},
         {"parts": [0]},

@@ -33,6 +33,7 @@ def only(path):
         else:
             patch.delattr(Gatherer, "read")
             patch.delattr(codecs, "decode")
+            patch.setattr(slabs, "_FEW_CHUNKS", 0)
         yield patch
 
 
@@ -180,3 +181,43 @@ def test_a_missing_codec_costs_only_speed(tmp_path):
     printed = run_python(code, *write(tmp_path, CHUNKED)).stdout
     assert printed.startswith("[15 16 17 18 19] Read path: compiled")
     assert "without" in printed
+
+
+def test_huge_declared_shapes_and_steps(tmp_path):
+    for number in range(6):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file.create_dataset("x", (2**62,), "u1", chunks=(2,))[:2] = number
+            file["y"] = VALUES[number]
+    assert cf.open_hdf5(tmp_path, "x", max_frames=2).read(slice(None, None, 2)).tolist() == [
+        *range(6)
+    ]
+    source = cf.open_hdf5(tmp_path, "y", frames=1, stride=2**60, select={1: slice(1, None, 2**62)})
+    assert_same(source.read([5]), VALUES[5:6, :1, 1:2])
+
+
+def test_a_convention_blames_the_file_at_fault(tmp_path):
+    for name, value in [("a", 1), ("b", 2**60)]:
+        with h5py.File(tmp_path / f"{name}.nc", "w") as file:
+            file.create_dataset("x", data=[value]).attrs["_FillValue"] = -1
+    with pytest.raises(cf.DataError, match=r"b\.nc' holds integers"):
+        cf.open_hdf5(tmp_path, "x", conventions=True).read([0, 1])
+
+
+def test_a_dataset_that_groups_share_has_one_table(tmp_path):
+    groups = {f"{number}/x": VALUES[number] for number in range(5)}
+    path = write_h5(tmp_path / "a.h5", {"shared": VALUES[9], **groups}, **CHUNKED)
+    limits = cf.Limits(cache_bytes=0)
+    source = cf.open_hdf5(path, ("*/x", cf.Field("shared", axis=None)), limits=limits)
+    with only("compiled"):
+        assert_same(source[99], (VALUES[4, 19], VALUES[9]))
+    table = source._reader._table.segments[0].found(1).table
+    assert np.asarray(table.base).nbytes <= 2 * table.nbytes
+
+
+def test_files_of_different_shapes_all_stay_open(tmp_path):
+    paths = [write_h5(tmp_path / f"{n}.h5", {"x": VALUES[0, :, :n]}) for n in (1, 2, 3)]
+    source = cf.open_hdf5(paths, "x", shapes="pad")
+    source._reader.resources.open_files.clear()
+    before = len(os.listdir("/dev/fd"))
+    source.read([0, 20, 40])
+    assert len(os.listdir("/dev/fd")) == before + 3
