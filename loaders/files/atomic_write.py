@@ -5,10 +5,14 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import filelock
+
+from crossfeed.errors import DataWarning, callers_level, listing
+from crossfeed.loaders.files.permissions import inherit_permissions
 
 _LONG_AGO = (10**9, 10**9)
 
@@ -66,22 +70,32 @@ def claim(stem: Path, *, wait: bool = True, keep_lock: bool = True) -> Iterator[
         yield draft
 
 
-def publish(finals: Mapping[Path, Path], overwrite: bool) -> None:
-    """Flush the draft files to the disk, and give all of them their final names, or none."""
+def publish(finals: Mapping[Path, Path], overwrite: bool, stale: Sequence[Path] = ()) -> None:
+    """Flush the draft files to the disk, and give all of them their final names, or none.
+
+    The `stale` files, which the drafts supersede under other names, are removed in the same step.
+    A draft gets the permissions of the file that it replaces, or else of a stale one.
+    """
     sync(finals)
-    if overwrite and len(finals) > 1:
-        # A kill must leave a set that is visibly incomplete, not old shards among new ones.
-        for final in finals.values():
-            final.unlink(missing_ok=True)
-    published = []
-    try:
-        for draft, final in finals.items():
-            final.parent.mkdir(parents=True, exist_ok=True)
-            (os.replace if overwrite else _link_if_free)(draft, final)
-            published.append(final)
-    except BaseException:
-        discard(published, os.getpid())
-        raise
+    replaced = [final for final in finals.values() if overwrite and os.path.lexists(final)]
+    for final in replaced:
+        refuse_special(final)
+    _warn_of_symlinks(replaced)
+    strictest = min(stale, key=lambda path: path.stat().st_mode & 0o077, default=None)
+    for draft, final in finals.items():
+        if old := final if overwrite and final.exists() else strictest:
+            inherit_permissions(draft, old)
+    # A kill must leave a set that is visibly incomplete, not old shards among new ones.
+    with _set_aside([*replaced, *stale] if len(finals) > 1 or stale else []):
+        published = []
+        try:
+            for draft, final in finals.items():
+                final.parent.mkdir(parents=True, exist_ok=True)
+                (os.replace if overwrite else _link_if_free)(draft, final)
+                published.append(final)
+        except BaseException:
+            discard(published, os.getpid())
+            raise
 
 
 def publish_folder(draft: Path, final: Path) -> None:
@@ -115,9 +129,46 @@ def refuse_existing(path: Path) -> None:
         raise FileExistsError(f"{str(path)!r} exists. Pass overwrite=True to replace it.") from None
 
 
+def refuse_special(path: Path) -> None:
+    """Raise if the path is a folder, a pipe or a device, which no draft may replace."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{str(path)!r} is a folder. Give a file's name.")
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"{str(path)!r} is a pipe or a device. Give a file's name.")
+
+
 def backdate(path: str | Path) -> None:
     """Make a file that will never change look old, since a young file's index is not cached."""
     os.utime(path, _LONG_AGO)
+
+
+@contextlib.contextmanager
+def _set_aside(paths: Sequence[Path]) -> Iterator[None]:
+    """Hide the files, and remove them after the block, or put them back if it fails."""
+    hidden = {path: path.with_name(f".crossfeed-{secrets.token_hex(8)}.old") for path in paths}
+    try:
+        for path, aside in hidden.items():
+            os.rename(path, aside)
+        yield
+    except BaseException:
+        for path, aside in hidden.items():
+            if os.path.lexists(aside):
+                os.rename(aside, path)
+        raise
+    discard(hidden.values(), os.getpid())
+
+
+def _warn_of_symlinks(replaced: Sequence[Path]) -> None:
+    # Writing through a link would corrupt the stores that DVC and git-annex link into.
+    links = [path for path in replaced if path.is_symlink() and path.exists()]
+    if links:
+        pairs = [f"{str(link)!r} -> {os.path.realpath(link)!r}" for link in links]
+        warnings.warn(
+            f"A link is replaced by a file, and its target keeps the old data: {listing(pairs)}. "
+            "Write to the target's own path to replace that, or remove the link first.",
+            DataWarning,
+            stacklevel=callers_level(),
+        )
 
 
 def _link_if_free(draft: Path, final: Path) -> None:

@@ -4,11 +4,19 @@ import errno
 import fcntl
 import os
 import signal
+import struct
 
 import filelock
 import pytest
 
-from crossfeed.loaders.files.atomic_write import atomic_write, claim, locked_draft, publish_folder
+import crossfeed as cf
+from crossfeed.loaders.files.atomic_write import (
+    atomic_write,
+    claim,
+    locked_draft,
+    publish,
+    publish_folder,
+)
 from tests.support import run_python
 
 pytestmark = pytest.mark.one_backend
@@ -19,6 +27,78 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(ZeroDivisionError), atomic_write(tmp_path / "a") as draft:
         draft.write_text(str(1 / draft.write_text("")))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+
+
+def replace(path):
+    with atomic_write(path) as draft:
+        draft.write_text("new")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o664], ids=oct)
+def test_the_mode_and_owner_are_kept(tmp_path, mode):
+    (path := tmp_path / "a").touch()
+    path.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(path, 12, 34)
+    before = path.stat()
+    replace(path)
+    after = path.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (
+        before.st_mode,
+        before.st_uid,
+        before.st_gid,
+    )
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file to any group.")
+def test_a_group_that_cannot_be_kept_passes_on_no_rights(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    (path := tmp_path / "a").touch()
+    path.chmod(0o664)
+    os.chown(path, -1, 34)
+    monkeypatch.setattr(os, "chown", refuse)
+    replace(path)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
+def test_an_acl_is_kept(tmp_path):
+    # The owner may write, user 12 may read, and the group and others may do nothing.
+    entries = [(1, 6, -1), (2, 4, 12), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    (path := tmp_path / "a").touch()
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except (AttributeError, OSError):
+        pytest.skip("This file system has no POSIX ACLs.")
+    replace(path)
+    assert os.getxattr(path, "system.posix_acl_access") == acl
+
+
+def test_a_symlink_is_replaced_with_a_warning(tmp_path):
+    (tmp_path / "target").write_text("old")
+    (tmp_path / "a").symlink_to("target")
+    with pytest.warns(cf.DataWarning, match="keeps the old data"):
+        replace(tmp_path / "a")
+    assert [(tmp_path / name).read_text() for name in ("a", "target")] == ["new", "old"]
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "a")
+    with pytest.raises(FileExistsError, match="pipe or a device"):
+        replace(tmp_path / "a")
+    assert (tmp_path / "a").is_fifo()
+
+
+def test_the_old_files_return_if_a_new_one_cannot_be_named(tmp_path):
+    for name in ("a", "stale", "no folder", "draft 1", "draft 2"):
+        (tmp_path / name).write_text(name)
+    finals = {tmp_path / "draft 1": tmp_path / "a", tmp_path / "draft 2": tmp_path / "no folder/b"}
+    with pytest.raises(FileExistsError):
+        publish(finals, True, [tmp_path / "stale"])
+    left = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert left == {name: name for name in ("a", "stale", "no folder", "draft 2")}
 
 
 def test_the_next_writer_removes_the_draft_of_a_killed_one(tmp_path):
