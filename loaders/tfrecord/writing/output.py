@@ -9,9 +9,10 @@ from typing import Any
 
 from isal import isal_zlib
 
-from crossfeed.loaders.files.atomic_write import discard, publish, refuse_existing
+from crossfeed.loaders.files.atomic_write import discard, publish, refuse_existing, refuse_special
 from crossfeed.loaders.tfrecord.compression import WINDOW_BITS
 from crossfeed.loaders.tfrecord.framing import framed
+from crossfeed.loaders.tfrecord.writing.earlier_shards import stale_shards
 
 _BUFFER_BYTES = 2**24  # Over all shards.
 _MAX_BYTES_PER_SHARD = 2**20
@@ -38,20 +39,24 @@ class _Draft:
 class RecordOutput:
     """Deals records to the files in turn."""
 
-    def __init__(self, paths: Sequence[Path], compression: str | None, overwrite: bool) -> None:
+    def __init__(
+        self, stem: Path, paths: Sequence[Path], compression: str | None, overwrite: bool
+    ) -> None:
         for path in paths:
-            if path.is_dir():
-                raise IsADirectoryError(f"{str(path)!r} is a folder. Give a file's name.")
+            refuse_special(path)
             if not overwrite:
                 refuse_existing(path)
-        self._overwrite = overwrite
+        stale = stale_shards(stem, paths, overwrite)
+        self._stem, self._overwrite = stem, overwrite
         self._drafts = [_Draft(path, compression) for path in paths]
         self._flush_bytes = min(_MAX_BYTES_PER_SHARD, _BUFFER_BYTES // len(paths))
         self._count = 0
         self._discard = weakref.finalize(self, discard, [d.path for d in self._drafts], os.getpid())
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         for draft in self._drafts:
-            draft.path.touch(exist_ok=False)
+            # The file that it replaces may be private. `publish` gives it that one's mode.
+            is_private = bool(stale) or draft.final.exists()
+            draft.path.touch(0o600 if is_private else 0o666, exist_ok=False)
 
     def write(self, record: bytes) -> None:
         self._check_open()
@@ -71,7 +76,10 @@ class RecordOutput:
                 self._check_open()
                 for draft in self._drafts:
                     draft.flush(last=True)
-                publish({draft.path: draft.final for draft in self._drafts}, self._overwrite)
+                finals = {draft.path: draft.final for draft in self._drafts}
+                # The folder may have changed during a long write.
+                stale = stale_shards(self._stem, finals.values(), True) if self._overwrite else []
+                publish(finals, self._overwrite, stale)
         finally:
             self._discard()
 

@@ -9,6 +9,7 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.tfrecord.names import MAX_SHARDS, shard_names
 from crossfeed.loaders.tfrecord.writing.encoding import ExampleEncoder
 from crossfeed.loaders.tfrecord.writing.output import RecordOutput
+from crossfeed.loaders.tfrecord.writing.suffixes import compression_for
 
 
 class TFRecordWriter:
@@ -38,15 +39,16 @@ class TFRecordWriter:
         if arguments.integer("num_shards", num_shards, 1) > MAX_SHARDS:
             raise ValueError(f"num_shards must be at most {MAX_SHARDS}, got {num_shards}")
         self.paths = [name] if num_shards == 1 else shard_names(name, num_shards)
-        self._compression = compression.upper() if compression else None
+        self._name, chosen = name, compression_for(name, compression)
+        self._compression = None if chosen == "none" else chosen.upper()
         self._overwrite = arguments.flag("overwrite", overwrite)
         self._output: RecordOutput | None = None
 
     def __enter__(self) -> Self:
         if self._output is not None:
             raise ValueError("The writer is already open.")
-        paths = [Path(path).absolute() for path in self.paths]
-        self._output = RecordOutput(paths, self._compression, self._overwrite)
+        stem, *paths = (Path(path).absolute() for path in (self._name, *self.paths))
+        self._output = RecordOutput(stem, paths, self._compression, self._overwrite)
         self._encode = ExampleEncoder().encode
         return self
 
@@ -82,16 +84,19 @@ def write_tfrecord(
         path: The file. Shards add `-00000-of-00008` to it, and are read back as `path@8`.
         examples: Dicts of arrays, scalars and strings, or an unbatched dataset of them. All have
             the same names, dtypes and ranks; sizes may differ.
-        compression: None keeps random access, and with it a uniform shuffle.
+        compression: None goes by the name: GZIP for `.gz`, ZLIB for `.zlib`, and otherwise none,
+            which keeps random access, and with it a uniform shuffle.
         num_shards: Examples go to the shards in turn.
-        overwrite: Replace existing files.
+        overwrite: Replace existing files, and remove those that an earlier write to `path` made
+            with another `num_shards`.
 
     Returns:
         The paths written.
 
     Raises:
         DataError: If an example differs from the first in its names, dtypes or ranks.
-        FileExistsError: If a file exists, unless `overwrite`.
+        FileExistsError: If a file exists, unless `overwrite`; or if `overwrite` would have to
+            remove shards that crossfeed did not write.
     """
     if isinstance(examples, Mapping):
         raise TypeError("examples must yield one dict per example, but is itself a dict.")
