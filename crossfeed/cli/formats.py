@@ -15,6 +15,7 @@ class Format:
     detection: str  # A module that is quick to import, with `find`, `has_name` and `has_content`.
     commands: str  # A subclass of `Data`.
     converters: Mapping[str, str] = field(default_factory=dict)  # A module for each target format.
+    linked_files: str = ""  # A function that lists the other files that some files refer to.
     index: str = ""  # What `crossfeed cache` says of the format's stored index, if it has one.
     has_shards: bool = False  # Whether `name@N` and `--num-shards` apply.
     is_ragged: bool = False  # Whether `--pad` applies.
@@ -40,6 +41,7 @@ _ROWS = [
             "hdf5": "crossfeed.cli.hdf5.rechunk",
             "tfrecord": "crossfeed.cli.hdf5.to_tfrecord",
         },
+        linked_files="crossfeed.cli.hdf5.linked_files:linked_files",
         index="Where the datasets of HDF5 files lie",
     ),
     Format(

@@ -111,7 +111,7 @@ def bench(data: Any, batch_size: int, seconds: float) -> None:
 )
 @click.option("--num-shards", type=click.IntRange(1, 99_999), default=1, help="TFRecord files (1).")
 @click.option("--pad", is_flag=True, help="Fill up ragged features, and store their lengths.")
-@click.option("--overwrite", is_flag=True, help="Replace files that exist.")
+@click.option("--overwrite", is_flag=True, help="Replace files, and remove stale output.")
 def convert(src: str, format: Any, keys: Sequence[str], axis: int | None, **request: Any) -> None:
     """Rechunk HDF5 for shuffled reading, or convert between HDF5 and TFRecord."""
     from crossfeed.cli.commands.convert import Request, convert

@@ -112,7 +112,7 @@ def holding(
             try:
                 file = dataset.file
                 if mapping.file_name != ".":
-                    path = _locate(mapping.file_name, file.filename)
+                    path = locate(mapping.file_name, file.filename)
                     file = stack.enter_context(open_path(path))
                     os.close(os.open(path, os.O_RDONLY))  # HDF5 will need one descriptor more.
                 inner = file[mapping.dataset_name]
@@ -155,15 +155,18 @@ def storage_prefix(dataset: h5py.Dataset, where: str) -> str:
     return prefix
 
 
-def _locate(name: str, virtual_path: str) -> str:
-    """Returns the path of a source file, searching where HDF5 does and in its order."""
+def locate(name: str, holder: str, variable: str = "HDF5_VDS_PREFIX") -> str:
+    """Returns the path of a file that `holder` names, searching where HDF5 does and in its order.
+
+    `variable` lists further folders. For an external link it is "HDF5_EXT_PREFIX".
+    """
     if os.path.isabs(name):
         if os.path.exists(name):
             return name
         name = os.path.basename(name)
-    folder = os.path.dirname(virtual_path)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":")
-    real_folder = os.path.dirname(os.path.realpath(virtual_path))
+    folder = os.path.dirname(holder)
+    prefixes = os.environ.get(variable, "").replace("${ORIGIN}", folder).split(":")
+    real_folder = os.path.dirname(os.path.realpath(holder))
     places = [os.path.join(p, name) for p in (*filter(None, prefixes), folder, "", real_folder)]
     return next(filter(os.path.exists, places), os.path.join(folder, name))
 

@@ -2,16 +2,17 @@
 
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from crossfeed.cli.data import Data, format_by_name
 from crossfeed.cli.formats import FORMATS
+from crossfeed.cli.overwriting import refuse_if_read
 from crossfeed.cli.terminal import RefusalError, counted, say, size_text
 from crossfeed.errors import DataError, listing
-from crossfeed.loaders.files.atomic_write import drafts_beside, publish
+from crossfeed.loaders.files.atomic_write import drafts_beside, publish, refuse_special
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,13 @@ class Request:
 class Plan(NamedTuple):
     finals: dict[str, Path]  # Where each draft goes, by its name.
     write: Callable[[Path], list[str]]  # Fills a folder with the drafts. Returns lines to print.
+    stale: Sequence[Path] = ()  # Earlier output under other names, which is removed.
 
 
 def convert(data: Data, request: Request) -> None:
     plan: Plan = _converter(data, request).plan(data, request)
-    _check_free(list(plan.finals.values()), data, request.overwrite)
+    refuse_if_read([*plan.finals.values(), *plan.stale], data)
+    _check_free(plan.finals.values(), request.overwrite)
 
     identities = [file.identity() for file in data.files]
     with drafts_beside(request.target) as folder:
@@ -47,27 +50,15 @@ def convert(data: Data, request: Request) -> None:
         for file, identity in zip(data.files, identities, strict=True):
             if not file.is_still(identity):
                 raise DataError(f"{file.name!r} changed meanwhile. Convert it once it is complete.")
-        publish({folder / name: final for name, final in plan.finals.items()}, request.overwrite)
+        finals = {folder / name: final for name, final in plan.finals.items()}
+        publish(finals, request.overwrite, plan.stale)
     size = size_text(sum(final.stat().st_size for final in plan.finals.values()))
     name = request.dst + f"@{request.num_shards}" * (request.num_shards > 1)
     say(f"Wrote and verified {name}: {counted(len(plan.finals), 'file')}, {size}", bold=True)
     for line in lines:
         say(line)
-
-
-def mirrored(data: Data, request: Request) -> list[Path]:
-    """Returns where the copy of each file goes, when SRC is rewritten in its own format."""
-    target, names = request.target, [file.name for file in data.files]
-    if not request.is_folder and _is_one_file(data):
-        return [target]
-    if not request.is_folder and format_by_name(target.name):
-        raise RefusalError("Each file of SRC is rechunked by itself, so DST must be a folder.")
-    top = os.path.abspath(os.path.expanduser(data.paths[0]))
-    if not os.path.isdir(top):
-        top = os.path.commonpath([os.path.dirname(name) for name in names])
-    elif target.resolve().is_relative_to(Path(top).resolve()):
-        raise RefusalError("DST lies in SRC, which would then hold every sample twice.")
-    return [target / os.path.relpath(name, top) for name in names]
+    if plan.stale:
+        say(f"Removed from an earlier conversion: {listing([*map(str, plan.stale)])}.")
 
 
 def _converter(data: Data, request: Request) -> Any:
@@ -76,7 +67,7 @@ def _converter(data: Data, request: Request) -> Any:
         raise RefusalError("DST must be a local path.")
     source, rows = data.format, FORMATS.values()
     to = request.to or format_by_name(request.target.name)
-    if to is None and (request.is_folder or not _is_one_file(data)):
+    if to is None and (request.is_folder or not is_one_file(data)):
         to = source.name if source.name in source.converters else None
     if to is None:
         written = [row for row in rows if any(row.name in other.converters for other in rows)]
@@ -101,16 +92,12 @@ def _converter(data: Data, request: Request) -> Any:
     return converter
 
 
-def _check_free(finals: list[Path], data: Data, overwrite: bool) -> None:
-    sources = {os.path.realpath(file.local_path) for file in data.files if file.local_path}
+def _check_free(finals: Iterable[Path], overwrite: bool) -> None:
     for final in finals:
-        if os.path.realpath(final) in sources:
-            raise RefusalError(f"{str(final)!r} is part of SRC, which is only ever read.")
-        if final.is_dir():
-            raise RefusalError(f"{str(final)!r} is a folder. Give the name of a file.")
+        refuse_special(final)
         if os.path.lexists(final) and not overwrite:
             raise RefusalError(f"{str(final)!r} exists. Pass --overwrite to replace it.")
 
 
-def _is_one_file(data: Data) -> bool:
+def is_one_file(data: Data) -> bool:
     return len(data.files) == 1 and not os.path.isdir(os.path.expanduser(data.paths[0]))

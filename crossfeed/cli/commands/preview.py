@@ -13,6 +13,7 @@ import crossfeed as cf
 from crossfeed.cli import images
 from crossfeed.cli.commands import pictures
 from crossfeed.cli.data import Data
+from crossfeed.cli.overwriting import refuse_if_read
 from crossfeed.cli.terminal import RefusalError, counted, say
 from crossfeed.errors import listing
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
@@ -49,6 +50,7 @@ class Request:
 def preview(data: Data, output: Path, request: Request) -> None:
     if output.suffix.lower() not in _ENDINGS:
         raise RefusalError(f"The output must end in {listing(_ENDINGS)}, got {str(output)!r}.")
+    refuse_if_read([output], data)
     names, samples = data.samples(request)
     tiles, described = [], set()
     for number, (value, *labels) in samples:

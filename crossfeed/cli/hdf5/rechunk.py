@@ -11,11 +11,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from crossfeed.cli.commands.convert import Plan, Request, mirrored
+from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
+from crossfeed.cli.hdf5.linked_files import link_target
+from crossfeed.cli.hdf5.mirror import Mirror
 from crossfeed.cli.hdf5.reading import DatasetReader, pieces
 from crossfeed.cli.hdf5.walk import address, decoded, encoded
 from crossfeed.cli.terminal import counted
@@ -39,8 +41,8 @@ class Rechunking:
 
 
 def plan(data: Data, request: Request) -> Plan:
-    finals = mirrored(data, request)
-    moved = {file.name: final for file, final in zip(data.files, finals, strict=True)}
+    mirror = Mirror(data, request)
+    copies = {os.path.realpath(name): final for name, final in mirror.finals.items()}
     chosen = None
     if data.wanted:
         keys = read_contents(data.files, data.axis).find(data.wanted)
@@ -50,24 +52,29 @@ def plan(data: Data, request: Request) -> Plan:
         count = 0
         with progress_bar("Converting", 2 * data.size, "B", at_once=True) as bar:
             for number, file in enumerate(data.files):
-                relink = functools.partial(_relink, file.name, moved)
+                relink = functools.partial(_relink, file, mirror.finals[file.name], copies)
                 options = Rechunking(chosen, data.axis, request.compression, relink, bar.update)
-                count += _rechunk(file, folder / str(number), options)
+                count += _rechunk(file, folder / str(number), mirror.origins[file.name], options)
         return [f"Rechunked {counted(count, 'dataset')}, and kept everything else as it was."]
 
-    return Plan({str(number): final for number, final in enumerate(finals)}, write)
+    finals = {str(number): mirror.finals[file.name] for number, file in enumerate(data.files)}
+    return Plan(finals, write, mirror.stale_copies() if request.overwrite else ())
 
 
-def _relink(source: str, moved: dict[str, Path], link: str) -> str:
+def _relink(source: SourceFile, final: Path, copies: Mapping[str, Path], link: str) -> str:
     """Points an external link at its target's copy if there is one, and else at the target."""
-    old = os.path.normpath(os.path.join(os.path.dirname(source), link))
-    if old not in moved and (os.path.isabs(link) or not os.path.exists(old)):
+    if source.local_path != source.name:  # What a remote file names is no file of this machine.
         return link
-    start = os.path.realpath(moved[source].parent)
-    return os.path.relpath(os.path.realpath(moved.get(old, old)), start)
+    target = os.path.realpath(link_target(link, source.name))
+    if copy := copies.get(target):
+        # The copy's own name is not resolved: a symlink there is about to be replaced.
+        target = os.path.join(os.path.realpath(copy.parent), copy.name)
+    elif not os.path.exists(target) or (os.path.isabs(link) and os.path.exists(link)):
+        return link
+    return os.path.relpath(target, os.path.realpath(final.parent))
 
 
-def _rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
+def _rechunk(source: SourceFile, draft: Path, origin: str, options: Rechunking) -> int:
     """Writes and verifies the draft, and returns how many datasets were rechunked."""
     with opened(source) as old:
         writing.check_mark(old, source.name)
@@ -76,7 +83,7 @@ def _rechunk(source: SourceFile, draft: Path, options: Rechunking) -> int:
         with h5py.File(draft, "x", userblock_size=block or None, **settings) as new:
             copy = _Copy(source, old, new, options)
             copy.run()
-            writing.mark(new, "hdf5")
+            writing.mark(new, "hdf5", origin=origin)
     with draft.open("r+b") as file:  # MATLAB knows its files by their user block.
         file.write(source.read_bytes(0, block))
     for name in writing.read_back(draft, copy.written, source.name):

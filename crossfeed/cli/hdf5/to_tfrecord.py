@@ -18,15 +18,21 @@ from crossfeed.errors import listing, report_all
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.names import shard_names
+from crossfeed.loaders.tfrecord.writing.earlier_shards import stale_shards
+from crossfeed.loaders.tfrecord.writing.suffixes import compression_for
 
 COMPRESSIONS = ("none", "gzip", "zlib")
+_DRAFT = "draft"  # It has no suffix, which would choose a compression.
 _READ_BYTES, _MAX_SAMPLES_READ = 2**24, 256
 
 
 def plan(data: Data, request: Request) -> Plan:
-    stem, shards = request.target.name, request.num_shards
-    names = shard_names(stem, shards) if shards > 1 else [stem]
-    compression = request.compression or ("gzip" if stem.lower().endswith(".gz") else "none")
+    target, shards = request.target, request.num_shards
+    drafts, names = (
+        shard_names(stem, shards) if shards > 1 else [stem] for stem in (_DRAFT, target.name)
+    )
+    finals = dict(zip(drafts, map(target.with_name, names), strict=True))
+    compression = compression_for(target.name, request.compression)
 
     def write(folder: Path) -> list[str]:
         contents = read_contents(data.files, data.axis)
@@ -40,13 +46,13 @@ def plan(data: Data, request: Request) -> Plan:
             key = choice.keys[0].name
             raise RefusalError(f"{key!r} is not in {listing(lacking)}. Leave those out of SRC.")
         codec = None if compression == "none" else compression
-        count = _write(choice, folder / stem, codec, shards)
+        count = _write(choice, folder / _DRAFT, codec, shards)
         lines = [f"{counted(count, 'record')} of {listing(choice.names)}."]
         if choice.left_out and not data.wanted:
             lines.append(f"Left out, as they do not pair with those: {listing(choice.left_out)}.")
         return lines + [f"Left out: {problem}" for problem in contents.problems if not data.wanted]
 
-    return Plan({name: request.target.with_name(name) for name in names}, write)
+    return Plan(finals, write, stale_shards(target, finals.values(), request.overwrite))
 
 
 def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:

@@ -1,5 +1,6 @@
 """Write and verify the HDF5 files of `convert`, which docs/formats.md describes."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import NEGLIGIBLE_BYTES
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import layout
-from crossfeed.loaders.hdf5.opening import opened
+from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, open_path, opened
 
 VERSION = 1
 MARK = "__crossfeed__"
@@ -71,8 +72,18 @@ def read_back(draft: Path, written: Written, origin: str = "") -> Iterator[str]:
                 yield name
 
 
-def mark(file: h5py.File, source_format: str) -> None:
-    file.attrs[MARK] = np.bytes_(json.dumps({"from": source_format, "version": VERSION}))
+def mark(file: h5py.File, source_format: str, **details: str) -> None:
+    file.attrs[MARK] = np.bytes_(json.dumps({"from": source_format, **details, "version": VERSION}))
+
+
+def read_mark(path: Path) -> dict[str, Any] | None:
+    """Returns a file's mark, which is empty if none can be read, or None if it is not HDF5."""
+    with contextlib.suppress(*H5PY_ERRORS):
+        if not h5py.is_hdf5(path):
+            return None
+        with open_path(str(path)) as file:
+            return dict(json.loads(file.attrs[MARK]))
+    return {}
 
 
 def check_mark(file: h5py.File, name: str) -> None:

@@ -1,0 +1,81 @@
+"""Tell where the copies of HDF5 files go, and which earlier copies have lost their source."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from crossfeed.cli.commands.convert import Request, is_one_file
+from crossfeed.cli.data import Data, format_by_name
+from crossfeed.cli.hdf5 import writing
+from crossfeed.cli.terminal import RefusalError
+from crossfeed.errors import DataWarning, listing
+from crossfeed.loaders.files.names import is_hidden
+
+
+class Mirror:
+    """Lays out the copies in DST as their sources lie in SRC."""
+
+    def __init__(self, data: Data, request: Request) -> None:
+        target, names = request.target, [file.name for file in data.files]
+        is_single = not request.is_folder and is_one_file(data)
+        if not (request.is_folder or is_single) and format_by_name(target.name):
+            raise RefusalError("Each file of SRC is rechunked by itself, so DST must be a folder.")
+        top = os.path.abspath(os.path.expanduser(data.paths[0]))
+        self._is_whole_folder = os.path.isdir(top)
+        if not self._is_whole_folder:
+            top = os.path.commonpath([os.path.dirname(name) for name in names])
+        elif target.resolve().is_relative_to(Path(top).resolve()):
+            raise RefusalError("DST lies in SRC, which would then hold every sample twice.")
+        self._target, self._real_top = target, os.path.realpath(top)
+        relative = {name: os.path.relpath(name, top) for name in names}
+        self.finals = {name: target if is_single else target / relative[name] for name in names}
+        self.origins = {name: self._origin(relative[name]) for name in names}
+
+    def stale_copies(self) -> list[Path]:
+        """Returns the copies of files that SRC no longer has, and warns of other data in DST."""
+        if not self._is_whole_folder:  # A file or a glob says nothing of the rest of DST.
+            return []
+        stale, unproven, unrelated = [], [], []
+        for path in sorted(set(self._files_in_target()).difference(self.finals.values())):
+            mark = writing.read_mark(path)
+            if mark is None:
+                continue
+            if path.is_symlink() or mark.get("from") != "hdf5":
+                unrelated.append(repr(str(path)))
+            elif "origin" not in mark:
+                unproven.append(repr(str(path)))
+            elif self._has_lost_its_source(path, mark["origin"]):
+                stale.append(path)
+            else:
+                unrelated.append(repr(str(path)))
+        if unproven:
+            raise RefusalError(
+                "DST holds copies that SRC has no file for, and that do not say where they came "
+                f"from: {listing(unproven)}. Remove or move them, or choose another DST."
+            )
+        if unrelated:
+            warnings.warn(
+                f"DST holds other HDF5 files: {listing(unrelated)}. They stay, and may "
+                "load with the new ones. Remove them, or give each SRC a DST of its own.",
+                DataWarning,
+                stacklevel=2,
+            )
+        return stale
+
+    def _has_lost_its_source(self, copy: Path, origin: object) -> bool:
+        relative = os.path.relpath(copy, self._target)
+        return origin == self._origin(relative) and not Path(self._real_top, relative).exists()
+
+    def _origin(self, relative: str) -> str:
+        # A hash, so that a copy that is passed on does not tell its maker's folders.
+        return hashlib.sha256(os.fsencode(os.path.join(self._real_top, relative))).hexdigest()[:32]
+
+    def _files_in_target(self) -> Iterator[Path]:
+        for folder, children, names in os.walk(self._target):
+            children[:] = [name for name in children if not is_hidden(name)]
+            if os.path.realpath(folder) == self._real_top:
+                children.clear()
+            else:
+                yield from (Path(folder, name) for name in names if not is_hidden(name))
