@@ -5,7 +5,7 @@ and gives the same result on every backend and at any thread count. A `Loader` s
 """
 
 from crossfeed.frozen_model import apply_model
-from crossfeed.loaders.steps.augment import augment
+from crossfeed.loaders.steps.augmenting.augment import augment
 from crossfeed.loaders.steps.caching.cache import cache
 from crossfeed.loaders.steps.caching.cache_store import CacheInfo, clear_caches, list_caches
 from crossfeed.loaders.steps.grouping.by_budget import batch_by_budget

@@ -1,17 +1,21 @@
 """Resizing, range checking and rescaling as steps, on the code that `make_dataloader` uses."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import tensorflow as tf
 
+from crossfeed.errors import DataWarning
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.fields import Fields, Path, chosen_paths, get, label, replaced
-from crossfeed.loaders.steps import base
+from crossfeed.loaders.steps import base, image_axes
 from crossfeed.loaders.steps.rescale import rescale as rescale_values
 from crossfeed.loaders.steps.resize import METHODS, Resizer
 from crossfeed.loaders.tfdata.stateless_random import Stream, draw_key
+
+_BEFORE_CHANNELS, _LAST_TWO = (-3, -2), (-2, -1)
 
 
 @base.step
@@ -20,8 +24,8 @@ def resize(
     size: Sequence[int],
     *,
     method: Literal["resize", "center_crop", "random_crop", "crop_or_pad"] = "resize",
-    axes: Sequence[int] = (-3, -2),
-    batched: bool = False,
+    axes: Sequence[int] | None = None,
+    batched: bool | None = None,
     fields: Fields | None = None,
     seed: int | None = None,
     **options: Any,
@@ -32,31 +36,40 @@ def resize(
 
     Args:
         method: The crops enlarge an image that is too small, and "crop_or_pad" pads it.
-        axes: Counted within one sample.
+        axes: Counted within one sample. By default the two before the channels, or the last two
+            of a grey image or a mask that has no channel axis.
         batched: The first axis counts samples, each of which gets a random crop of its own.
+            By default a batch is resized as a whole, but never along its first axis.
         fields: By default the element, or the first part of a tuple. Fields share one crop.
         seed: Makes "random_crop" reproducible.
         options: Those of Keras's `Resizing`, such as `interpolation`; or for "crop_or_pad",
             `mode` and `constant_values`.
     """
     arguments.choice("method", method, METHODS)
-    size, axes = arguments.integer_pair("size", size, 1), arguments.integer_pair("axes", axes)
-    arguments.flag("batched", batched)
+    size = arguments.integer_pair("size", size, 1)
+    pair = None if axes is None else arguments.integer_pair("axes", axes)
     arguments.seed(seed)
-    resizer = Resizer(method, size, axes, options)
-    paths = _tensor_paths(ds.element_spec, fields)
-    for path in paths:
-        shape = get(ds.element_spec, path).shape
+    spec = ds.element_spec
+    shapes = {path: get(spec, path).shape for path in _tensor_paths(spec, fields)}
+    if batched is None:
+        batched = _would_resize_batch_axis(ds, list(shapes.values()), pair)
+    arguments.flag("batched", batched)
+    if method == "resize" and "interpolation" not in options:
+        _warn_of_blended_classes(spec, shapes)
+    resizers = {}
+    for path, shape in shapes.items():
+        own = pair or _default_axes(shape, list(shapes.values()), batched)
+        resizers[path] = Resizer(method, size, own, options)
         try:
-            resizer.axes_in(shape.rank - batched)
+            resizers[path].axes_in(shape.rank - batched)
         except ValueError:
             raise ValueError(
-                f"{label(path)} has shape {shape}, so axes={axes} are not two axes of a sample."
+                f"{label(path)} has shape {shape}, so axes={own} are not two axes of a sample."
             ) from None
 
     def transform(element: Any, number: tf.Tensor | None = None) -> Any:
         key = None if number is None else draw_key(number, 0)
-        for path in paths:
+        for path, resizer in resizers.items():
             value = get(element, path)
             result = resizer(value, key) if batched else tf.squeeze(resizer(value[None], key), 0)
             element = replaced(element, path, result)
@@ -124,6 +137,41 @@ def rescale(
         return element
 
     return base.map_elements(ds, transform, own_code=True)
+
+
+def _would_resize_batch_axis(
+    ds: tf.data.Dataset, shapes: list[tf.TensorShape], axes: tuple[int, int] | None
+) -> bool:
+    """Says whether the axes, if counted in the whole element, would include the batch's."""
+    reached = [s for s in shapes if {0, -s.rank} & {*(axes or _default_axes(s, shapes, False))}]
+    has_batches = image_axes.has_batch_axis(ds)
+    if has_batches is None and axes is None:
+        for shape in list(filter(image_axes.may_be_grey_batch, reached))[:1]:
+            warnings.warn(image_axes.ambiguity(shape), DataWarning, stacklevel=2)
+    return bool(has_batches and reached)
+
+
+def _warn_of_blended_classes(spec: Any, shapes: dict[Path, tf.TensorShape]) -> None:
+    """Warns of an integer field that is shaped like another one without its channels."""
+    for path, shape in shapes.items():
+        dtype = get(spec, path).dtype
+        flat = shape[:-1] if shape[-1:].as_list() == [1] else shape
+        others = [other for other in shapes.values() if other != shape]
+        if (dtype.is_integer or dtype.is_bool) and image_axes.is_flat_beside(flat, others):
+            warnings.warn(
+                f"{label(path)} looks like a mask, whose classes would be blended. Resize it by "
+                'itself with interpolation="nearest", or pass interpolation="bilinear".',
+                DataWarning,
+                stacklevel=2,
+            )
+            return
+
+
+def _default_axes(
+    shape: tf.TensorShape, shapes: list[tf.TensorShape], batched: bool
+) -> tuple[int, int]:
+    is_flat = shape.rank - batched == 2 or image_axes.is_flat_beside(shape, shapes)
+    return _LAST_TWO if is_flat else _BEFORE_CHANNELS
 
 
 def _tensor_paths(spec: Any, fields: Fields | None) -> list[Path]:

@@ -14,7 +14,8 @@ from crossfeed.loaders.steps.stateless import call_stateless
 from crossfeed.loaders.tfdata.stateless_random import fold_in
 
 _SEEDS = 2**31 - 1
-_patching = threading.RLock()
+patching = threading.RLock()
+"""Held while a method of Keras is replaced for the time of a trace."""
 
 
 def call_keyed(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name: str) -> Any:
@@ -22,9 +23,14 @@ def call_keyed(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name:
     if not is_keras(function) or holds_own_code(function):
         with drawing_from_tensorflow():
             return call_stateless(functools.partial(call_for_training, function), value, key, name)
-    draws = itertools.count()
-    with _generators_giving(lambda: tf.cast(fold_in(key, next(draws)) % _SEEDS, tf.int32)):
+    with drawing_from(key):
         return call_for_training(function, value)
+
+
+def drawing_from(key: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    """Makes traced layers derive their seeds from `key`."""
+    draws = itertools.count()
+    return _generators_giving(lambda: tf.cast(fold_in(key, next(draws)) % _SEEDS, tf.int32))
 
 
 def drawing_from_tensorflow() -> contextlib.AbstractContextManager[None]:
@@ -40,8 +46,10 @@ def holds_own_code(layer: Any) -> bool:
     return any(map(holds_own_code, filter(is_keras, held)))
 
 
-def blends_samples(layer: Any) -> bool:
-    return any(isinstance(s, keras.layers.MixUp | keras.layers.CutMix) for s in _stages(layer))
+def channel_axis(layer: Any) -> int:
+    """Returns the axis in which a layer, or the layers of a `Sequential`, expect channels."""
+    formats = {getattr(stage, "data_format", None) for stage in _stages(layer)}
+    return -3 if "channels_first" in formats else -1
 
 
 def call_for_training(function: Callable[[Any], Any], value: Any) -> Any:
@@ -130,7 +138,7 @@ def _generators_giving(new_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
     class's public method is the one place that reaches them all.
     """
     generator_class, tracer = keras.random.SeedGenerator, threading.get_ident()
-    with _patching:
+    with patching:
         original = generator_class.next
 
         def keyed_next(generator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.loaders.core import fields
-from crossfeed.loaders.steps import keras_layers
+from crossfeed.loaders.steps.augmenting.functions import call_on_field
 from crossfeed.loaders.steps.base import map_elements, step
+from crossfeed.loaders.steps.image_axes import has_batch_axis
 
 
 @step
@@ -36,10 +37,12 @@ def map_fields(
     for path in declared.keys() - by_path.keys():
         raise ValueError(f"{fields.label(path)} is in shapes, but has no function.")
 
+    batched = has_batch_axis(ds)
+
     def transform(element: Any) -> Any:
         for path, function in by_path.items():
             value = fields.get(element, path)
-            result = keras_layers.call_for_inference(function, value)
+            result = call_on_field(function, value, batched)
             if path in declared:
                 result = tf.ensure_shape(result, declared[path])
             elif _has_no_rank(result) and not _has_no_rank(value):

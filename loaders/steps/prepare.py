@@ -11,11 +11,13 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.core import fields
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.steps import base, keras_layers, shuffle
-from crossfeed.loaders.steps.augment import Functions, checked_functions
-from crossfeed.loaders.steps.augment import augment as augmented
+from crossfeed.loaders.steps.augmenting.augment import Functions, checked_functions
+from crossfeed.loaders.steps.augmenting.augment import augment as augmented
+from crossfeed.loaders.steps.augmenting.functions import call_on_field
 from crossfeed.loaders.steps.caching.cache import cache as cached
 from crossfeed.loaders.steps.caching.cache_store import Directory
 from crossfeed.loaders.steps.grouping import by_length, padding
+from crossfeed.loaders.steps.image_axes import has_batch_axis
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import history
 from crossfeed.loaders.tfdata.analysis.batching import stated_batching
@@ -47,6 +49,7 @@ def prepare(
     pad_to_boundary: bool = False,
     report: padding.Report = None,
     augment: Functions | None = None,
+    mask: fields.Field | None = None,
     prefetch: int | None = None,
 ) -> tf.data.Dataset:
     """Shard, preprocess, cache, shuffle, take, repeat, batch, augment and prefetch.
@@ -68,7 +71,7 @@ def prepare(
         repeat: How many times one pass goes through the data. None is for ever.
         padding_values, boundaries, length, pad_to_boundary, report: As in `batch_by_length`.
             Batches are padded only if one of these is given.
-        augment: As in `steps.augment`. It gets whole batches.
+        augment, mask: As in `steps.augment`. The functions get whole batches.
         prefetch: How many batches to keep ready. By default 2, or up to 16 that fit into 1 MiB.
     """
     training = arguments.flag("training", training)
@@ -93,6 +96,8 @@ def prepare(
     ds = _sharded(ds, num_shards, shard_index)
     for function in checked_functions(preprocess, "preprocess"):
         ds = _preprocessed(ds, function)
+    if mask is not None:
+        fields.path_of(ds.element_spec, mask)  # Checked in evaluation too.
     if cache is not False and cache is not None:
         ds = _cached(ds, None if cache is True else cache, cache_key, shuffle_buffer != 0)
     samples, options = int(ds.cardinality()), ds.options()
@@ -134,7 +139,8 @@ def prepare(
         ds = with_length_unchecked(ds, count)
         delivered = min(samples, count * (size or 1))
     if training and augmentations:
-        ds = augmented(ds, augmentations, seed=seed, fields=_augmented_field(ds, report))
+        chosen = _augmented_fields(ds, report, mask)
+        ds = augmented(ds, augmentations, seed=seed, batched=True if size else None, **chosen)
     ds = (ds.prefetch(prefetch) if prefetch else ds).with_options(options)
     if size is not None and set(sizes) <= {0, size}:
         lineage.annotate(ds, annotations.Batching(size, delivered))
@@ -181,9 +187,10 @@ def _preprocessed(ds: tf.data.Dataset, function: Any) -> tf.data.Dataset:
     for name in keras_layers.random_layers(function):
         raise ValueError(f"preprocess would switch off the random layer {name!r}. {advice}")
     (path,) = fields.chosen_paths(ds.element_spec, None)
+    batched = has_batch_axis(ds)
 
     def transform(element: Any) -> Any:
-        result = keras_layers.call_for_inference(function, fields.get(element, path))
+        result = call_on_field(function, fields.get(element, path), batched)
         return fields.replaced(element, path, result)
 
     return base.map_elements(ds, transform)
@@ -228,8 +235,12 @@ def _length_after(length: int, operation: Any) -> int:
     return int(operation(like).cardinality())
 
 
-def _augmented_field(ds: tf.data.Dataset, report: padding.Report) -> list[fields.Field] | None:
-    """Finds the field to augment when a report nests the batch, so that labels are left alone."""
+def _augmented_fields(
+    ds: tf.data.Dataset, report: padding.Report, mask: fields.Field | None
+) -> dict[str, Any]:
+    """Finds the fields to augment when a report nests the batch, so that labels are left alone."""
     if report is None:
-        return None
-    return [(0, *fields.chosen_paths(ds.element_spec[0], None)[0])]
+        return {"mask": mask}
+    spec = ds.element_spec[0]
+    nested = None if mask is None else (0, *fields.path_of(spec, mask))
+    return {"fields": [(0, *fields.chosen_paths(spec, None)[0])], "mask": nested}

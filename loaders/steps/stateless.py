@@ -30,25 +30,43 @@ _CALLS = {"Case": 1, "If": 1, "StatefulPartitionedCall": 0}
 _INT64 = tf.int64.as_datatype_enum
 
 
-def call_stateless(function: Callable[[Any], Any], value: Any, key: tf.Tensor, name: str) -> Any:
-    """Traces `function(value)`, with `key` deciding each of its stateful draws."""
-    leaves = tf.nest.flatten(value, expand_composites=True)
+Rewrite = Callable[[Any, list[tf.Tensor], list[tf.Tensor]], object]
+"""Changes a `GraphDef` in place, given its inputs and outputs."""
+
+
+def trace(function: Callable[[Any], Any], value: Any) -> Any:
+    """Returns `function` as a concrete function of the tensors in `value`."""
 
     @plain_function
     def of_leaves(*tensors: tf.Tensor) -> Any:
         return function(tf.nest.pack_sequence_as(value, tensors, expand_composites=True))
 
-    traced = tf.function(of_leaves).get_concrete_function(*map(tf.TensorSpec.from_tensor, leaves))
+    leaves = tf.nest.flatten(value, expand_composites=True)
+    return tf.function(of_leaves).get_concrete_function(*map(tf.TensorSpec.from_tensor, leaves))
+
+
+def call_stateless(
+    function: Callable[[Any], Any],
+    value: Any,
+    key: tf.Tensor,
+    name: str,
+    rewrite: Rewrite | None = None,
+) -> Any:
+    """Traces `function(value)`, with `key` deciding each of its stateful draws."""
+    leaves = tf.nest.flatten(value, expand_composites=True)
+    traced = trace(function, value)
     graph = traced.graph.as_graph_def(add_shapes=True)
     if any(has(node.op, Property.WRITES_VARIABLE) for node in graphs.all_nodes(graph)):
         raise ValueError(
             f"{name} writes to a variable, so its results would depend on threads. If it holds "
             "random layers in a tf.function that has already run, pass the layers themselves."
         )
-    if not any(map(draws_from_state, graphs.all_nodes(graph))):
+    if rewrite is None and not any(map(draws_from_state, graphs.all_nodes(graph))):
         return function(value)
 
     graph.library.CopyFrom(traced.graph.as_graph_def().library)  # As the runtime knows them.
+    if rewrite:
+        rewrite(graph, traced.inputs[: len(leaves)], traced.outputs)
     sources = [*leaves, *traced.captured_inputs]
     inputs = {inner.name: outer for inner, outer in zip(traced.inputs, sources, strict=True)}
     numbers = itertools.count()

@@ -1,15 +1,28 @@
 """Random transformations whose draws follow the seed, the epoch and the position."""
 
 import functools
-import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.fields import Field, Fields, Path, chosen_paths, get, path_of, replaced
-from crossfeed.loaders.steps import base, keras_layers
-from crossfeed.loaders.steps.stateless import call_stateless
+from crossfeed.errors import DataWarning
+from crossfeed.loaders import arguments
+from crossfeed.loaders.core.fields import (
+    Field,
+    Fields,
+    Path,
+    chosen_paths,
+    get,
+    label,
+    leaf_paths,
+    path_of,
+    replaced,
+)
+from crossfeed.loaders.steps import base, image_axes, keras_layers
+from crossfeed.loaders.steps.augmenting.functions import KeyedFunction, name_of, takes_several
+from crossfeed.loaders.steps.augmenting.image_layers import PIXEL_KEYS, Context, with_standard_axes
 from crossfeed.loaders.tfdata.stateless_random import Stream, draw_key, fold_in, fractions
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
@@ -24,6 +37,7 @@ def augment(
     seed: int | None = None,
     fields: Fields | None = None,
     mask: Field | None = None,
+    batched: bool | None = None,
 ) -> tf.data.Dataset:
     """Apply each function in turn, each with `probability`, with new draws in every epoch.
 
@@ -39,8 +53,9 @@ def augment(
         seed: Makes the draws reproducible. By default the first seed given to a layer, if any.
         fields: What to transform, all with the same draw. By default the element, or the first
             part of a tuple.
-        mask: A segmentation mask, which follows the image's geometry. Keras layers keep its
-            classes and dtype; a function treats it as one more of `fields`.
+        mask: A segmentation mask, which follows the image's geometry and keeps its classes and
+            dtype. A function of several values gets it after the image, and moves it by itself.
+        batched: Whether the first axis counts samples. By default the pipeline tells.
     """
     listed = checked_functions(functions)
     chance = base.number_between("probability", probability, 0, 1)
@@ -49,25 +64,28 @@ def augment(
     mask_path = None if mask is None else path_of(spec, mask)
     if mask_path is not None and (len(paths) != 1 or mask_path[: len(paths[0])] == paths[0]):
         raise ValueError(f"mask={mask!r} needs one other field in fields, got {fields!r}")
-    if isinstance(spec, tuple) and fields is None:
-        for layer in filter(keras_layers.blends_samples, listed):
-            raise ValueError(
-                f"{_name(layer)} would mix the images and not their labels. Use steps.mix."
-            )
+    batched = (
+        image_axes.has_batch_axis(ds) if batched is None else arguments.flag("batched", batched)
+    )
+    chosen = paths if mask_path is None else [*paths, mask_path]
+    context = Context(batched, [label(path) for path in _label_paths(spec, chosen)])
     by_default = fields is None and mask is None and isinstance(spec, tuple)
     if seed is None:
         seed = next((s for s in map(keras_layers.own_seed, listed) if s is not None), None)
 
     def apply(function: Any, key: tf.Tensor, element: Any) -> Any:
-        targets = paths if mask_path is None else [*paths, mask_path]
+        targets, values = chosen, [get(element, path) for path in chosen]
         if keras_layers.is_keras(function):
-            values = [get(element, path) for path in targets]
-            results = _call_layer(function, values, key, mask_path is not None)
-        elif _takes_several(function) and (by_default or len(targets) > 1):
+            results = _call_layer(function, values, key, mask_path is not None, context)
+        elif takes_several(function) and (by_default or len(targets) > 1):
             targets = [(place,) for place in range(len(spec))] if by_default else targets
-            results = _call_function(function, [get(element, path) for path in targets], key)
+            values = [get(element, path) for path in targets]
+            results = KeyedFunction(function, key, context).on_fields(values)
+        elif mask_path is not None:
+            results = KeyedFunction(function, key, context).on_image_and_mask(*values)
         else:
-            results = [_call_function(function, [get(element, path)], key)[0] for path in targets]
+            keyed = KeyedFunction(function, key, context)
+            results = [keyed.on_fields([value])[0] for value in values]
         return _with_results(element, targets, results, function)
 
     def transform(element: Any, number: tf.Tensor) -> Any:
@@ -81,7 +99,12 @@ def augment(
                 element = applied()
         return element
 
-    return base.map_with_draws(ds, transform, seed, Stream.AUGMENT)
+    result = base.map_with_draws(ds, transform, seed, Stream.AUGMENT)
+    if by_default and context.moves_pixels:
+        _warn_of_masks(spec, context)
+    for message in context.warnings:
+        warnings.warn(message, DataWarning, stacklevel=2)
+    return result
 
 
 def checked_functions(functions: Functions | None, name: str = "An augmentation") -> list[Any]:
@@ -94,39 +117,54 @@ def checked_functions(functions: Functions | None, name: str = "An augmentation"
     return listed
 
 
-def _call_layer(layer: Any, values: list[Any], key: tf.Tensor, with_mask: bool) -> list[Any]:
+def _label_paths(spec: Any, chosen: list[Path]) -> list[Path]:
+    """Lists the numeric fields that no image layer is given as pixels."""
+    pixels = {*chosen, *((*path, name) for path in chosen for name in PIXEL_KEYS)}
+    others = (path for path in leaf_paths(spec) if path not in pixels)
+    return [path for path in others if getattr(get(spec, path), "dtype", tf.string) != tf.string]
+
+
+def _warn_of_masks(spec: Any, context: Context) -> None:
+    if not isinstance(spec[0], tf.TensorSpec):
+        return
+    for path in _label_paths(spec, [(0,)]):
+        if image_axes.shares_pixels(get(spec, path).shape, spec[0].shape, bool(context.batched)):
+            field = path[0] if len(path) == 1 else path
+            context.warn(
+                f"{label(path)} is shaped like the images, but only they are moved. Pass "
+                f"mask={field!r} to move it with them, or use steps.augment with fields=[0] to "
+                "leave it."
+            )
+            return
+
+
+def _call_layer(
+    layer: Any, values: list[Any], key: tf.Tensor, with_mask: bool, context: Context
+) -> list[Any]:
     # Layers derive their keys from this one, so it has to be scrambled first.
     key = fold_in(key, 0)
 
     def call(value: Any) -> Any:
         # Keras writes its results into a dict that it is given.
         value = tf.nest.map_structure(lambda leaf: leaf, value)
-        return keras_layers.call_keyed(layer, value, key, _name(layer))
+        with with_standard_axes(context, value, key):
+            return keras_layers.call_keyed(layer, value, key, name_of(layer))
 
     if not with_mask:
-        return [call(value) for value in values]
+        shapes = [value.shape for value in values if isinstance(value, tf.Tensor)]
+        return [
+            call(value[..., None])[..., 0]
+            if isinstance(value, tf.Tensor) and image_axes.is_flat_beside(value.shape, shapes)
+            else call(value)
+            for value in values
+        ]
     image, mask = values
-    flat = mask.shape.rank < image.shape.rank
-    both = {"images": image, "segmentation_masks": mask[..., None] if flat else mask}
-    both = call(both)
+    flat, axis = mask.shape.rank < image.shape.rank, keras_layers.channel_axis(layer)
+    both = call(
+        {"images": image, "segmentation_masks": tf.expand_dims(mask, axis) if flat else mask}
+    )
     moved = tf.cast(both["segmentation_masks"], mask.dtype)
-    return [both["images"], moved[..., 0] if flat else moved]
-
-
-def _call_function(function: Any, values: list[Any], key: tf.Tensor) -> list[Any]:
-    keywords = {"seed": key} if "seed" in _required(function) else {}
-    call = functools.partial(keras_layers.call_converted, function, **keywords)
-    key = fold_in(key, 0) if keywords else key
-    with keras_layers.drawing_from_tensorflow():
-        result = call_stateless(lambda parts: call(*parts), values, key, _name(function))
-    if len(values) == 1:
-        return [result]
-    if not isinstance(result, tuple | list) or len(result) != len(values):
-        raise ValueError(
-            f"{_name(function)} is given {len(values)} values and must return as many, but "
-            f"returned {result!r}. To change one field, take only that one."
-        )
-    return list(result)
+    return [both["images"], tf.gather(moved, 0, axis=axis) if flat else moved]
 
 
 def _with_results(element: Any, paths: list[Path], results: list[Any], function: Any) -> Any:
@@ -137,7 +175,7 @@ def _with_results(element: Any, paths: list[Path], results: list[Any], function:
             tf.nest.assert_same_structure(value, result)
         except (TypeError, ValueError):
             raise ValueError(
-                f"{_name(function)} must return the structure that it is given, {value!r}, but "
+                f"{name_of(function)} must return the structure that it is given, {value!r}, but "
                 f"returned {result!r}. To change one field, name it in fields."
             ) from None
         element = replaced(element, path, result)
@@ -155,7 +193,7 @@ def _sometimes(gate: tf.Tensor, applied: Callable[[], Any], element: Any, functi
     def matched(leaf: Any, other: Any) -> Any:
         if not leaf.shape.is_compatible_with(other.shape):
             raise ValueError(
-                f"{_name(function)} changes a shape from {leaf.shape} to {other.shape}, so it "
+                f"{name_of(function)} changes a shape from {leaf.shape} to {other.shape}, so it "
                 "must apply to every element. Give it a step of its own, with probability=1."
             )
         return tf.cast(leaf, other.dtype) if leaf.dtype != other.dtype else leaf
@@ -168,19 +206,3 @@ def _sometimes(gate: tf.Tensor, applied: Callable[[], Any], element: Any, functi
 
 def _as_tensor(leaf: Any) -> Any:
     return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
-
-
-def _required(function: Any) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(function).parameters
-    return {name: p for name, p in parameters.items() if p.default is p.empty}
-
-
-def _takes_several(function: Any) -> bool:
-    kinds = [p.kind for name, p in _required(function).items() if name != "seed"]
-    spread = inspect.Parameter.VAR_POSITIONAL
-    return spread in kinds or sum(kind < spread for kind in kinds) > 1
-
-
-def _name(function: Any) -> str:
-    name = getattr(function, "__name__", None) or getattr(function, "name", function)
-    return f"The augmentation {name!r}"

@@ -1,0 +1,1 @@
+"""The `augment` step, and how it shows images, masks and clips to a function."""
