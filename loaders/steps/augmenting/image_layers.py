@@ -104,8 +104,7 @@ def _note(layer: Any, data: Any, context: Context) -> None:
             f"The layer {layer.name!r} would mix the images and not their labels. "
             f"{context.labels[0]} would stay as it is. Use steps.mix."
         )
-    has_classes = "segmentation_masks" in keys and not data["segmentation_masks"].dtype.is_floating
-    if "MixUp" in kinds and has_classes:
+    if "MixUp" in kinds and "segmentation_masks" in keys:
         raise ValueError(
             f"The layer {layer.name!r} would blend the mask's classes. Encode the mask "
             "one-hot, as floats, and use steps.mix."

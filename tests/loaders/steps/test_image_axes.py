@@ -242,3 +242,11 @@ def test_resize_warns_before_it_blends_a_masks_classes():
             steps.resize(samples(COLOUR, masks), (3, 3), fields=[0, 1])
     steps.resize(samples(COLOUR, MASKS), (3, 3), fields=[0, 1], interpolation="nearest")
     steps.resize(samples(COLOUR, COLOUR.astype("uint8")), (3, 3), fields=[0, 1])
+
+
+def test_cutmix_pastes_a_mask_and_mixup_refuses_one():
+    ds = samples(COLOUR, MASKS).batch(8)
+    images, masks = first(steps.augment(ds, layers.CutMix(), mask=1, seed=0))
+    assert_same(masks, images[..., 0].astype("uint8"))
+    with pytest.raises(ValueError, match="blend the mask's classes"):
+        steps.augment(ds, layers.MixUp(), mask=1)
