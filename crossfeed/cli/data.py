@@ -12,8 +12,11 @@ from crossfeed.cli.formats import FORMATS, Format
 from crossfeed.cli.terminal import RefusalError, counted, size_text
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.find import Finder, Found, warn_of_other_suffixes
+from crossfeed.loaders.files.finding.aliases import file_ids
+from crossfeed.loaders.files.finding.kinds import ending_in
 from crossfeed.loaders.files.local import OpenFiles
+from crossfeed.loaders.files.names import natural_key
 
 if TYPE_CHECKING:
     from crossfeed.cli.calls import Call
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 Report = dict[str, Any]
 
-_ANY_ENDING = ("",)
+_ANY_FILE = ending_in([""])
 _HEAD_BYTES = 512
 _SPLIT = re.compile("(?<![a-z])(train|test|val|eval|dev)(?:ing|id|idation)?(?![a-z])", re.I)
 
@@ -32,7 +35,7 @@ class Data(ABC):
 
     format: Format
     paths: Sequence[str]  # As they were typed.
-    files: Sequence[SourceFile]
+    files: Found
     wanted: Sequence[str]  # The values of `--key`.
     axis: int | None
     checker: ClassVar["type[verify.Checker]"]
@@ -67,9 +70,16 @@ class Data(ABC):
 
 
 def find_data(
-    paths: Sequence[str], format: str | None, keys: Sequence[str], axis: int | None
+    paths: Sequence[str],
+    format: str | None,
+    keys: Sequence[str],
+    axis: int | None,
+    any_suffix: bool = False,
 ) -> Data:
-    """Finds the files that the format's loader would read. The format is detected if it is None."""
+    """Finds the files that the format's loader would read. The format is detected if it is None.
+
+    With `any_suffix`, the files of that format which the loader would pass over are added.
+    """
     open_files = OpenFiles()
     found = {format} if format else set().union(*(_formats_under(p, open_files) for p in paths))
     row, *others = rows = [row for row in FORMATS.values() if row.name in found]
@@ -80,6 +90,10 @@ def find_data(
             f"There are {titles} files. Name those of one kind, or give their folder with {flags}."
         )
     data: Data = row.data_class(row, paths, row.detector.find(paths, open_files), keys, axis)
+    if any_suffix:
+        data.files.extend(data.files.oddly_named)
+    elif data.files.oddly_named:
+        warn_of_other_suffixes(data.files.oddly_named)
     return data
 
 
@@ -103,13 +117,18 @@ def splits_among(files: Sequence[str]) -> list[str]:
 
 def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
     try:
-        files = find_files(path, _ANY_ENDING, open_files)
-    except FileNotFoundError as error:
+        listed = Finder(_ANY_FILE, open_files).list_all(path)
+    except FileNotFoundError:
         if "@" in path:  # Perhaps a set of shards, which only its own loader expands.
             return {row.name for row in FORMATS.values() if row.has_shards}
-        if str(error).startswith("Found no files"):
-            raise FileNotFoundError(f"There are no files under {path!r}.") from None
         raise
+    file_ids(listed.matched)  # It raises for a broken link.
+    files = [
+        file for file in listed.matched + listed.inside if file.name not in listed.broken_links
+    ]
+    files.sort(key=lambda file: natural_key(file.name))
+    if not files:
+        raise FileNotFoundError(f"There are no files under {path!r}.")
     if len(files) == 1:
         if (local := files[0].local_path) and os.path.exists(local) and not os.path.isfile(local):
             raise DataError(f"{local!r} is a pipe or a device. Save its content to a file first.")

@@ -75,7 +75,7 @@ def preview(data: Any, output: Path, **request: Any) -> None:
 
 
 @crossfeed.command()
-@options.data
+@options.data_of_any_suffix
 @options.keys("Read only this HDF5 key.")
 def verify(data: Any) -> int:
     """Read everything, and list each damaged file. Exits with 1 if there is one."""

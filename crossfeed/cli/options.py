@@ -59,7 +59,7 @@ def keys(meaning: str) -> Callable[[Command], Command]:
     return click.option("-k", "--key", "keys", multiple=True, help=f"{meaning} May be repeated.")
 
 
-def data(command: Command) -> Command:
+def data(command: Command, any_suffix: bool = False) -> Command:
     """Gives the command the files that its PATH arguments lead to."""
 
     @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
@@ -68,6 +68,11 @@ def data(command: Command) -> Command:
     def with_data(paths: Any, format: Any, keys: Any, axis: Any = 0, **others: Any) -> Any:
         from crossfeed.cli.data import find_data
 
-        return command(find_data(paths, format, keys, axis), **others)
+        return command(find_data(paths, format, keys, axis, any_suffix), **others)
 
     return with_data
+
+
+def data_of_any_suffix(command: Command) -> Command:
+    """Gives the command also the files of its format that a loader would pass over."""
+    return data(command, any_suffix=True)

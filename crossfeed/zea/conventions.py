@@ -14,11 +14,10 @@ from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.reader import Leaf, LeafValues
-from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import Paths, as_list, find_files
+from crossfeed.loaders.files.find import Finder, Found, Paths, as_list
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.names import natural_key
-from crossfeed.loaders.hdf5.index import SUFFIXES
+from crossfeed.loaders.hdf5.finding import HDF5
 
 # The axes of raw channel data. Every other kind of data shares only the first.
 _SCAN_SIZES = ("n_frames", "n_tx", "n_ax", "n_el")
@@ -53,7 +52,7 @@ def scan_problems(files: Sequence[IndexedFile]) -> list[str]:
     return problems
 
 
-def select_files(paths: Paths, splits: Any, sort: bool, open_files: OpenFiles) -> list[SourceFile]:
+def select_files(paths: Paths, splits: Any, sort: bool, open_files: OpenFiles) -> Found:
     """Finds the files, and keeps the leading fraction that `splits` gives for each listed path."""
     listed = as_list(paths)
     fractions = [1.0] * len(listed) if splits is None else np.ravel(splits).tolist()
@@ -63,13 +62,15 @@ def select_files(paths: Paths, splits: Any, sort: bool, open_files: OpenFiles) -
             f"directory_splits must hold a fraction from 0 to 1 for each of the {len(listed)} "
             f"paths, got {splits!r}"
         )
-    files: list[SourceFile] = []
+    finder = Finder(HDF5, open_files)
     for path, share in zip(listed, fractions, strict=True):
-        found = find_files(path, SUFFIXES, open_files)
-        files += found[: int(share * len(found))]
+        finder.add(path, share)
+    files = finder.finish()
     if not files:
         raise ValueError(f"directory_splits={splits!r} leaves no files. Use larger fractions.")
-    return sorted(files, key=lambda file: natural_key(file.name)) if sort else files
+    if sort:
+        files.sort(key=lambda file: natural_key(file.name))
+    return files
 
 
 def delivered_dtype(frames: FrameReader, table: SampleTable) -> np.dtype[Any]:

@@ -1,16 +1,27 @@
-"""Turn a file, folder, glob or URL, or a list of them, into files in a stable order."""
+"""Turn a file, folder, glob or URL, or a list of them, into files in a stable order.
 
-import glob
+A search of one folder or glob gives each file once. What a list names is always read.
+"""
+
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
+from crossfeed.errors import DataWarning, callers_level, listing
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.files.names import is_hidden, is_wanted, natural_key, nothing_found
+from crossfeed.loaders.files.finding import aliases, choice, copies, packed, shards
+from crossfeed.loaders.files.finding.kinds import FileKind, ending_in
+from crossfeed.loaders.files.finding.walk import Listing, list_local
+from crossfeed.loaders.files.local import OpenFiles
+from crossfeed.loaders.files.names import LEFTOVER, is_of_common_format, natural_key
 from crossfeed.loaders.files.options import Remote
+from crossfeed.loaders.files.remote_calls import without_secrets
+
+if TYPE_CHECKING:
+    from crossfeed.loaders.files.remote_find import RemoteFinder
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -33,29 +44,172 @@ def as_list(paths: Any) -> list[str]:
     return sorted(names, key=natural_key) if isinstance(paths, set | frozenset) else names
 
 
+class Found(list[SourceFile]):
+    """The files to read, with what else is known of the places that were searched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.searches: dict[str, int] = {}
+        """For each file that a folder or glob gave, a number for that search."""
+        self.oddly_named: list[SourceFile] = []
+        """Files of the format that their suffix kept out. The format tells if they matter."""
+        self.unreadable: list[str] = []
+        """The archives, partial downloads and broken links that may hold more data."""
+
+
 def find_files(
-    paths: Paths, suffixes: Collection[str], open_files: OpenFiles, remote: Remote | None = None
-) -> list[SourceFile]:
+    paths: Paths,
+    kind: FileKind | Collection[str],
+    open_files: OpenFiles,
+    remote: Remote | None = None,
+) -> Found:
     """Return the files of each path in turn, with those of a folder or glob in natural order.
 
-    `suffixes` are lower case, and select among a folder's files. A named file needs none.
+    `kind`, or a list of lower-case suffixes, selects among a folder's files. A file that is named
+    or matched is taken whatever its kind. One `DataWarning` tells what may be doubled or lost.
     """
-    if not (remote is None or isinstance(remote, Remote)):
-        raise TypeError(f"remote must be a crossfeed.Remote, got {type(remote).__name__}")
-    files: list[SourceFile] = []
-    find_remote = None
+    finder = Finder(kind if isinstance(kind, FileKind) else ending_in(kind), open_files, remote)
     for path in as_list(paths):
-        if _URL.match(path) and not os.path.exists(path):
-            if not path.startswith("file://"):
-                find_remote = find_remote or _remote_finder(
-                    suffixes, open_files, remote or Remote()
-                )
-                files += find_remote(path)
-                continue
+        finder.add(path)
+    return finder.finish()
+
+
+class Finder:
+    """Collects the files of several paths, and then checks them as a whole."""
+
+    def __init__(self, kind: FileKind, open_files: OpenFiles, remote: Remote | None = None) -> None:
+        if not (remote is None or isinstance(remote, Remote)):
+            raise TypeError(f"remote must be a crossfeed.Remote, got {type(remote).__name__}")
+        self._kind, self._open_files, self._remote = kind, open_files, remote or Remote()
+        self._remote_finder: RemoteFinder | None = None
+        self._found = Found()
+        self._paths_added = 0
+        self._notes: list[str] = []
+        self._in_folders: set[str] = set()
+
+    def list_all(self, path: str) -> Listing:
+        """Lists every file that a path leads to, of any kind."""
+        if _is_remote(path):
+            return self._remotely().list_all(path)
+        if path.startswith("file://") and not os.path.exists(path):
             path = path.removeprefix("file://")
             path = path if os.path.exists(path) else urllib.parse.unquote(path)
-        files += [LocalFile(found, open_files) for found in _find_local(path, suffixes)]
-    return files
+        return list_local(path, self._open_files)
+
+    def add(self, path: str, share: float = 1.0) -> None:
+        """Adds the files of a path, or the leading `share` of them."""
+        listed = self.list_all(path)
+        files = self._chosen(path, listed)
+        if not listed.is_one_file:
+            files = aliases.each_once(files, aliases.file_ids(files))
+            files = copies.without_copies(files, self._notes)
+            self._found.searches |= {file.name: len(self._found) for file in files}
+            self._in_folders.update(file.name for file in listed.inside)
+            self._note_leftovers(path, files)
+        # Rounded first, since 0.29 * 100 falls just short of 29.
+        self._found += files[: int(round(share * len(files), 6))]
+        self._paths_added += 1
+
+    def finish(self) -> Found:
+        """Returns the files, and warns of whatever may be doubled or lost."""
+        found, whole = self._found, self._kind.whole_sets
+        # A remote glob does not show whether the shards that it leaves out exist.
+        searched = [n for n in found.searches if whole or os.path.isabs(n) or n in self._in_folders]
+        names = dict.fromkeys([*found.searches, *(file.name for file in found)])
+        found.oddly_named = [file for file in found.oddly_named if file.name not in names]
+        found.unreadable = [name for name in dict.fromkeys(found.unreadable) if name not in names]
+        notes = [*self._notes, *shards.missing_shards([*names], set(searched), whole)]
+        notes += shards.conflicting_sets([*found.searches], whole)
+        if found.unreadable:
+            notes.append(
+                "Passed over archives, unfinished downloads or broken links that may hold more "
+                f"data: {listing([*map(repr, found.unreadable)])}. Unpack or restore them, move "
+                "them away, or list the files to read by name."
+            )
+        if self._paths_added > 1 or not found.searches:  # One search has no file twice.
+            notes += self._repeats()
+        if notes:
+            warnings.warn("\n".join(dict.fromkeys(notes)), DataWarning, stacklevel=callers_level())
+        return found
+
+    def _chosen(self, path: str, listed: Listing) -> list[SourceFile]:
+        kind, matched = self._kind, {file.name for file in listed.matched}
+        files, others, may_read = list(listed.matched), list[SourceFile](), True
+        for file in listed.inside:
+            if file.name not in matched:
+                (files if kind.has_name(file.name) else others).append(file)
+        if kind.any_name:
+            aliases.file_ids(others)  # Any broken link may have been data, so this raises.
+        if _is_remote(path) and (sample := files or others):
+            may_read = self._remotely().serves_ranges(sample[0])
+            files = self._remotely().fetched(files, may_read)
+            if kind.any_name and not may_read:
+                others, may_read = self._remotely().fetched(others, may_read), True
+        if kind.any_name:
+            extra = choice.by_content(others, files, kind, self._notes)
+        else:
+            extra = choice.oddly_named(others, kind) if may_read else []
+            if files:
+                self._found.oddly_named += extra
+                extra = []
+        taken = {file.name for file in extra}
+        others = [file for file in others if file.name not in taken]
+        files += self._remotely().fetched(extra, may_read) if _is_remote(path) else extra
+
+        lost = packed.packed_data(others, files, kind, may_read)
+        lost += choice.unfinished(others, files, kind)
+        lost += [link for link in listed.broken_links if _may_be_folder(link, kind)]
+        if not files:
+            shown = without_secrets(path)
+            hint = f" Unpack or restore {listing([*map(repr, lost)])}." * bool(lost)
+            raise FileNotFoundError(kind.nothing_found.format(path=shown, count=len(others)) + hint)
+        self._found.unreadable += lost
+        return sorted(files, key=lambda file: natural_key(file.name))
+
+    def _note_leftovers(self, path: str, files: list[SourceFile]) -> None:
+        """Notes backups that are read for want of an original, unless the glob asks for them."""
+        names = (file.name for file in files if not self._kind.has_name(file.name))
+        leftovers = [repr(name) for name in names if LEFTOVER.search(name)]
+        if leftovers and len(leftovers) < len(files) and not LEFTOVER.search(path):
+            self._notes.append(
+                f"These are named like backups or unfinished copies, but are read: "
+                f"{listing(leftovers)}. Rename or move them, or list the files to read by name."
+            )
+
+    def _repeats(self) -> Iterator[str]:
+        firsts: dict[Hashable, int] = {}
+        repeated, ids = [], aliases.file_ids(self._found)
+        for number, (file, file_id) in enumerate(zip(self._found, ids, strict=True)):
+            if (first := firsts.setdefault(file_id, number)) != number:
+                other = self._found[first].name
+                repeated.append(repr(file.name) + f" (which is {other!r})" * (other != file.name))
+        if repeated:
+            yield (
+                f"Several of the paths lead to {listing([*dict.fromkeys(repeated)])}, so those "
+                "samples come more than once. Give each file once. To repeat samples on purpose, "
+                "load each path apart and join the datasets with `concatenate`."
+            )
+
+    def _remotely(self) -> "RemoteFinder":
+        try:
+            from crossfeed.loaders.files.remote_find import RemoteFinder
+        except ImportError as error:
+            raise ImportError(
+                "URLs need the remote extra: pip install 'crossfeed[remote]'"
+            ) from error
+        self._remote_finder = self._remote_finder or RemoteFinder(self._open_files, self._remote)
+        return self._remote_finder
+
+
+def warn_of_other_suffixes(files: Iterable[SourceFile]) -> None:
+    """Warns that these of `Found.oddly_named` are not read."""
+    warnings.warn(
+        "Passed over files that have the right format but another suffix, such as "
+        f"{listing([repr(file.name) for file in files])}. Add them to the paths, by name or with "
+        "a glob; or give a glob for just the files that you want.",
+        DataWarning,
+        stacklevel=callers_level(),
+    )
 
 
 def local_names(files: Iterable[SourceFile]) -> list[str] | None:
@@ -64,92 +218,9 @@ def local_names(files: Iterable[SourceFile]) -> list[str] | None:
     return [name for name, _ in pairs] if all(name == path for name, path in pairs) else None
 
 
-def _remote_finder(
-    suffixes: Collection[str], open_files: OpenFiles, remote: Remote
-) -> Callable[[str], list[SourceFile]]:
-    try:
-        from crossfeed.loaders.files.remote_find import RemoteFinder
-    except ImportError as error:
-        raise ImportError("URLs need the remote extra: pip install 'crossfeed[remote]'") from error
-    return RemoteFinder(suffixes, open_files, remote).find
+def _is_remote(path: str) -> bool:
+    return bool(_URL.match(path)) and not path.startswith("file://") and not os.path.exists(path)
 
 
-def _find_local(path: str, suffixes: Collection[str]) -> list[str]:
-    if not os.path.lexists(path):
-        path = os.path.expanduser(path)
-    if os.path.lexists(path):
-        matches = [path]
-    else:
-        matches = _glob(path)
-        if not matches:
-            raise FileNotFoundError(f"{path!r} does not exist, and matches nothing as a glob.")
-
-    found: list[str] = []
-    visited: set[tuple[int, int]] = set()
-    for match in map(_absolute, matches):
-        found += _walk(match, suffixes, visited) if os.path.isdir(match) else [match]
-    if not found:
-        raise nothing_found(path, suffixes)
-    return sorted(_without_aliases(list(dict.fromkeys(found))), key=natural_key)
-
-
-def _absolute(path: str) -> str:
-    # `abspath` drops "link/.." as text, which names another folder than the system would open.
-    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-
-
-def _glob(pattern: str) -> list[str]:
-    """Match as `glob.glob` does, but take existing folders literally and survive link loops."""
-    parts = _absolute(pattern).split(os.sep)[1:]
-    current = [os.sep]
-    for part in parts:
-        following: list[str] = []
-        for folder in filter(os.path.isdir, current):
-            if part == "**":
-                following += _folders_below(folder, set())
-            elif os.path.lexists(literal := os.path.join(folder, part)):
-                following.append(literal)
-            else:
-                following += [os.path.join(folder, n) for n in glob.glob(part, root_dir=folder)]
-        current = following
-    return sorted(current, key=natural_key)
-
-
-def _folders_below(folder: str, visited: set[tuple[int, int]]) -> Iterator[str]:
-    """List the folder and those under it, each once however many links lead there."""
-    status = os.stat(folder)
-    if (status.st_dev, status.st_ino) in visited:
-        return
-    visited.add((status.st_dev, status.st_ino))
-    yield folder
-    with os.scandir(folder) as entries:
-        children = [e for e in entries if not is_hidden(e.name) and _is_folder(e)]
-    for child in sorted(children, key=lambda entry: (entry.is_symlink(), entry.name)):
-        yield from _folders_below(child.path, visited)
-
-
-def _walk(top: str, suffixes: Collection[str], visited: set[tuple[int, int]]) -> Iterator[str]:
-    for folder in _folders_below(top, visited):
-        with os.scandir(folder) as entries:
-            yield from [
-                e.path for e in entries if is_wanted(e.name, suffixes) and not _is_folder(e)
-            ]
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link that points at itself.
-        return False
-
-
-def _without_aliases(paths: list[str]) -> list[str]:
-    """Drop links such as `latest.h5` that lead to another of the paths, to serve samples once."""
-    links = set(filter(os.path.islink, paths))
-    if not links:
-        return paths
-    for link in links:
-        if not os.path.exists(link):
-            raise FileNotFoundError(f"{link!r} is a link to {os.readlink(link)!r}, which is gone.")
-    real = {os.path.realpath(path) for path in paths if path not in links}
-    return [path for path in paths if path not in links or os.path.realpath(path) not in real]
+def _may_be_folder(link: str, kind: FileKind) -> bool:
+    return not (is_of_common_format(link) or kind.has_name(link))

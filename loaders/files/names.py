@@ -1,10 +1,32 @@
-"""Decide which file names count as data, and how they sort."""
+"""Decide what a file's name says of it, and how names sort."""
 
 import re
+import urllib.parse
 from collections.abc import Collection
 from typing import Any
 
+PARTIAL_ENDINGS = (".part", ".partial", ".filepart", ".crdownload", ".download", ".incomplete")
+LEFTOVER = re.compile(
+    r"(?:\.(?:bak|backup|bk|old|orig|save|tmp|temp)(?:[._-]?[0-9][0-9_-]*)?|\.~[0-9]+~|~|"
+    + "|".join(map(re.escape, PARTIAL_ENDINGS))
+    + r")+\Z",
+    re.IGNORECASE,
+)
+"""Matches the ending that marks a backup or an unfinished copy."""
+COMPRESSED_ENDINGS = (".gz", ".gzip", ".z", ".zz", ".zlib", ".bz2", ".xz", ".lzma", ".zst", ".lz4")
+
 _DIGITS = re.compile(r"([0-9]+)")
+# What macOS's zips, Synology, QNAP, NetApp, Windows and fsck keep among a user's files.
+_SYSTEM_FOLDERS = {
+    *("__MACOSX", "@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot"),
+    *("@__thumb", "~snapshot", "$RECYCLE.BIN", "System Volume Information", "lost+found"),
+}
+_COMMON_ENDINGS = (
+    *(".txt", ".md", ".rst", ".log", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".xml", ".html"),
+    *(".csv", ".tsv", ".parquet", ".npy", ".npz", ".pkl", ".pt", ".pth", ".py", ".ipynb", ".sh"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".pdf", ".mp4", ".wav", ".md5", ".sha256"),
+    *(".db", ".sqlite"),
+)
 
 
 def natural_key(path: str) -> tuple[Any, ...]:
@@ -15,16 +37,28 @@ def natural_key(path: str) -> tuple[Any, ...]:
 
 
 def is_hidden(name: str) -> bool:
-    """Tell whether a name is a dot file, such as macOS's `._*`, or the folder that its zips add."""
-    return name.startswith(".") or name == "__MACOSX"
+    """Tell whether a name is a dot file, or a folder that a system keeps for itself."""
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def is_wanted(name: str, suffixes: Collection[str]) -> bool:
     return not is_hidden(name) and name.lower().endswith(tuple(suffixes))
 
 
-def nothing_found(path: str, suffixes: Collection[str]) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"Found no files ending in {', '.join(suffixes)} under {path!r}. "
-        "Name files with other endings directly, or with a glob."
-    )
+def is_of_common_format(name: str) -> bool:
+    """Tell whether a name ends like the notes, tables and pictures that lie beside datasets."""
+    return name.lower().endswith(_COMMON_ENDINGS)
+
+
+def without_numbers(name: str) -> str:
+    """Return the pattern that a name shares with the others of its numbered series."""
+    return _DIGITS.sub("0", name)
+
+
+def without_compression(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED_ENDINGS) else name
+
+
+def unescaped(name: str) -> str:
+    """Return a file's name without the percent signs of a web address."""
+    return urllib.parse.unquote(name) if name.startswith(("http://", "https://")) else name

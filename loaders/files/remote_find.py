@@ -3,15 +3,17 @@
 import math
 import re
 import urllib.parse
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import fsspec
 
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.downloads import download_all
+from crossfeed.loaders.files.finding import web_pages
+from crossfeed.loaders.files.finding.walk import Listing
 from crossfeed.loaders.files.local import OpenFiles
-from crossfeed.loaders.files.names import is_hidden, is_wanted, natural_key, nothing_found
+from crossfeed.loaders.files.names import is_hidden, unescaped
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.files.remote import RemoteFile, identity_from, is_web
 from crossfeed.loaders.files.remote_calls import call, without_secrets
@@ -19,35 +21,38 @@ from crossfeed.loaders.files.remote_calls import call, without_secrets
 _SILENCE_SECONDS = 60
 _HUB_KINDS = ("datasets/", "spaces/", "buckets/")
 
-Listing = dict[str, dict[str, Any]]
+Infos = dict[str, dict[str, Any]]
 """What fsspec knows of each path."""
 
 
 class RemoteFinder:
     """Finds the files of one list of URLs, which all see the same commit of a repository."""
 
-    def __init__(self, suffixes: Collection[str], open_files: OpenFiles, remote: Remote) -> None:
-        self._suffixes, self._open_files, self._remote = suffixes, open_files, remote
+    def __init__(self, open_files: OpenFiles, remote: Remote) -> None:
+        self._open_files, self._remote = open_files, remote
         self._commits: dict[tuple[str, ...], str] = {}
 
-    def find(self, url: str) -> list[SourceFile]:
+    def list_all(self, url: str) -> Listing:
+        """Lists every file that a URL leads to, and downloads none."""
         name = without_secrets(url)
         system, path = self._connect(url)
         if url.startswith("hf://") and not path.startswith("buckets/"):
-            files = call(name, lambda: self._in_repository(system, path))
-        else:
-            system.invalidate_cache()
-            files = [
-                RemoteFile(system, found, without_secrets(system.unstrip_protocol(found)))
-                for found in call(name, lambda: self._list(system, path))
-            ]
-        if not files:
-            raise nothing_found(name, self._suffixes)
-        files.sort(key=lambda file: natural_key(file.name))
-        by_range = files[0].serves_ranges()
-        if self._remote.download or not by_range:
-            return download_all(files, self._open_files, by_range)
-        return list(files)
+            return call(name, lambda: self._in_repository(system, path))
+        system.invalidate_cache()
+
+        def file(found: str, _: Any) -> RemoteFile:
+            return RemoteFile(system, found, without_secrets(system.unstrip_protocol(found)))
+
+        return call(name, lambda: _list(system, path, file))
+
+    def serves_ranges(self, file: SourceFile) -> bool:
+        return cast(RemoteFile, file).serves_ranges()
+
+    def fetched(self, files: list[SourceFile], by_range: bool) -> list[SourceFile]:
+        """Returns local copies of listed files, if those are asked for or needed."""
+        if files and (self._remote.download or not by_range):
+            return download_all(cast(list[RemoteFile], files), self._open_files, by_range)
+        return files
 
     def _connect(self, url: str) -> tuple[Any, str]:
         options = dict(self._remote.storage_options)
@@ -64,7 +69,7 @@ class RemoteFinder:
             ) from None
         return system, path
 
-    def _in_repository(self, system: Any, path: str) -> list[RemoteFile]:
+    def _in_repository(self, system: Any, path: str) -> Listing:
         """List the files of one commit, so that the Hub need not be asked whether they changed.
 
         It allows only a few such calls a second.
@@ -81,59 +86,67 @@ class RemoteFinder:
             )
         shown = path.rstrip("/").removesuffix(place.path_in_repo.rstrip("/")).rstrip("/")
         pinned = f"{place.repo_type}s/{place.repo_id}@{self._commits[key]}"
-        listing = self._list(system, f"{pinned}/{place.path_in_repo}".rstrip("/"))
-        return [
-            RemoteFile(system, found, f"hf://{shown}{found[len(pinned) :]}", identity_from(info))
-            for found, info in listing.items()
-        ]
 
-    def _list(self, system: Any, path: str) -> Listing:
-        # In a web address, "?" starts the query.
-        wildcard = re.match(r"[^?]*?\*" if is_web(system) else r".*?[*?\[]", path)
-        try:
-            info = system.info(path)
-        except FileNotFoundError:
-            if not wildcard:
-                raise
-        else:
-            if not _is_folder(system, info):
-                return {path: info}
-            return self._below(system, path)
-        top = path[: wildcard.end()].rpartition("/")[0]
-        listing: Listing = {}
-        matches = _web_glob(system, top, path) if is_web(system) else system.glob(path, detail=True)
-        for found, info in matches.items():
-            if not _is_hidden_below(top, found) or _is_hidden_below(top, path):
-                listing |= self._below(system, found) if _is_folder(system, info) else {found: info}
-        if not listing:
-            raise FileNotFoundError(path)
-        return listing
+        def file(found: str, info: Any) -> RemoteFile:
+            name = f"hf://{shown}{found[len(pinned) :]}"
+            return RemoteFile(system, found, name, identity_from(info))
 
-    def _below(self, system: Any, folder: str) -> Listing:
-        folder = folder.rstrip("/")
-        listing = _linked(system, folder) if is_web(system) else system.find(folder, detail=True)
-        return {
-            found: info
-            for found, info in listing.items()
-            if is_wanted(found.rpartition("/")[2], self._suffixes)
-            and not _is_hidden_below(folder, found)
-        }
+        return _list(system, f"{pinned}/{place.path_in_repo}".rstrip("/"), file)
 
 
-def _linked(system: Any, folder: str, depth: float = math.inf) -> Listing:
-    """List a web server's folder. fsspec's own walk would hide the failure of a subfolder."""
-    listing: Listing = {}
-    for info in system.ls(f"{folder}/", detail=True):
-        found = info["name"].rstrip("/")
-        if found.startswith(f"{folder}/") and not _is_hidden_below(folder, found):
-            if "?" not in found:  # Such links sort the page.
-                listing[info["name"]] = info
-            if info["type"] == "directory" and depth > 1:
-                listing |= _linked(system, found, depth - 1)
+def _list(system: Any, path: str, file: Callable[[str, Any], RemoteFile]) -> Listing:
+    # In a web address, "?" starts the query.
+    wildcard = re.match(r"[^?]*?\*" if is_web(system) else r".*?[*?\[]", path)
+    try:
+        info = system.info(path)
+    except FileNotFoundError:
+        if not wildcard:
+            raise
+    else:
+        if not _is_folder(system, info):
+            return Listing(matched=[file(path, info)], is_one_file=True)
+        return Listing(inside=[file(*each) for each in _below(system, path).items()])
+    top = path[: wildcard.end()].rpartition("/")[0]
+    matched: Infos = {}
+    inside: Infos = {}
+    matches = _web_glob(system, top, path) if is_web(system) else system.glob(path, detail=True)
+    for found, info in matches.items():
+        if not _is_hidden_below(top, found) or _is_hidden_below(top, path):
+            if _is_folder(system, info):
+                inside |= _below(system, found)
+            else:
+                matched[found] = info
+    if not (matched or inside):
+        raise FileNotFoundError(path)
+    return Listing(
+        [file(*each) for each in matched.items()], [file(*each) for each in inside.items()]
+    )
+
+
+def _below(system: Any, folder: str) -> Infos:
+    folder = folder.rstrip("/")
+    listing = _linked(system, folder) if is_web(system) else system.find(folder, detail=True)
+    return {
+        found: info
+        for found, info in listing.items()
+        if not found.endswith("/") and not _is_hidden_below(folder, found)
+    }
+
+
+def _linked(system: Any, folder: str, depth: float = math.inf) -> Infos:
+    """List a web server's folder. fsspec would miss some names, and hide a subfolder's failure."""
+    listing: Infos = {}
+    page = system.cat_file(f"{folder}/").decode(errors="ignore")
+    for found in web_pages.entries(page, folder):
+        if not _is_hidden_below(folder, found):
+            is_folder = found.endswith("/")
+            listing[found] = {"type": "directory" if is_folder else "file"}
+            if is_folder and depth > 1:
+                listing |= _linked(system, found.rstrip("/"), depth - 1)
     return listing
 
 
-def _web_glob(system: Any, top: str, pattern: str) -> Listing:
+def _web_glob(system: Any, top: str, pattern: str) -> Infos:
     depth = math.inf if "**" in pattern else pattern[len(top) :].rstrip("/").count("/")
     regex = re.compile(fsspec.utils.glob_translate(urllib.parse.unquote(pattern).rstrip("/")))
     return {
@@ -150,7 +163,7 @@ def _is_folder(system: Any, info: dict[str, Any]) -> bool:
 
 
 def _is_hidden_below(top: str, path: str) -> bool:
-    return any(map(is_hidden, path[len(top) :].split("/")))
+    return any(map(is_hidden, unescaped(path)[len(unescaped(top)) :].split("/")))
 
 
 def _with_web_defaults(url: str, options: dict[str, Any]) -> dict[str, Any]:

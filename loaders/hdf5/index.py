@@ -1,29 +1,30 @@
 """Index a list of HDF5 files, through the cache, for the array readers."""
 
 import contextlib
+import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import h5py
 
-from crossfeed.errors import DamageError, DataError, DataWarning, listing, report_all
+from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.geometry import HyperslabReader
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Meaning
 from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.find import Found, warn_of_other_suffixes
+from crossfeed.loaders.files.finding.aliases import file_ids
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.hdf5 import conventions
+from crossfeed.loaders.hdf5 import conventions, masters
+from crossfeed.loaders.hdf5.aliases import Located, shares_datasets
 from crossfeed.loaders.hdf5.h5py_fallback import Handles, open_fallback
 from crossfeed.loaders.hdf5.index_cache import IndexCache
-from crossfeed.loaders.hdf5.lookups import index_file
+from crossfeed.loaders.hdf5.lookups import index_file, locate, record_of
 from crossfeed.loaders.hdf5.opening import files_being_written, opened
 from crossfeed.loaders.progress import progress_bar
 
-SUFFIXES = (
-    *(".h5", ".hdf5", ".hdf", ".he5", ".hf5", ".h5py", ".h5ad", ".nwb"),
-    *(".nc", ".nc4", ".mat", ".nxs", ".nx", ".nx5", ".cxi"),
-)
+_MAX_ODD_FILES_OPENED = 100
 
 
 class Hdf5File(IndexedFile):
@@ -48,16 +49,21 @@ class Hdf5File(IndexedFile):
 
 
 def index_files(
-    sources: Sequence[SourceFile],
+    sources: Found,
     lookups: Sequence[Lookup],
     open_files: OpenFiles,
     file_filter: Callable[[h5py.File], Any] | None = None,
     skip_damaged: bool = False,
     apply_conventions: bool | None = False,
+    framed: Collection[int] = (),
 ) -> tuple[list[IndexedFile], list[str]]:
-    """Returns the files that could be indexed, and a message for each one that could not."""
+    """Returns the files that could be indexed, and a message for each one that could not.
+
+    Of a master and its parts, only one side is returned. `framed` are the lookups cut into samples.
+    """
     files: list[IndexedFile] = []
-    problems: list[str] = []
+    faults: list[tuple[str, str]] = []
+    linking: dict[str, list[list[Located]]] = {}
     skipped: list[str] = []
     writing, handles = files_being_written(), Handles()
 
@@ -65,8 +71,12 @@ def index_files(
         identity = source.identity()  # Taken first, so that a change during indexing is noticed.
         record = None if identity.origin in writing else cache.get(source.name, identity)
         if record is None:
-            record = index_file(source, lookups, writing)
-            cache.put(source.name, identity, record)
+            found = locate(source, lookups, writing)
+            record = record_of(found)
+            if masters.parts_of({source.name: found}) or shares_datasets(found):
+                linking[source.name] = found
+            else:
+                cache.put(source.name, identity, record)
         file = Hdf5File(source, identity, lookups, record, handles=handles, apply=apply_conventions)
         for match in (match for matches in record for match in matches):
             if match.elsewhere and isinstance(match.found, DatasetLayout):
@@ -84,14 +94,55 @@ def index_files(
                 if file_filter is None or _passes(source, file_filter):
                     files.append(indexed(source, cache))
             except DataError as error:
-                skip = skip_damaged and isinstance(error, DamageError)
-                (skipped if skip else problems).append(str(error))
+                if skip_damaged and isinstance(error, DamageError):
+                    skipped.append(str(error))
+                else:
+                    faults.append((source.name, str(error)))
+    parts = masters.parts_of(linking)
+    # The parts of a master need not have its keys.
+    problems = [
+        fault
+        for name, fault in faults
+        if not (name in sources.searches and os.path.realpath(name) in parts)
+    ]
     if not files:
         raise report_all(problems + skipped or [f"file_filter rejected all {len(sources)} files."])
     if skipped:
         message = f"Skipped {len(skipped)} damaged files:\n  " + listing(skipped, "\n  ", 1000)
         warnings.warn(message, DataWarning, stacklevel=2)
+    if linking:
+        for file in files:
+            if file.source.name not in linking and os.path.realpath(file.source.name) in parts:
+                linking[file.source.name] = locate(file.source, lookups, writing)
+        dropped = masters.redundant(linking, sources.searches)
+        files = [file for file in files if file.source.name not in dropped]
+        kept = {name: found for name, found in linking.items() if name not in dropped}
+        if repeats := masters.repeats(kept, framed):
+            warnings.warn(repeats, DataWarning, stacklevel=callers_level())
+    others = [other for other in sources.oddly_named if os.path.realpath(other.name) not in parts]
+    if others:
+        _warn_if_wanted(others[:_MAX_ODD_FILES_OPENED], sources, lookups, file_filter)
     return files, problems
+
+
+def _warn_if_wanted(
+    others: Sequence[SourceFile],
+    sources: Sequence[SourceFile],
+    lookups: Sequence[Lookup],
+    file_filter: Callable[[h5py.File], Any] | None,
+) -> None:
+    """Warns if a file that its suffix kept out has the keys, which a model's weights would not."""
+    ids = file_ids([*sources, *others])
+    read, wanted = set(ids[: len(sources)]), list[SourceFile]()
+    for other, file_id in zip(others, ids[len(sources) :], strict=True):
+        # A filter may raise anything for a file that it was not written for.
+        with contextlib.suppress(Exception):
+            if file_id not in read:
+                index_file(other, lookups, set())
+                if file_filter is None or _passes(other, file_filter):
+                    wanted.append(other)
+    if wanted:
+        warn_of_other_suffixes(wanted)
 
 
 def _passes(source: SourceFile, file_filter: Callable[[h5py.File], Any]) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -15,6 +15,7 @@ from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, 
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import natural_key
+from crossfeed.loaders.hdf5.aliases import Address, Located, address, extents_of, without_aliases
 from crossfeed.loaders.hdf5.conventions import implied_groups
 from crossfeed.loaders.hdf5.layout import describe
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
@@ -24,9 +25,19 @@ _MAX_KEYS_SEARCHED = 200
 
 def index_file(source: SourceFile, lookups: Sequence[Lookup], writing: set[str]) -> FileRecord:
     """Runs the lookups on a file. `writing` holds the origins of files open for writing here."""
+    return record_of(locate(source, lookups, writing))
+
+
+def record_of(found: list[list[Located]]) -> FileRecord:
+    return [[each.match for each in matches] for matches in found]
+
+
+def locate(source: SourceFile, lookups: Sequence[Lookup], writing: set[str]) -> list[list[Located]]:
+    """Does the work of `index_file`, and tells where the values of each match are stored."""
     with opened(source) as file:
         try:
-            return [_Finder(file, source, writing).matches(lookup) for lookup in lookups]
+            finder = _Finder(file, source, writing)
+            return without_aliases([finder.matches(lookup) for lookup in lookups])
         except H5PY_ERRORS as error:
             raise DamageError(
                 f"{source.name!r} is damaged: looking up {lookups[0].paths[0]!r} failed. Restore "
@@ -34,17 +45,27 @@ def index_file(source: SourceFile, lookups: Sequence[Lookup], writing: set[str])
             ) from error
 
 
+class _Way(NamedTuple):
+    """An object, and how a key led to it."""
+
+    item: Any
+    name: str = ""
+    group: tuple[str, ...] = ()
+    anchor: Address | None = None
+    is_linked: bool = False
+
+
 class _Finder:
     def __init__(self, file: h5py.File, source: SourceFile, writing: set[str]) -> None:
         self._file, self._source, self._writing = file, source, writing
 
-    def matches(self, lookup: Lookup) -> list[Match]:
+    def matches(self, lookup: Lookup) -> list[Located]:
         for pattern in self._patterns(lookup):
             parts = [part for part in pattern.split("/") if part]
             found = [
-                Match(group, value, item.id.fileno != self._file.id.fileno)
-                for name, group, item in self._expand(self._file, "", parts, ())
-                if (value := self._read(lookup, name, item)) is not None
+                self._located(way, value)
+                for way in self._expand(_Way(self._file), parts)
+                if (value := self._read(lookup, way.name, way.item)) is not None
             ]
             if found:
                 return found
@@ -67,11 +88,15 @@ class _Finder:
         if len(groups := implied_groups(self._file, lookup.paths)[1]) == 1:
             yield from (f"{groups[0]}/{path}" for path in lookup.paths)
 
-    def _expand(
-        self, item: Any, name: str, parts: list[str], group: tuple[str, ...]
-    ) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    def _located(self, way: _Way, value: Any) -> Located:
+        match = Match(way.group, value, way.item.id.fileno != self._file.id.fileno)
+        extents = extents_of(way.item, self._file) if isinstance(value, DatasetLayout) else {}
+        return Located(match, way.anchor, way.is_linked, extents)
+
+    def _expand(self, way: _Way, parts: list[str]) -> Iterator[_Way]:
+        item, name, group = way.item, way.name, way.group
         if not parts:
-            yield name, group, item
+            yield way
             return
         if not isinstance(item, h5py.Group):
             return
@@ -92,14 +117,18 @@ class _Finder:
             return
         for child, child_group in children:
             path = f"{name}/{child}".lstrip("/")
-            yield from self._expand(self._follow(item, child, path), path, parts[1:], child_group)
+            target, is_linked = self._follow(item, child, path)
+            anchor = way.anchor if child_group == group else address(target, self._file)
+            onward = _Way(target, path, child_group, anchor, way.is_linked or is_linked)
+            yield from self._expand(onward, parts[1:])
 
-    def _follow(self, group: h5py.Group, child: str, path: str) -> Any:
+    def _follow(self, group: h5py.Group, child: str, path: str) -> tuple[Any, bool]:
+        """Opens a group's child, and tells whether a soft or external link leads to it."""
         encoded = child.encode(errors="surrogateescape")
         kind = group.id.links.get_info(encoded).type
         if kind == h5py.h5l.TYPE_HARD:
             try:
-                return group[encoded]
+                return group[encoded], False
             except KeyError as error:
                 raise DamageError(
                     f"h5py cannot open {path!r} in {self._source.name!r}: {printable(error)}. "
@@ -111,7 +140,7 @@ class _Finder:
         if kind == h5py.h5l.TYPE_EXTERNAL and self._source.local_path != self._source.name:
             raise DataError(f"{where}, which cannot be followed from a URL. Load that file.")
         try:
-            return group[encoded]
+            return group[encoded], True
         except H5PY_ERRORS as error:
             raise DamageError(
                 f"{where}, which cannot be opened. Restore the target, beside this file if it is "

@@ -12,6 +12,7 @@ import hdf5plugin  # noqa: F401  (Importing it registers its filters with h5py.)
 
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.files.base import SourceFile, with_retries
+from crossfeed.loaders.files.stream import Stream
 
 H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
 """h5py maps HDF5's errors onto all of these."""
@@ -60,7 +61,7 @@ def open_path(path: str) -> h5py.File:
 
 def open_by_bytes(source: SourceFile) -> h5py.File:
     """Opens a handle that takes no lock or descriptor, and so never conflicts with the user's."""
-    stream: Any = _Stream(source)
+    stream: Any = Stream(source)
     if source.local_path is None:
         stream = io.BufferedReader(stream, _REMOTE_BLOCK_BYTES)
     try:
@@ -108,29 +109,3 @@ def _what_it_is(source: SourceFile) -> str:
     known = (what for magic, what in _OTHER_FORMATS.items() if start.startswith(magic))
     what = next(known, "of some other format" if start else "empty")
     return f"it is {what}, or leave it out of the paths"
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, source: SourceFile) -> None:
-        self._source = source
-        self._size = source.identity().size
-        self._position = 0
-
-    def __repr__(self) -> str:
-        return self._source.name
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        self._source.read_ranges([(self._position, view)])
-        self._position += len(view)
-        return len(view)

@@ -22,7 +22,8 @@ from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.files.find import Paths, as_list, find_files, local_names
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.conventions import EFFECTS, name_of
-from crossfeed.loaders.hdf5.index import SUFFIXES, index_files
+from crossfeed.loaders.hdf5.finding import HDF5
+from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.loaders.limits import Limits, checked_limits
 
 
@@ -144,9 +145,16 @@ def open_reader(
 ) -> ArrayReader:
     """Finds, indexes and checks the files. The options are those of `open_hdf5`."""
     resources = Resources(limits)
-    sources = find_files(paths, SUFFIXES, resources.open_files, remote)
+    sources = find_files(paths, HDF5, resources.open_files, remote)
+    framed = [lookup for field, lookup in keys.fields if field.axis is not None]
     files, problems = index_files(
-        sources, keys.lookups, resources.open_files, file_filter, bool(skip_damaged), conventions
+        sources,
+        keys.lookups,
+        resources.open_files,
+        file_filter,
+        bool(skip_damaged),
+        conventions,
+        framed,
     )
     if conventions is None:
         _point_to_conventions(files, keys)

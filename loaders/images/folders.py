@@ -9,18 +9,17 @@ from pathlib import Path
 
 from crossfeed.errors import DataError, DataWarning, listing
 from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.files.finding.packed import is_packed
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import is_hidden, is_wanted
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
+from crossfeed.loaders.images.duplicates import Labelled, each_image_once
 from crossfeed.loaders.images.pixels import SUFFIXES
 from crossfeed.loaders.images.store import digest
 from crossfeed.loaders.limits import Limits
 
 _TRAIN, _HELD_OUT = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 _ANNOTATIONS = "val_annotations.txt"
-
-Labelled = list[tuple[str, str]]
-"""Each image's path and class."""
 
 
 def has_train_folder(root: Path) -> bool:
@@ -42,6 +41,9 @@ def open_folder(root: Path, limits: Limits, upright: bool) -> Collection:
         warnings.warn(f"{message} They keep their numbers.", DataWarning, stacklevel=4)
     if held_out := _held_out(root, set(names)):
         found["test"] = held_out
+    used = {Path(images[0][0]).relative_to(root).parts[0] for images in found.values()}
+    archives = [path for name in sorted(used) for path in _archives_under(root / name)]
+    found = each_image_once(found, archives)
     splits = {name: _split(root, images, names, limits) for name, images in found.items()}
     return Collection(splits, names, upright=upright)
 
@@ -123,6 +125,12 @@ def _images_under(folder: str, parents: tuple[str, ...]) -> Iterator[str]:
             if not entry.is_file():
                 raise DataError(f"{entry.path!r} is no regular file. Remove it.")
             yield entry.path
+
+
+def _archives_under(folder: Path) -> Iterator[str]:
+    for top, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        yield from (os.path.join(top, n) for n in names if is_packed(n) and not is_hidden(n))
 
 
 def _annotated(folder: Path) -> Labelled:

@@ -75,3 +75,14 @@ def test_every_damaged_tfrecord_is_listed_whatever_the_index_says(run, tmp_path)
     assert listed(result) == ["1.tfrecord", "3.tfrecord.gz"]
     assert "Lost: 2 records. Still readable: 8 records." in result.out
     assert f"Record 5 at offset {5 * frame}: its data does not match its checksum." in result.out
+
+
+def test_no_file_is_passed_over_in_silence(run, tmp_path):
+    write_h5(tmp_path / "a.h5", {"x": [1]})
+    other = write_h5(tmp_path / "b.loom", {"x": [2]})
+    assert "2 datasets read\nNo damage found." in run("verify", ".").out
+    assert "b.loom" in run("inspect", ".").err
+    other.rename(tmp_path / "b.h5.gz")
+    report = run("verify", ".", status=1).out
+    assert "b.h5.gz" in report
+    assert "No damage found" not in report

@@ -29,7 +29,7 @@ class Checker(ABC):
 
 
 def verify(data: Data) -> bool:
-    """Checks each file, prints the report, and returns whether all are sound."""
+    """Checks each file, prints the report, and returns whether all data was read and sound."""
     checker = data.checker(data)
     bad: dict[str, list[str]] = {}
     with progress_bar("Verifying", data.size, "B", at_once=True) as bar:
@@ -46,14 +46,20 @@ def verify(data: Data) -> bool:
     say(f"{data}: {checker}", bold=True)
     for name, problems in bad.items():
         section(short_path(name), problems, _MAX_PROBLEMS_OF_A_FILE)
+    if unread := data.files.unreadable:
+        section("Not checked", [short_path(name) for name in unread], _MAX_PROBLEMS_OF_A_FILE)
     if bad:
         say()
         say(f"Damaged or unreadable: {len(bad):,} of {counted(len(data.files), 'file')}.")
     else:
         which = f"{checker.unchecked:,} of them" if checker.unchecked < checker.count else "them"
         caveat = f" No checksum covers {which}, so a changed value there would go unnoticed."
-        say("No damage found." + caveat * bool(checker.unchecked))
-    return not bad
+        verdict = "No damage found."
+        if unread:
+            say()
+            verdict = f"Passed over: {counted(len(unread), 'file')}. The rest is sound."
+        say(verdict + caveat * bool(checker.unchecked))
+    return not (bad or unread)
 
 
 def _advance(bar: Any, start: int, size: int, done: float) -> None:

@@ -2,28 +2,13 @@
 
 from collections.abc import Sequence
 
-from crossfeed.cli.formats import FORMATS
-from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.find import Found, find_files
 from crossfeed.loaders.files.local import OpenFiles
-from crossfeed.loaders.hdf5.index import SUFFIXES
+from crossfeed.loaders.hdf5.finding import HDF5, is_hdf5
 
-_FIRST_USER_BLOCK = 512
-
-
-def find(paths: Sequence[str], open_files: OpenFiles) -> list[SourceFile]:
-    return find_files(paths, SUFFIXES, open_files)
+has_name = HDF5.has_name
+has_content = is_hdf5
 
 
-def has_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
-
-
-def has_content(file: SourceFile) -> bool:
-    """Looks for the signature after a user block, whose size is a power of two."""
-    signature, offset, size = FORMATS["hdf5"].signature, _FIRST_USER_BLOCK, file.identity().size
-    while offset + len(signature) <= size:
-        if file.read_bytes(offset, len(signature)) == signature:
-            return True
-        offset *= 2
-    return False
+def find(paths: Sequence[str], open_files: OpenFiles) -> Found:
+    return find_files(paths, HDF5, open_files)

@@ -26,13 +26,13 @@ VALUES = counting(6, 4)
 @pytest.fixture
 def indexed(monkeypatch):
     """The names of the files that have been opened for indexing."""
-    names, index_file = [], index.index_file
+    names, index_file = [], index.locate
 
     def recording(source, *rest):
         names.append(os.path.basename(source.name))
         return index_file(source, *rest)
 
-    monkeypatch.setattr(index, "index_file", recording)
+    monkeypatch.setattr(index, "locate", recording)
     return names
 
 

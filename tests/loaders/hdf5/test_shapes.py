@@ -1,6 +1,7 @@
 """Keys, patterns, windows, per-file values, and samples of several shapes."""
 
 import collections
+import shutil
 import warnings
 
 import h5py
@@ -197,8 +198,9 @@ def test_a_uniform_shuffle_decodes_each_chunk_once_if_the_cache_holds_them(deep_
 
 def test_one_warning_when_reads_far_exceed_the_samples(deep_chunks):
     limits = cf.Limits(cache_bytes=2**19)
+    second = shutil.copy(deep_chunks, deep_chunks.with_name("b.h5"))
     with pytest.warns(cf.DataWarning, match=r"chunks of \(16, 1024\).*shuffle='blocks'") as caught:
-        load_all([deep_chunks] * 2, "x", shuffle=True, limits=limits)
+        load_all([deep_chunks, second], "x", shuffle=True, limits=limits)
     assert len(caught) == 1
     with pytest.warns(cf.DataWarning, match="Rewrite the file"):
         cf.load_hdf5(deep_chunks, "x", select={1: slice(8)})

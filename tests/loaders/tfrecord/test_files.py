@@ -91,7 +91,8 @@ def test_urls(tmp_path, compression):
     folder = f"memory://{tmp_path.name}"
     for name in shards(2):
         fsspec.filesystem("memory").pipe(f"{folder}/{name}", (tmp_path / name).read_bytes())
-    assert ids(cf.load_tfrecord([folder, f"{folder}/train@2"])) == [0, 1, 0, 1]
+    with pytest.warns(cf.DataWarning, match="more than once"):
+        assert ids(cf.load_tfrecord([folder, f"{folder}/train@2"])) == [0, 1, 0, 1]
     with pytest.raises(FileNotFoundError, match="train-00000-of-00003"):
         cf.load_tfrecord(f"{folder}/train@3")
     with pytest.raises(ValueError, match="download=True"):

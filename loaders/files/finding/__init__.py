@@ -1,0 +1,1 @@
+"""The steps by which `find_files` lists files, and tells data from its copies."""
