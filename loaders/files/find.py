@@ -114,11 +114,11 @@ class Finder:
         """Returns the files, and warns of whatever may be doubled or lost."""
         found, whole = self._found, self._kind.whole_sets
         # A remote glob does not show whether the shards that it leaves out exist.
-        searched = [n for n in found.searches if whole or os.path.isabs(n) or n in self._in_folders]
+        searched = {n for n in found.searches if whole or n in self._in_folders or os.path.isabs(n)}
         names = dict.fromkeys([*found.searches, *(file.name for file in found)])
         found.oddly_named = [file for file in found.oddly_named if file.name not in names]
         found.unreadable = [name for name in dict.fromkeys(found.unreadable) if name not in names]
-        notes = [*self._notes, *shards.missing_shards([*names], set(searched), whole)]
+        notes = [*self._notes, *shards.missing_shards([*names], searched, whole)]
         notes += shards.conflicting_sets([*found.searches], whole)
         if found.unreadable:
             notes.append(

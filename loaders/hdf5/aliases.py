@@ -75,8 +75,11 @@ def without_aliases(found: list[list[Located]]) -> list[list[Located]]:
     return [[each for each in matches if each.match.group in kept] for matches in found]
 
 
-def shares_datasets(found: Sequence[Sequence[Located]]) -> bool:
-    """Tells whether two groups of a file have all their datasets in common."""
+def may_repeat(found: Sequence[Sequence[Located]]) -> bool:
+    """Tells whether a file draws on other datasets, or has groups that share all of theirs."""
+    datasets = [each.match for matches in found for each in matches if each.extents]
+    if any(match.elsewhere or match.found.access == "linked" for match in datasets):
+        return True
     table = rows(found).values()
     distinct = {tuple(stored for each in row if each for stored in each.extents) for row in table}
     return len(distinct) < len(table)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -17,7 +17,7 @@ from crossfeed.loaders.files.find import Found, warn_of_other_suffixes
 from crossfeed.loaders.files.finding.aliases import file_ids
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import conventions, masters
-from crossfeed.loaders.hdf5.aliases import Located, shares_datasets
+from crossfeed.loaders.hdf5.aliases import Located, may_repeat
 from crossfeed.loaders.hdf5.h5py_fallback import Handles, open_fallback
 from crossfeed.loaders.hdf5.index_cache import IndexCache
 from crossfeed.loaders.hdf5.lookups import index_file, locate, record_of
@@ -62,7 +62,7 @@ def index_files(
     Of a master and its parts, only one side is returned. `framed` are the lookups cut into samples.
     """
     files: list[IndexedFile] = []
-    faults: list[tuple[str, str]] = []
+    faults: list[tuple[SourceFile, str]] = []
     linking: dict[str, list[list[Located]]] = {}
     skipped: list[str] = []
     writing, handles = files_being_written(), Handles()
@@ -73,7 +73,7 @@ def index_files(
         if record is None:
             found = locate(source, lookups, writing)
             record = record_of(found)
-            if masters.parts_of({source.name: found}) or shares_datasets(found):
+            if may_repeat(found):
                 linking[source.name] = found
             else:
                 cache.put(source.name, identity, record)
@@ -97,13 +97,12 @@ def index_files(
                 if skip_damaged and isinstance(error, DamageError):
                     skipped.append(str(error))
                 else:
-                    faults.append((source.name, str(error)))
+                    faults.append((source, str(error)))
     parts = masters.parts_of(linking)
-    # The parts of a master need not have its keys.
     problems = [
         fault
-        for name, fault in faults
-        if not (name in sources.searches and os.path.realpath(name) in parts)
+        for source, fault in faults
+        if not (source.name in sources.searches and _is_only_a_part(source, lookups, parts))
     ]
     if not files:
         raise report_all(problems + skipped or [f"file_filter rejected all {len(sources)} files."])
@@ -123,6 +122,19 @@ def index_files(
     if others:
         _warn_if_wanted(others[:_MAX_ODD_FILES_OPENED], sources, lookups, file_filter)
     return files, problems
+
+
+def _is_only_a_part(
+    source: SourceFile, lookups: Sequence[Lookup], parts: Mapping[str, set[Any]]
+) -> bool:
+    """Tells whether masters serve all that a file has of the keys. It may then lack the others."""
+    used = parts.get(os.path.realpath(source.name))
+    for lookup in lookups if used else ():
+        with contextlib.suppress(DataError):
+            (matches,) = locate(source, [lookup], set())
+            if any(number not in (used or ()) for each in matches for _, number in each.extents):
+                return False
+    return bool(used)
 
 
 def _warn_if_wanted(

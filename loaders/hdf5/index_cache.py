@@ -22,8 +22,7 @@ class IndexCache:
     """Keeps what the same lookups found in each file between runs."""
 
     def __init__(self, lookups: Sequence[Lookup]) -> None:
-        # The prefix passes over entries from releases that listed a group under each of its links.
-        self._store = IndexStore("hdf5", "unique " + json.dumps(lookups))
+        self._store = IndexStore("hdf5", json.dumps(lookups))
 
     def get(self, name: str, identity: Identity) -> FileRecord | None:
         return self._store.get(name, identity, _decoded)

@@ -4,10 +4,10 @@ import collections
 import math
 import os
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crossfeed.errors import listing
-from crossfeed.loaders.hdf5.aliases import Address, Extents, Located, rows
+from crossfeed.loaders.hdf5.aliases import Address, Extents, Group, Located, rows
 
 _MAX_COMPARED = 8  # Thousands of files may share one dataset, and each pair costs time.
 
@@ -20,10 +20,14 @@ class _Use(NamedTuple):
     part: Hashable
 
 
-def parts_of(contents: Contents) -> set[str]:
-    """Returns the real paths of the other files that these files draw on."""
-    found = (each for lookups in contents.values() for matches in lookups for each in matches)
-    return {path for each in found for path, _ in each.extents if path}
+def parts_of(contents: Contents) -> dict[str, set[Any]]:
+    """Returns the real paths of the files that these draw on, with their datasets' numbers."""
+    parts = collections.defaultdict(set)
+    for each in (each for found in contents.values() for matches in found for each in matches):
+        for path, number in each.extents:
+            if path:
+                parts[path].add(number)
+    return dict(parts)
 
 
 def redundant(contents: Contents, searches: Mapping[str, int]) -> set[str]:
@@ -56,8 +60,11 @@ def repeats(contents: Contents, framed: Collection[int]) -> str | None:
     pairs: dict[str, None] = {}
     labels: list[str] = []
     for name, found in contents.items():
+        seen: set[tuple[int, Group]] = set()  # Keys with fewer wildcards are shared, not linked.
         for group, row in rows(found).items():
-            datasets = {n: each for n, each in enumerate(row) if each and each.extents}
+            own = {n: e for n, e in enumerate(row) if e and (n, e.match.group) not in seen}
+            seen.update((n, each.match.group) for n, each in own.items())
+            datasets = {n: each for n, each in own.items() if each.extents}
             cut = {n: each for n, each in datasets.items() if n in framed} or datasets
             largest = max(map(_size, cut.values()), default=0)
             earlier = []

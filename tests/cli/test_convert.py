@@ -144,3 +144,10 @@ def test_refusals(refusal, tmp_path, arguments, message):
     write_examples(tmp_path / "c.tfrecord", [{"a": [1], "a/b": [2]}])
     assert message in refusal("convert", *arguments.split())
     assert (names(tmp_path), names(tmp_path / "d")) == (["c.tfrecord", "d", "link.h5"], ["a.h5"])
+
+
+def test_a_master_beside_its_part_is_converted_once(run, tmp_path):
+    write_h5(tmp_path / "d/part.h5", {"x": [1, 2]})
+    with h5py.File(tmp_path / "d/all.h5", "w") as file:
+        file["x"] = h5py.ExternalLink("part.h5", "x")
+    assert "2 records" in run("convert", "d", "a.tfrecord").out

@@ -75,7 +75,9 @@ class Choice:
         windows = Windows(span=1, step=1)
         # The name of a remote file leaves out its credentials, and so may not open it.
         is_local = all(file.name == file.local_path for file in self.data.files)
-        files = self.keys[0].files if is_local else self.data.paths
+        # Only a search tells a master from its parts, since files that are listed are all read.
+        is_all = set(self.keys[0].files) == {file.name for file in self.data.files}
+        files = self.keys[0].files if is_local and not is_all else self.data.paths
         return open_reader(files, keys, windows, Limits(), shapes_vary=True, conventions=True)
 
     def _field(self, key: Key, decode: bool) -> str | Call:

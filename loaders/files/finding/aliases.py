@@ -17,6 +17,8 @@ def file_ids(files: Sequence[SourceFile]) -> list[Hashable]:
     """
     states = [_state(file) for file in files]
     counts = collections.Counter(states)
+    if len(counts) == len(states):
+        return list(states)
     # Inodes repeat on some file systems, so equal states prove nothing unless they count links.
     return [
         os.path.realpath(file.name)

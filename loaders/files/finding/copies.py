@@ -17,6 +17,7 @@ _MARK = re.compile(
     re.IGNORECASE,
 )
 _BACKUP = re.compile(r"(?<![a-z])(?:bak|backups?|conflict(?:ed)?)(?![a-z])|\.old\b|~", re.I)
+_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 _FIRST_BYTES, _MAX_BLOCK_BYTES = 2**16, 2**23
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 
@@ -24,12 +25,16 @@ _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 def without_copies(files: Sequence[SourceFile], notes: list[str]) -> list[SourceFile]:
     """Leaves out the copies of other files in the list. Adds to `notes` what users should know."""
     by_name = {unescaped(file.name): file for file in files}
+    # Files in a numbered series differ in digits only, so one test clears them all.
+    is_marked = functools.cache(_is_marked)
     unmarked_folder = functools.cache(_unmarked_path)
     left_out: dict[str, str] = {}
     doubtful: list[str] = []
     twins: set[str] = set()
     for name, file in by_name.items():
         folder, _, base = name.rpartition("/")
+        if unmarked_folder(folder) == folder and not is_marked(base.translate(_DIGITS_AS_ZERO)):
+            continue
         if (plain := without_compression(name)) != name and plain in by_name:
             same = _unpacks_to(file, by_name[plain])
             if same:
@@ -59,6 +64,10 @@ def without_copies(files: Sequence[SourceFile], notes: list[str]) -> list[Source
             "read. Move them away, or list the files to read by name."
         )
     return [file for file in files if file.name not in left_out and file.name not in twins]
+
+
+def _is_marked(base: str) -> bool:
+    return bool(LEFTOVER.search(base) or _MARK.search(base)) or without_compression(base) != base
 
 
 def _says_backup(name: str, original: str) -> bool:
@@ -94,7 +103,7 @@ def _unpacks_to(packed: SourceFile, plain: SourceFile) -> bool | None:
     """Compares the first bytes and gzip's note of the size. None means that only those agree."""
     try:
         packed_size, size = packed.identity().size, plain.identity().size
-        start = packed.read_bytes(0, min(packed_size, _FIRST_BYTES))
+        start = bytes(packed.read_bytes(0, min(packed_size, _FIRST_BYTES)))
         inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
         head = inflater.decompress(start, _MAX_BLOCK_BYTES)
         count = min(len(head), size)

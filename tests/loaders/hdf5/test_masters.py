@@ -90,3 +90,20 @@ def test_files_may_share_a_calibration(tmp_path):
     with h5py.File(write_h5(tmp_path / "b.h5", {"x": [1]}), "a") as file:
         file["gain"] = h5py.ExternalLink("a.h5", "gain")
     assert values(tmp_path, ("x", "gain")) == [[0, 1], [5, 5]]
+
+
+def test_a_file_that_lends_a_dataset_still_needs_every_key(tmp_path):
+    write_h5(tmp_path / "a.h5", {"x": [0], "gain": 5})
+    with h5py.File(write_h5(tmp_path / "b.h5", {"x": [1], "y": [1]}), "a") as file:
+        file["gain"] = h5py.ExternalLink("a.h5", "gain")
+    with pytest.raises(cf.DataError, match="has no dataset 'y'"):
+        cf.open_hdf5(tmp_path, ("x", "y", "gain"))
+
+
+def test_a_virtual_dataset_beside_its_sources_in_one_file(tmp_path):
+    with h5py.File(write_h5(tmp_path / "a.h5", {"part": [1, 2]}), "a") as file:
+        layout = h5py.VirtualLayout((2,), "i8")
+        layout[:] = h5py.VirtualSource(".", "part", (2,))
+        file.create_virtual_dataset("all", layout)
+    with pytest.warns(cf.DataWarning, match="narrow the key"):
+        assert values(tmp_path, "*") == [1, 2, 1, 2]
