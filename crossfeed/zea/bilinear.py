@@ -17,8 +17,9 @@ class Bilinear:
         channels = (1,) * len(shape[2:])
         self._down, self._across = down.reshape(-1, 1, *channels), across.reshape(-1, *channels)
 
-    def __call__(self, image: NDArray[Any]) -> NDArray[np.float32]:
-        corners = image.reshape(-1, *image.shape[2:]).take(self._pixels, axis=0)
+    def each(self, images: NDArray[Any]) -> NDArray[np.float32]:
+        """Resizes the arrays that lie along the first axis."""
+        corners = images.reshape(len(images), -1, *images.shape[3:]).take(self._pixels, axis=1)
         with np.errstate(over="ignore", invalid="ignore"):
             return _between(_between(corners.astype(np.float32), self._across), self._down)
 
@@ -32,7 +33,7 @@ def _neighbours(have: int, want: int) -> tuple[NDArray[np.intp], NDArray[np.floa
 
 
 def _between(pair: NDArray[np.float32], weights: NDArray[np.float32]) -> NDArray[np.float32]:
-    result: NDArray[np.float32] = pair[1] - pair[0]
+    result: NDArray[np.float32] = pair[:, 1] - pair[:, 0]
     result *= weights
-    result += pair[0]
+    result += pair[:, 0]
     return result

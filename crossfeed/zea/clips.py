@@ -1,6 +1,8 @@
 """Resize overlapping samples frame by frame, and cache each result in place of its original."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,12 @@ from crossfeed.loaders.arrays.compiled.in_memory import stack
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Rescale, UnfitValueError
+from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.zea.bilinear import Bilinear
 
 _FLOAT = np.dtype(np.float32)
+_BYTES_AT_ONCE = 2**19  # Each step of a resize hands the GIL over, so frames share them.
 
 
 class ResizedClips:
@@ -35,29 +39,35 @@ class ResizedClips:
         frames, count = self._frames, len(places.segments)
         out = frames.outputs.empty((count, *self._shape), _FLOAT)
         targets = frames.by_frame(out, self._shape[:2] + self._cell[2:])
-        cells = frames.cells_of(places)[1].reshape(targets.shape[:2]).tolist()
-        segments, cached = places.segments.tolist(), self._gatherer.cached
 
         def fill(samples: slice) -> None:
-            resized: list[NDArray[Any]] = []
-            for sample in range(samples.start, samples.stop):
-                try:
-                    resized += [cached(segments[sample], n, self._resized) for n in cells[sample]]
-                except UnfitValueError as error:
-                    raise frames.unfit(places, sample, error) from None
-            stack(resized, targets[samples])
+            some = places.take(samples)
+            make = functools.partial(self._resized, some)
+            stack(self._gatherer.cached(*frames.cells_of(some), make), targets[samples])
 
         frames.overlap.run(fill, count, count)
         return [out]
 
-    def _resized(self, place: tuple[int, int]) -> NDArray[Any]:
+    def _resized(
+        self, places: Places, segments: SampleIds, cells: SampleIds
+    ) -> Iterator[NDArray[Any]]:
+        """Yields these frames of the samples at `places`, each in memory of its own."""
         frames = self._frames
-        values = np.empty((1, *self._cell), frames.dtype)
-        self._gatherer.read(np.array(place[:1]), np.array(place[1:]), values)
-        if conversion := frames.conversion:
-            stored, same = values, conversion.dtype == values.dtype
-            values = values if same else np.empty(values.shape, conversion.dtype)
-            conversion(stored, values)
-        resized = self._resize(values[0])
-        self._rescale(resized, resized)
-        return resized
+        step = max(1, _BYTES_AT_ONCE // (math.prod(self._cell) * frames.dtype.itemsize))
+        for first in range(0, len(cells), step):
+            some = slice(first, first + step)
+            values = np.empty((len(cells[some]), *self._cell), frames.dtype)
+            self._gatherer.read_once(segments[some], cells[some], values)
+            try:
+                if conversion := frames.conversion:
+                    stored, same = values, conversion.dtype == values.dtype
+                    values = values if same else np.empty(values.shape, conversion.dtype)
+                    conversion(stored, values)
+            except UnfitValueError as error:
+                owners, numbers = frames.cells_of(places)
+                is_it = (owners == segments[some][error.row]) & (numbers == cells[some][error.row])
+                sample = int(is_it.argmax()) // frames.field.frame_count
+                raise frames.unfit(places, sample, error) from None
+            resized = self._resize.each(values)
+            self._rescale(resized, resized)
+            yield from map(np.copy, resized)

@@ -17,7 +17,7 @@ from crossfeed.loaders.core.resuming import resumed_ids
 
 # Each read has a fixed cost, so small batches are read several at a time. The cap on samples keeps
 # the first batch quick.
-_GROUP_BYTES = 2**22
+_GROUP_BYTES = 2**23
 _GROUP_SAMPLES = 4096
 
 UNCOUNTED = "a loader that may skip samples, or has not counted them"

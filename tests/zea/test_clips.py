@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.zea.bilinear import Bilinear
 from tests.support import joined, write_h5
 
@@ -38,7 +37,8 @@ def expected(values):
 def test_the_resize_is_tensorflows(shape, size, channels, dtype):
     image = frames(*shape, channels, dtype=dtype)
     answer = tf.image.resize(image.astype(np.float32), size).numpy()
-    np.testing.assert_allclose(Bilinear(image.shape, size)(image), answer, atol=1e-4, strict=True)
+    (resized,) = Bilinear(image.shape, size).each(image[None])
+    np.testing.assert_allclose(resized, answer, atol=1e-4, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -81,16 +81,16 @@ def test_clipping_comes_before_the_resize_and_a_value_out_of_range_is_refused(tm
         joined(clips(path, image_range=(0, 200)))
 
 
-def test_each_frame_is_decoded_and_resized_once_until_its_file_changes(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("either_path")
+def test_each_frame_is_decoded_and_resized_once_until_it_changes(tmp_path, monkeypatch, decoded):
     values, calls = frames(7, 12, 9), []
     path = write_h5(tmp_path / "a.h5", {"data/image": values}, chunks=(1, 12, 9), compression="lzf")
-    decode, resize = codecs.decode, Bilinear.__call__
-    monkeypatch.setattr(codecs, "decode", lambda *a: calls.append("decode") or decode(*a))
-    monkeypatch.setattr(Bilinear, "__call__", lambda *a: calls.append("resize") or resize(*a))
+    resize = Bilinear.each
+    monkeypatch.setattr(Bilinear, "each", lambda *a: calls.extend(a[1]) or resize(*a))
     loader = clips(path, 2)
     for _ in range(2):
         joined(loader)
-    assert sorted(calls) == ["decode"] * 7 + ["resize"] * 7
+    assert len(decoded) == len(calls) == 7
     with h5py.File(path, "r+") as file:
         file["data/image"][3] = values[3] = 9
     np.testing.assert_allclose(joined(loader), expected(values), atol=1e-4)

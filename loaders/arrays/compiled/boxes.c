@@ -249,6 +249,7 @@ Status copy_boxes(Job *job, const Source *sources, int64_t source_count) {
         status = source->path && reader.descriptor < 0 ? GAVE_UP : copy_from(&reader, source);
         if (source->path && reader.descriptor >= 0) close(reader.descriptor);
     }
+    finish_streaming();
     free(reader.slab.bytes);
     free(reader.window.bytes);
     free_decoder(&job->decoder);

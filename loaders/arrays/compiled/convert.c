@@ -7,6 +7,10 @@
 
 #include "loop.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 
 enum { BLOCK = 1024 }; /* This many values pass through all stages within the CPU's first cache. */
@@ -133,6 +137,13 @@ INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis 
         if (!to_floats(c, from, floats, count)) return false;
         from = (const char *)floats;
     }
+#ifdef __x86_64__
+    if (c->streams && run.to == sizeof(float) && (uintptr_t)to % 64 == 0 && count % 16 == 0) {
+        if (!finish(c, from, (char *)finished, count)) return false;
+        for (size_t i = 0; i < count; i += 4) _mm_stream_ps((float *)to + i, _mm_load_ps(finished + i));
+        return true;
+    }
+#endif
     const bool is_dense = run.to == sizeof(float);
     if (!finish(c, from, is_dense ? to : (char *)finished, count)) return false;
     if (!is_dense) move((char *)finished, to, (Axis){run.count, sizeof(float), run.to}, sizeof(float));
@@ -188,18 +199,18 @@ KERNELS(baseline, )
 
 #ifdef __x86_64__
 KERNELS(AVX2, __attribute__((target("avx2"))))
-KERNELS(AVX512, __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))))
 
 const Kernels *const *usable_kernels(void) {
-    static const Kernels *const all[] = {&AVX512, &AVX2, &baseline, NULL};
-    if (!__builtin_cpu_supports("avx2")) return all + 2;
-    bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return wide ? all : all + 1;
+    static const Kernels *const all[] = {&AVX2, &baseline, NULL};
+    return __builtin_cpu_supports("avx2") ? all : all + 1;
 }
+
+void finish_streaming(void) { _mm_sfence(); }
 #else
 const Kernels *const *usable_kernels(void) {
     static const Kernels *const all[] = {&baseline, NULL};
     return all;
 }
+
+void finish_streaming(void) {}
 #endif

@@ -24,6 +24,8 @@ def stack(arrays: list[NDArray[Any]], out: NDArray[Any]) -> None:
 
 
 def _copied(arrays: list[NDArray[Any]], out: NDArray[Any], conversion: Conversion | None) -> bool:
+    if not arrays:
+        return True
     first, which = arrays[0], np.arange(len(arrays))
     kernel = loop.is_on and first.flags.c_contiguous and loop.kernel_for(first.dtype, conversion)
     if not kernel:

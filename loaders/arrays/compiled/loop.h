@@ -24,6 +24,7 @@ typedef struct {
     int type;
     int64_t size; /* Of a stored value, in bytes. */
     int swaps, clips, checks, scales;
+    bool streams; /* Whole cache lines of float32 go to memory without being cached. */
     double low, high;
     float subtrahend, divisor, factor, addend;
 } Conversion;
@@ -42,6 +43,8 @@ typedef struct {
 /* Lists the kernels that this CPU can run, the quickest first, and ends the list with NULL. */
 const Kernels *const *usable_kernels(void);
 bool is_valid(const Conversion *);
+/* Makes streamed values visible to other threads. */
+void finish_streaming(void);
 
 /* decode.c */
 

@@ -12,6 +12,9 @@
 #define st_ctim st_ctimespec
 #endif
 
+/* An output this large would only push the stored values and Python's objects out of the cache. */
+enum { STREAMED_BYTES = 1 << 21 };
+
 static const Kernels *kernels;
 
 /* Keeps a source's descriptor, path or memory valid while the GIL is released. */
@@ -94,6 +97,7 @@ static bool describe_output(Job *job, const Py_buffer *out, PyObject *strides) {
         return refuse("The conversion does not fit the output.");
     if (out->ndim && !(out->shape && out->strides)) return refuse("The output has no strides.");
     if (out->ndim > MAX_AXES || PyTuple_Size(strides) > out->ndim) return refuse("There are too many axes.");
+    job->conversion.streams = out->len >= STREAMED_BYTES;
     job->out = out->buf, job->out_rank = out->ndim, job->rank = (int)PyTuple_Size(strides);
     for (int axis = 0; axis < out->ndim; axis++)
         job->out_shape[axis] = out->shape[axis], job->out_strides[axis] = out->strides[axis];

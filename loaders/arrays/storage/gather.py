@@ -4,26 +4,28 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.compiled.samples import CompiledSamples, Dataset
+from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
 from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
 from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
-from crossfeed.loaders.arrays.table import SampleTable
+from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.order import SampleIds
 
 
 class Gatherer:
     """Reads the cells of `table.fields[index]` as `dtype`, in NumPy or through `compiled`.
 
-    A `single_use` gatherer caches no cell for a later sample. Its caller caches results instead.
+    A `single_use` gatherer reads single cells, and caches none for a later sample. Its caller
+    caches results instead.
     """
 
     def __init__(
@@ -36,6 +38,8 @@ class Gatherer:
     ) -> None:
         self._table, self._index, self._dtype, self._resources = table, index, dtype, resources
         self._field, self._lookup = table.fields[index]
+        if single_use:
+            self._field = Field(self._field.path, iterate=self._field.iterate)
         self._cells = _OpenCells(table, index, resources, single_use)
         self._crops: dict[int, tuple[DatasetLayout, ReadCrop]] = {}
         self._compiled: dict[tuple[int, ...], tuple[int, CompiledSamples | None]] = {}
@@ -45,11 +49,25 @@ class Gatherer:
         return Gatherer(self._table, self._index, self._dtype, self._resources, single_use=True)
 
     def cached(
-        self, segment: int, cell: int, make: Callable[[tuple[int, int]], NDArray[Any]]
-    ) -> NDArray[Any]:
-        """Returns `make((segment, cell))`, which is cached until the cell's file changes."""
-        key = self._key, self._table.segments[segment].file.version, segment, cell
-        return self._resources.tiles.get(key, make, (segment, cell))
+        self,
+        segments: SampleIds,
+        cells: SampleIds,
+        make: Callable[[SampleIds, SampleIds], Iterable[NDArray[Any]]],
+    ) -> list[NDArray[Any]]:
+        """Returns what `make` yields for these cells. Each is cached until its file changes."""
+        owners, all_segments = segments.tolist(), self._table.segments
+        versions = [all_segments[owner].file.version for owner in owners]
+        keys = list(zip(itertools.repeat(self._key), versions, owners, cells.tolist()))
+        return self._resources.tiles.get_many(
+            keys, lambda missing: make(*np.array([key[2:] for key in missing]).T)
+        )
+
+    def read_once(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> None:
+        """Works like `read` for a `single_use` gatherer, with the compiled loop if it can."""
+        inner = self._table.inner[segments] if self._field.iterate else 1
+        places, compiled = Places(segments, *np.divmod(cells, inner)), self.compiled()
+        if not (compiled and compiled.read(places, None, out[:, None], compiled.kernels_for(None))):
+            self.read(segments, cells, out)
 
     def read(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> None:
         """Fill row `i` of `out` with cell `cells[i]` of segment `segments[i]`."""

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -22,26 +22,39 @@ class TileCache:
 
     def get(self, key: Hashable, decode: Callable[[Any], NDArray[Any]], which: Any) -> NDArray[Any]:
         """Returns the tile under `key`, and makes it with `decode(which)` if it is missing."""
-        while True:
+        with self._lock:
+            if (tile := self._tiles.get(key)) is not None:
+                self._tiles.move_to_end(key)
+                return tile
+        return self.get_many([key], lambda _: [decode(which)])[0]
+
+    def get_many(
+        self, keys: Sequence[Hashable], decode: Callable[[list[Any]], Iterable[NDArray[Any]]]
+    ) -> list[NDArray[Any]]:
+        """Returns the tiles under `keys`. `decode` gets the missing keys, and yields their tiles."""
+        found: dict[Hashable, NDArray[Any]] = {}
+        wanted, done = list(dict.fromkeys(keys)), threading.Event()
+        while wanted:
             with self._lock:
-                tile = self._tiles.get(key)
-                if tile is not None:
+                for key in filter(self._tiles.__contains__, wanted):
+                    found[key] = self._tiles[key]
                     self._tiles.move_to_end(key)
-                    return tile
-                done = self._decoding.get(key)
-                if done is None:
-                    done = self._decoding[key] = threading.Event()
-                    break
-            done.wait()
-        try:
-            tile = decode(which)
-            return tile
-        finally:
-            with self._lock:
-                del self._decoding[key]
-                if tile is not None:
-                    self._store(key, tile)
-            done.set()
+                missing = [key for key in wanted if key not in found]
+                mine = [key for key in missing if self._decoding.setdefault(key, done) is done]
+                others = {self._decoding[key] for key in missing} - {done}
+            try:
+                found.update(zip(mine, decode(mine) if mine else (), strict=True))
+            finally:
+                with self._lock:
+                    for key in mine:
+                        del self._decoding[key]
+                        if key in found:
+                            self._store(key, found[key])
+                done.set()
+            for event in others:  # Only now, so that no two threads wait for each other.
+                event.wait()
+            wanted, done = [key for key in missing if key not in found], threading.Event()
+        return [found[key] for key in keys]
 
     def _store(self, key: Hashable, tile: NDArray[Any]) -> None:
         self._tiles[key] = tile

@@ -2,11 +2,12 @@
 
 import collections
 import itertools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from crossfeed.loaders.core.order import Order, PassKey, Stretch, shuffled_in_buffer
+from crossfeed.loaders.core.parallel import prefetched
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfrecord.framing import Record, refuse
 from crossfeed.loaders.tfrecord.index import RecordFile, warn_of
@@ -17,6 +18,8 @@ from crossfeed.loaders.tfrecord.scan import Losses
 INTERLEAVED_FILES = 16
 _RUN_RECORDS = 256
 _RUN_BYTES = 2**20
+
+_AHEAD_BYTES = 2**23
 
 Runs = Iterator[list[Record]]
 
@@ -41,9 +44,9 @@ class RecordStream:
         losses = [Losses() for _ in self.files]
         stretches = order.stretches(self.counts or len(self.files), key)
         streams = (_in_runs(self._read(each, losses[each.file])) for each in stretches)
-        pool = ThreadPoolExecutor(self.limits.thread_count, "crossfeed-inflate")
+        width = INTERLEAVED_FILES if order.shuffle else 1
+        runs = _interleaved(streams, width, self.limits.thread_count)
         try:
-            runs = _interleaved(streams, INTERLEAVED_FILES if order.shuffle else 1, pool)
             records: Iterator[Record] = itertools.chain.from_iterable(runs)
             if self.counts is None and order.num_shards > 1:
                 records = itertools.islice(records, order.shard_index, None, order.num_shards)
@@ -52,7 +55,7 @@ class RecordStream:
                 records = shuffled_in_buffer(records, order.buffer_draws(key), _size, *budget)
             yield from records
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            runs.close()
             if self.counts is None:  # Otherwise the scan has reported them.
                 warn_of(losses)
 
@@ -91,19 +94,34 @@ def _in_runs(records: Iterable[Record]) -> Runs:
         yield run
 
 
-def _interleaved(streams: Iterator[Runs], width: int, pool: ThreadPoolExecutor) -> Runs:
-    """Yields a run from each of `width` streams in turn, while the pool reads the next of each."""
-    turns: collections.deque[tuple[Runs, Future[list[Record] | None]]] = collections.deque()
+def _interleaved(
+    streams: Iterator[Runs], width: int, threads: int
+) -> Generator[list[Record], None, None]:
+    """Yields a run from each of `width` streams in turn. Each is read ahead on a thread."""
+    depth = max(1, _AHEAD_BYTES // _RUN_BYTES // width)
+    working = threading.Semaphore(threads)
 
-    def read_ahead(stream: Runs | None) -> None:
-        if stream is not None:
-            turns.append((stream, pool.submit(lambda: next(stream, None))))
-
-    for stream in itertools.islice(streams, width):
-        read_ahead(stream)
-    while turns:
-        stream, pending = turns.popleft()
-        run = pending.result()
-        read_ahead(stream if run else next(streams, None))
-        if run:
+    def in_turn(stream: Runs) -> Runs:
+        while True:
+            with working:
+                run = next(stream, None)
+            if run is None:
+                return
             yield run
+            # Empty runs stand for the further room that a very large record takes.
+            yield from [[]] * min(_size(run[-1]) // _RUN_BYTES, depth)
+
+    begun = (prefetched(in_turn(stream), depth) for stream in streams)
+    turns = collections.deque(itertools.islice(begun, width))
+    try:
+        while turns:
+            if run := next(filter(None, turns[0]), None):
+                turns.rotate(-1)
+                yield run
+            elif turns.popleft().is_complete:
+                turns.extend(itertools.islice(begun, 1))
+            else:
+                raise RuntimeError("The reading was stopped, as the interpreter is exiting.")
+    finally:
+        for reader in turns:
+            reader.stop()

@@ -117,7 +117,7 @@ def test_live_iterators_are_independent(tmp_path, way):
 @pytest.mark.one_backend
 def test_an_abandoned_pass_ends_its_threads(tmp_path):
     def inflating():
-        return [each for each in threading.enumerate() if each.name.startswith("crossfeed-inflate")]
+        return [each for each in threading.enumerate() if each.name == "crossfeed-prefetch"]
 
     iterator = iter(loading(tmp_path, [3000], "compressed")(batch_size=2))
     next(iterator)

@@ -85,7 +85,7 @@ def any_boxes(provider):
 
 def one_input(data):
     provider = atheris.FuzzedDataProvider(data)
-    loop.extension.instruction_set(provider.PickValueInList(["baseline", "AVX2", "AVX512"]))
+    loop.extension.instruction_set(provider.PickValueInList(["baseline", "AVX2"]))
     provider.PickValueInList([damaged_chunk, any_boxes])(provider)
 
 

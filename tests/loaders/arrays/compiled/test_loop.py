@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale, UnfitValueError
 from tests.support import ROOT
 
@@ -49,7 +50,7 @@ def copy(sources, starts, strides, out, kernel=BYTES, which=None, rows=None, par
     return loop.extension.copy(sources, opened, *boxes, out, kernel, *places, encoding)
 
 
-@pytest.fixture(params=["baseline", "AVX2", "AVX512"])
+@pytest.fixture(params=["baseline", "AVX2"])
 def instruction_set(request):
     before = loop.extension.instruction_set()
     if loop.extension.instruction_set(request.param) != request.param:
@@ -118,6 +119,14 @@ def test_conversions_equal_numpys_bit_for_bit(instruction_set, name, conversion,
     fits = copy([unaligned], [1], [step * dtype.itemsize], out, kernel)
     assert fits == (expected is not None)
     assert not fits or out.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("skipped", [0, 4, 16])
+def test_large_outputs_at_any_alignment(instruction_set, noise, skipped):
+    values, conversion = noise[0][: 2**20 + 5], Rescale(FLOAT, (0, 255), target=(-1, 1))
+    out = BufferPool(0).empty((len(values) + skipped,), FLOAT)[skipped:]
+    assert copy([noise[1]], [0], [1], out, loop.kernel_for(values.dtype, conversion))
+    assert out.tobytes() == (values / np.float32(255) * 2 - 1).tobytes()
 
 
 def test_every_half_float(instruction_set):
@@ -325,5 +334,6 @@ def test_the_marked_loops_are_vectorised(tmp_path):
     lines = enumerate(source.read_text().splitlines(), 1)
     marked = {str(number) for number, line in lines if "/* vector */" in line}
     assert len(marked) > 10
-    for width in (32, 64):
-        assert marked <= set(re.findall(rf":(\d+):\d+: optimized: loop vec.* {width} byte", report))
+    assert marked <= set(
+        re.findall(r":(\d+):\d+: optimized: loop vectorized using 32 byte", report)
+    )
