@@ -87,7 +87,8 @@ def tests(session: nox.Session, backend: str) -> None:
     framework = {"tensorflow": ["tfds"], "numpy": ["jax"]}.get(backend, [backend])
     groups = ["test", f"test-{backend}"] if backend in ("jax", "torch") else ["test"]
     install(session, [*framework, "remote", "examples"], *groups)
-    arguments = session.posargs or ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+    workers = min((os.cpu_count() or 1) + 1, 4)  # Many tests wait for a process or a server.
+    arguments = session.posargs or [f"--numprocesses={workers}", "--dist=worksteal"]
     options = "--quiet", "--skip-other-backends", "--durations=15"
     session.run("pytest", *options, *arguments, env={"KERAS_BACKEND": backend})
 

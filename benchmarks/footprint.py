@@ -23,10 +23,10 @@ from benchmarks.harness import CPUS, PeakMemory, Process, isolated, print_machin
 from benchmarks.turns import run_epoch
 from benchmarks.workloads import WORKLOADS, warm
 
-ROWS = ["small", "raw", "gzip", "auto", "clips"]
+ROWS = ["small", "raw", "gzip", "auto"]
 _OURS = "crossfeed-torch"
 _MEMORY_SECONDS = 2.5
-_SPY_SECONDS, _SPY_RATE = 4, 250
+_SPY_SECONDS, _SPY_RATE = 8, 250
 
 
 def peak_memory(name: str, workload: str, setting: Setting) -> list[float]:
@@ -82,15 +82,12 @@ def measure(workloads: Sequence[str] = ROWS) -> str:
             shares.append(gil_share(process, name))
     for name, share in zip(workloads, shares, strict=True):
         workload = WORKLOADS[name]
-        imports, ours = _memory(_OURS, name, {})
-        peer_imports, peer = _memory("torch", name, {"workers": CPUS})
-        frames, *sides = workload.files.shape
-        frame_bytes = 4 * workload.resize**2 or math.prod(sides)  # Resized frames are float32.
-        cache = workload.decodes_twice * workload.files.count * frames * frame_bytes / 1e6
-        rows.append([name, f"{share:.0%}", f"{ours:.0f}", f"{cache:.0f}", f"{peer:.0f}"])
-    rows.append(["Imports, before that", "", f"{imports:.0f}", "", f"{peer_imports:.0f}"])
-    memory = "crossfeed, MB", "Of that, chunk cache", f"torch with {CPUS} workers, MB"
-    return table(["Workload", "GIL share", *memory], rows)
+        ways = {"Batches": {"backend": "torch"}, _OURS: {}, "torch": {"workers": CPUS}}
+        peaks = [f"{sum(_memory(way, name, setting)):,.0f}" for way, setting in ways.items()]
+        cache = workload.decodes_twice * workload.files.count * math.prod(workload.files.shape)
+        rows.append([name, f"{share:.1%}", *peaks, f"{cache / 1e6:.0f}"])
+    memory = "`Batches`", "`make_dataloader`", f"torch with {CPUS} workers", "Our chunk cache"
+    return table(["Workload", "GIL share", *(f"{name}, MB" for name in memory)], rows)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from benchmarks import loading
-from benchmarks.contestants import BACKENDS, OURS, PEERS
+from benchmarks.contestants import BACKENDS, OTHER_WAYS, OURS, PEERS
 from benchmarks.harness import ROOT, machine, table
 from benchmarks.turns import LIMIT
 from benchmarks.workloads import WORKLOADS
@@ -46,15 +46,15 @@ def _rounded(rate: float) -> str:
 def summary(results: Results) -> str:
     rows = []
     for workload, found in results.items():
-        peer, rate = _fastest_peer(found), found[_SHOWN]["rate"]
-        ratios = [found[name]["rate"] / found[peer]["rate"] for name in OURS]
-        first = max(found[name]["first_batch"] for name in OURS)
-        share = rate / found[LIMIT]["rate"]
-        limit = _rounded(found[LIMIT]["rate"])
-        leads = [f"{ratio:.1f}" for ratio in ratios]
-        rows.append([workload, _rounded(rate), *leads, limit, f"{share:.0%}", f"{first:.2f}"])
-    backends = [f"× {backend}" for backend in BACKENDS]
-    return table(["Workload", "Samples/s", *backends, "Limit", "Share", "First batch, s"], rows)
+        best, rate = found[_fastest_peer(found)]["rate"], found[_SHOWN]["rate"]
+        ways = [found.get(name) for name in (*OURS, *OTHER_WAYS)]
+        leads = [f"{way['rate'] / best:.1f}" if way else "" for way in ways]
+        firsts = [found[name]["first_batch"] for name in (_SHOWN, "Batches") if name in found]
+        first = " / ".join(f"{1000 * seconds:.0f}" for seconds in firsts)
+        share = f"{rate / found[LIMIT]['rate']:.0%}"
+        rows.append([workload, _rounded(rate), *leads, share, first])
+    multiples = [f"× {name}" for name in (*BACKENDS, *OTHER_WAYS)]
+    return table(["Workload", "Samples/s", *multiples, "Of limit", "First batch, ms"], rows)
 
 
 def peers(results: Results) -> str:

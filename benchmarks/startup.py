@@ -9,7 +9,7 @@ import time
 
 from benchmarks.harness import isolated, print_machine, print_table
 
-TURNS = 7
+TURNS = 5
 ROWS = [
     ("torch", ""),
     *((way, workload) for way in ("Batches", "Loader") for workload in ("small", "raw")),

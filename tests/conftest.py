@@ -6,6 +6,7 @@ import sys
 import hypothesis
 import pytest
 
+gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"

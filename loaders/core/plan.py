@@ -98,7 +98,7 @@ class Plan:
         if self.repeats != 1:  # A small source is not read many times over for its first batch.
             wanted = min(wanted, max(reader.size, _GROUP_SAMPLES // 32))
         if self.order.shuffle == "blocks":
-            wanted //= 4  # Reading far ahead would push unfinished blocks out of a cache.
+            wanted //= 8  # Reading far ahead would push unfinished blocks out of a cache.
         return self.batch_size * max(1, wanted // self.batch_size)
 
     def sample_ids(self, key: PassKey, start: Start, restarts: int) -> SampleIds:

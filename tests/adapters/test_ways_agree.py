@@ -6,7 +6,7 @@ import json
 import numpy as np
 import optree
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
@@ -16,7 +16,9 @@ from tests.sources import SOURCES, write_files
 from tests.support import KERAS_BACKEND, assert_same, counting, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample")
-EXAMPLES = settings().max_examples // 12
+EXAMPLES = settings().max_examples // 20
+# Each backend's session tries other examples.
+own_examples = seed(KERAS_BACKEND)
 
 WAYS = {
     "batches": lambda source, backend, order, options: cf.Batches(
@@ -113,6 +115,7 @@ def assert_agree(makers, stop, most=None):
 
 
 @pytest.mark.parametrize("name", SOURCES)
+@own_examples
 @settings(max_examples=EXAMPLES)
 @given(orders(), OPTIONS, st.integers(0, 4), st.sampled_from([4096, 8]), BACKENDS)
 def test_any_layout_order_and_options(folder, name, order, options, stop, group, backend):
@@ -126,6 +129,7 @@ def test_any_layout_order_and_options(folder, name, order, options, stop, group,
         )
 
 
+@own_examples
 @settings(max_examples=3 * EXAMPLES)
 @given(orders(), OPTIONS, st.sampled_from([2, 3, None]), st.integers(0, 9))
 def test_repeats_come_before_batching(folder, order, options, repeat, stop):
@@ -141,6 +145,7 @@ def test_repeats_come_before_batching(folder, order, options, repeat, stop):
     assert_agree([direct, chained], stop, most=None if repeat else 12)
 
 
+@own_examples
 @settings(max_examples=2 * EXAMPLES)
 @given(orders(), orders(), st.booleans(), st.integers(1, 2))
 def test_all_go_on_alike_with_other_shards_and_batches(folder, before, after, even, stop):

@@ -31,7 +31,7 @@ class TileCache:
     def get_many(
         self, keys: Sequence[Hashable], decode: Callable[[list[Any]], Iterable[NDArray[Any]]]
     ) -> list[NDArray[Any]]:
-        """Returns the tiles under `keys`. `decode` gets the missing keys, and yields their tiles."""
+        """Returns the tiles under `keys`. `decode` yields those of the keys that it is given."""
         found: dict[Hashable, NDArray[Any]] = {}
         wanted, done = list(dict.fromkeys(keys)), threading.Event()
         while wanted:
