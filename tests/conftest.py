@@ -111,3 +111,12 @@ def decoded(monkeypatch):
     monkeypatch.setattr(codecs, "decode", lambda *a: calls.append(decode(*a)))
     monkeypatch.setattr(extension, "copy", counting_copy)
     return calls
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed_is_left_behind():
+    """With one, a later test's unseeded tf.data operations would count as seeded."""
+    yield
+    tf = sys.modules.get("tensorflow")
+    if tf and tf.compat.v1.get_seed(None) != (None, None):
+        tf.random.set_seed(None)  # This also empties TensorFlow's cache of kernels.
