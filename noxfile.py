@@ -15,8 +15,9 @@ ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 (LOOP,) = PROJECT["tool"]["setuptools"]["ext-modules"]
 # Python frees little at exit, and its own allocator would hide overruns of small blocks.
+# libhdf5 frees with `free` what a filter of hdf5plugin got from `new[]`.
 SANITIZED = {
-    "ASAN_OPTIONS": "detect_leaks=0",
+    "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
     "PYTHONMALLOC": "malloc",
     "KERAS_BACKEND": BACKENDS[0],
 }
