@@ -52,7 +52,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as checkout:
-        archive = subprocess.check_output(["git", "archive", options.commit], cwd=ROOT)
+        source = "adapters", "crossfeed", "loaders"  # Both commits run today's benchmarks.
+        archive = subprocess.check_output(["git", "archive", options.commit, *source], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", checkout], input=archive, check=True)
         columns = [
             ratios(checkout, each, options.workloads, options.rounds) for each in options.backends
