@@ -3,9 +3,10 @@
 docs/performance.md gives the method.
 """
 
-import resource
+import re
 import statistics
 import time
+from pathlib import Path
 
 from benchmarks.harness import isolated, print_machine, print_table
 
@@ -39,7 +40,9 @@ def start(way: str, folder: str, key: str, batch_size: int) -> tuple[float, floa
             raise RuntimeError("The batch is no tensor.")
     seconds = time.perf_counter() - began
     time.sleep(0.3)  # The memory of the batches that are read ahead counts too.
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    # `getrusage` would give the parent's peak where that is higher.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return seconds, int(peak) * 1024 / 1e6
 
 
 def main() -> None:
