@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import crossfeed as cf
+from benchmarks.adapters import through_keras
 from crossfeed.adapters.integrations import keras_trainer
 from crossfeed.adapters.iteration.host_feed import HostFeed
 from tests.adapters.common import Dataset, epochs_of, flat, numbers, read_by
@@ -27,6 +28,12 @@ def test_the_private_names_by_which_keras_is_recognised():
 
 def pairs(batch_size=8):
     return Dataset.from_tensor_slices((X, Y)).batch(batch_size)
+
+
+def test_the_private_adapter_that_the_benchmarks_compare_with():
+    inputs, labels = zip(*through_keras(pairs(), KERAS_BACKEND), strict=True)
+    np.testing.assert_array_equal(np.concatenate(inputs), X)
+    np.testing.assert_array_equal(np.concatenate(labels), Y)
 
 
 def classifier(**options):
