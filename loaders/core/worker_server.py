@@ -1,8 +1,9 @@
-"""Serves a loader's passes to the workers of a torch `DataLoader`, from the parent process.
+"""Serves child processes, such as a torch `DataLoader`'s workers, from the parent process.
 
 A TensorFlow pipeline neither survives a fork nor pickles. So it stays in the process that built
 it, and worker 0 fetches its batches over a private Unix socket; other workers yield nothing.
 This holds for any pipeline and start method, and the epoch never leaves the loader.
+A forked TFRecord source asks for its samples in the same way, since TensorFlow parses them.
 """
 
 import contextlib
