@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from crossfeed.loaders import arguments
 from crossfeed.loaders.cpus import usable_cpus
 
-MAX_SAMPLES = 2**31 - 1
+MAX_SAMPLES = 2**47
 _MAX_DEFAULT_THREADS = 16  # Each thread holds a batch, and more rarely read any faster.
 
 

@@ -95,8 +95,8 @@ class PlanPipeline:
 
 
 def _first_batch(plan: Plan, key: PassKey, start: Start) -> Leaves:
-    reader, collator, *_ = plan.random_access
+    reading = plan.random_access
     ids = next(plan.groups(key, start), None)
     if ids is None:  # The pass was resumed at its very end.
         return _first_batch(plan, key, Start())
-    return collator.batch(reader.read(ids[: plan.batch_size]))
+    return reading.collator.batch(reading.read_group(ids[: plan.batch_size]))

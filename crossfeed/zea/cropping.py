@@ -14,16 +14,18 @@ from crossfeed.loaders.arrays.storage.crops import Crops
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale
+from crossfeed.loaders.core.hashing import scrambled
 from crossfeed.loaders.core.order import PassKey, SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
-from crossfeed.loaders.limits import MAX_SAMPLES
+
+_SALT_SHIFT = 31
 
 
 class CroppingReader:
     """Crops the samples of `reader`, whose first column reads `frames` with `images_in_front`.
 
-    Each crop has `shape` and goes through `rescale`. Crops lie in the centre, or at random if the
-    sample numbers go through `salted`.
+    Each crop has `shape` and goes through `rescale`. Crops lie in the centre, or at random given
+    salts from `crop_salt`.
     """
 
     may_skip = False
@@ -47,8 +49,8 @@ class CroppingReader:
         self.size, self.blocks = reader.size, reader.blocks
         self.sample_bytes = math.prod(shape) * rescale.dtype.itemsize
 
-    def read(self, ids: SampleIds) -> list[LeafValues]:
-        crops = Crops(self._shape[:2], self._corners(ids))
+    def read(self, ids: SampleIds, salts: SampleIds | None = None) -> list[LeafValues]:
+        crops = Crops(self._shape[:2], self._corners(ids, salts))
 
         def images(places: Places) -> list[LeafValues]:
             out = values = self._frames.read_crops(places, crops)
@@ -57,13 +59,13 @@ class CroppingReader:
             return [out.reshape(len(ids), *self._shape)]
 
         others = [column.read for column in self._reader.columns[1:]]
-        return self._reader.read_with(ids & MAX_SAMPLES, [images, *others])
+        return self._reader.read_with(ids, [images, *others])
 
-    def _corners(self, ids: SampleIds) -> NDArray[Any]:
-        if not (ids > MAX_SAMPLES).any():
+    def _corners(self, ids: SampleIds, salts: SampleIds | None) -> NDArray[Any]:
+        if salts is None:
             return np.tile(self._slack // 2, (len(ids), 1))
         rows, columns = (self._slack + 1).tolist()
-        places = (_scrambled(ids) % (rows * columns)).astype(np.int64)
+        places = (scrambled(ids ^ salts << _SALT_SHIFT) % (rows * columns)).astype(np.int64)
         return np.stack(np.divmod(places, columns), axis=1)
 
 
@@ -76,20 +78,7 @@ def _in_one_step(frames: FrameReader, rescale: Rescale) -> Rescale | None:
     return dataclasses.replace(first, target=rescale.target) if first.dtype.kind == "f" else None
 
 
-def salted(ids: SampleIds, key: PassKey, seed: int | None) -> SampleIds:
-    """Returns the sample numbers with a hash of the seed, epoch and repeat in their spare bits.
-
-    They carry the randomness to the reader, which is quicker than a random step in the graph.
-    Without a `seed`, the one that the pass drew is used.
-    """
+def crop_salt(key: PassKey, seed: int | None) -> int:
+    """Hashes the seed, epoch and repeat. Without a `seed`, the one that the pass drew is used."""
     text = f"{key.seed if seed is None else seed} {key.epoch} {key.repeat}"
-    salt = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest()) | 1
-    return ids | salt << MAX_SAMPLES.bit_length()
-
-
-def _scrambled(numbers: SampleIds) -> NDArray[np.uint64]:
-    """Returns SplitMix64's output for each of these steps of its counter."""
-    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    return bits
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest()) | 1

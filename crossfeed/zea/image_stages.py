@@ -28,7 +28,7 @@ from crossfeed.loaders.tfdata.dataset import plan_dataset
 from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_random_keys
 from crossfeed.loaders.tfdata.stateless_random import Stream
 from crossfeed.zea.clips import ResizedClips
-from crossfeed.zea.cropping import CroppingReader, salted
+from crossfeed.zea.cropping import CroppingReader, crop_salt
 
 _IMAGE_RANK = 3
 _MIN_FRAME_BYTES_TO_CROP = 2**16  # Smaller frames are read quicker whole, many in one call.
@@ -113,8 +113,8 @@ class ImageStages:
         if resizer and self._crops_while_reading(resizer):
             shape = resizer.size + self._shape[2:]
             crops = CroppingReader(reader, self._frames, shape, _rescale(ranges), 2 * threads)
-            renumber = functools.partial(salted, seed=seed) if is_random else None
-            reading, resizer = Reading(crops, Collator(crops.structure), threads, renumber), None
+            salt = functools.partial(crop_salt, seed=seed) if is_random else None
+            reading, resizer = Reading(crops, Collator(crops.structure), threads, salt), None
         plan = Plan(fingerprint, order, reader.size, repeats, reading)
         if resizer is None:
             return plan_dataset(plan)

@@ -33,7 +33,8 @@ def execute(
         prefetch: How many elements to keep ready, besides those that are being read.
         stop: The number of the first element that is not wanted.
     """
-    reader, collator, threads, _ = plan.random_access
+    reading = plan.random_access
+    reader, collator, threads, *_ = reading
     size, group = plan.batch_size, plan.group_size
     first = start.position // size
 
@@ -47,7 +48,7 @@ def execute(
     def read(task: tuple[int, SampleIds]) -> list[T]:
         number, ids = task
         count = _wanted(plan, len(ids) if stop is None else min(len(ids), (stop - number) * size))
-        return elements(number, reader.read(ids[:count])) if count else []
+        return elements(number, reading.read_group(ids[:count])) if count else []
 
     groups, ahead = plan.groups(key, start), threads + -(-prefetch * size // group)
     if not reader.may_skip:
@@ -57,7 +58,7 @@ def execute(
         finished = OrderedMap(read, tasks, threads=threads, ahead=ahead)
         return itertools.chain.from_iterable(finished), finished
     # Later samples fill the gaps, so a batch can only be made once all before it are read.
-    parts = OrderedMap(reader.read, groups, threads=threads, ahead=ahead)
+    parts = OrderedMap(reading.read_group, groups, threads=threads, ahead=ahead)
 
     def refilled() -> Iterator[T]:
         number, held, lost = first, None, 0

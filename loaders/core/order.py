@@ -9,17 +9,22 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from crossfeed.loaders import arguments
+from crossfeed.loaders.core.blocks import Blocks as Blocks
+from crossfeed.loaders.core.blocks import DealtBlocks
+from crossfeed.loaders.core.hashing import hashed, permuted
+from crossfeed.loaders.core.sequences import IdSequence
+from crossfeed.loaders.core.sequences import SampleIds as SampleIds
 
 T = TypeVar("T")
 
-SampleIds = NDArray[np.int64]
-Shuffle = bool | Literal["blocks"]
+Shuffle = bool | Literal["blocks", "lazy"]
 ENDLESS = -1
 """As a number of repeats or a length, as in tf.data."""
 UNKNOWN_LENGTH = -2
+MAX_TABLE_SAMPLES = 2**31 - 1
+"""The most samples that an order with a table takes."""
 
 # Separate random streams for the uses of one seed.
 _DEAL, _EPOCH, _BUFFER = 0, 1, 2
@@ -71,15 +76,6 @@ class EngineShards(int):
     """A `num_shards` that came from a distributed engine, whose ranks must keep in step."""
 
 
-class Blocks(NamedTuple):
-    """Runs of samples that are cheap to read close together."""
-
-    starts: SampleIds
-    """The first sample of each block, ascending from 0."""
-    window: int
-    """How many blocks may be in use at once."""
-
-
 class Stretch(NamedTuple):
     """Neighbouring samples of a file that can only be read from its start."""
 
@@ -102,7 +98,7 @@ class Order:
     def __post_init__(self) -> None:
         arguments.optional_integer("batch_size", self.batch_size, 1)
         arguments.flag("drop_remainder", self.drop_remainder)
-        arguments.choice("shuffle", self.shuffle, (False, True, "blocks"))
+        arguments.choice("shuffle", self.shuffle, (False, True, "blocks", "lazy"))
         arguments.seed(self.seed)
         arguments.integer("num_shards", self.num_shards, 1)
         if arguments.integer("shard_index", self.shard_index, 0) >= self.num_shards:
@@ -119,19 +115,18 @@ class Order:
         size = self.batch_size or 1
         return samples // size if self.drop_remainder else -(-samples // size)
 
-    def sample_ids(self, total: int, key: PassKey, blocks: Blocks | None = None) -> SampleIds:
+    def sample_ids(self, total: int, key: PassKey, blocks: Blocks | None = None) -> IdSequence:
         """Returns this shard's sample numbers, in the order of one pass."""
-        if self.shuffle == "blocks" and blocks is not None:
-            return self._ids_by_blocks(total, key, blocks)
-        return self._ids_from(self._deal(total, key), total, key)
+        return self._dealer(total, key, blocks)(self)
 
-    def every_shard(self, total: int, key: PassKey, blocks: Blocks | None) -> list[SampleIds]:
+    def every_shard(self, total: int, key: PassKey, blocks: Blocks | None) -> list[IdSequence]:
         """Returns `sample_ids` for each shard, at about the cost of one call."""
-        orders = [replace(self, shard_index=index) for index in range(self.num_shards)]
-        if self.shuffle == "blocks" and blocks is not None:
-            return [order._ids_by_blocks(total, key, blocks) for order in orders]
-        dealt = self._deal(total, key)
-        return [order._ids_from(dealt, total, key) for order in orders]
+        orders = (replace(self, shard_index=index) for index in range(self.num_shards))
+        return list(map(self._dealer(total, key, blocks), orders))
+
+    def takes_runs(self, blocks: Blocks | None) -> bool:
+        """Says whether a shard is a run of neighbours, and not every `num_shards`-th sample."""
+        return self.shuffle == "blocks" and blocks is not None
 
     def shard_span(self, total: int) -> tuple[int, int]:
         """Returns this shard's start and stop, if shards take consecutive runs of samples."""
@@ -147,7 +142,7 @@ class Order:
         """
         dealt = np.arange(files if isinstance(files, int) else len(files))
         if self._deals_at_random:
-            _generator(key.seed, _DEAL, key.deal).shuffle(dealt)
+            frozen_generator(key.seed, _DEAL, key.deal).shuffle(dealt)
         if isinstance(files, int):
             held = [Stretch(file, 0, None) for file in dealt.tolist()]
             if self.num_shards > 1:
@@ -165,7 +160,7 @@ class Order:
 
     def buffer_draws(self, key: PassKey) -> Iterator[float]:
         """Yields endless random numbers in [0, 1), for `shuffled_in_buffer`."""
-        generator = _generator(key.seed, _BUFFER, key.epoch, key.repeat, self.shard_index)
+        generator = frozen_generator(key.seed, _BUFFER, key.epoch, key.repeat, self.shard_index)
         while True:
             yield from generator.random_sample(1024).tolist()
 
@@ -174,42 +169,49 @@ class Order:
         # Without a seed each rank draws its own, so a random deal would overlap.
         return bool(self.shuffle) and self.seed is not None and self.num_shards > 1
 
-    def _deal(self, total: int, key: PassKey) -> SampleIds | None:
-        if not self._deals_at_random:
-            return None
-        return _generator(key.seed, _DEAL, key.deal).permutation(total)
+    def _dealer(
+        self, total: int, key: PassKey, blocks: Blocks | None
+    ) -> Callable[["Order"], IdSequence]:
+        """Deals the samples once, and returns the function that orders a shard of them."""
+        if self.shuffle == "lazy" or not self.shuffle:
+            return lambda shard: shard._without_a_table(total, key)
+        by_blocks = blocks if self.takes_runs(blocks) else None
+        dealt = None
+        if self._deals_at_random or by_blocks:
+            dealt = np.arange(len(by_blocks.starts) if by_blocks else total, dtype=np.int32)
+            if self._deals_at_random:
+                frozen_generator(key.seed, _DEAL, key.deal).shuffle(dealt)
+        if by_blocks and dealt is not None:
+            scattered = DealtBlocks(by_blocks, total, dealt.astype(np.int64)).scattered
+            return lambda shard: scattered(
+                range(*shard.shard_span(total)), shard._epoch_generator(key)
+            )
 
-    def _ids_from(self, dealt: SampleIds | None, total: int, key: PassKey) -> SampleIds:
-        if dealt is None:
-            ids = np.arange(self.shard_index, total, self.num_shards, dtype=np.int64)
-        else:
-            ids = dealt[self.shard_index :: self.num_shards].astype(np.int64)
-        if self.shuffle:
-            self._epoch_generator(key).shuffle(ids)
-        return ids
+        def shuffled(shard: "Order") -> IdSequence:
+            first, step = shard.shard_index, self.num_shards
+            ids = (
+                np.arange(first, total, step, "i4") if dealt is None else dealt[first::step].copy()
+            )
+            shard._epoch_generator(key).shuffle(ids)
+            return IdSequence.of(ids)
+
+        return shuffled
+
+    def _without_a_table(self, total: int, key: PassKey) -> IdSequence:
+        held = IdSequence(range(self.shard_index, total, self.num_shards))
+        if not self.shuffle:
+            return held
+        of_epoch = hashed(key.seed, _EPOCH, key.epoch, key.repeat, self.shard_index)
+        of_deal = hashed(key.seed, _DEAL, key.deal)
+
+        def lookup(positions: SampleIds) -> SampleIds:
+            ids = held.take(permuted(positions, len(held), of_epoch))
+            return permuted(ids, total, of_deal) if self._deals_at_random else ids
+
+        return IdSequence(range(len(held)), lookup)
 
     def _epoch_generator(self, key: PassKey) -> np.random.RandomState:
-        return _generator(key.seed, _EPOCH, key.epoch, key.repeat, self.shard_index)
-
-    def _ids_by_blocks(self, total: int, key: PassKey, blocks: Blocks) -> SampleIds:
-        """Deal whole blocks, then scatter each block's samples over a sliding window."""
-        count = len(blocks.starts)
-        dealt = np.arange(count)
-        if self._deals_at_random:
-            _generator(key.seed, _DEAL, key.deal).shuffle(dealt)
-        sizes = np.diff(blocks.starts, append=total)[dealt]
-        ends = np.cumsum(sizes)
-
-        places = np.arange(*self.shard_span(total))
-        block = np.searchsorted(ends, places, side="right")
-        ids: SampleIds = blocks.starts[dealt[block]] + places - (ends - sizes)[block]
-        if not len(ids):
-            return ids
-
-        generator = self._epoch_generator(key)
-        block -= block[0]
-        turn = generator.permutation(block[-1] + 1)[block]
-        return ids[np.argsort(turn + blocks.window * generator.random_sample(len(ids)))]
+        return frozen_generator(key.seed, _EPOCH, key.epoch, key.repeat, self.shard_index)
 
 
 def shuffled_in_buffer(
@@ -239,7 +241,7 @@ def shuffled_in_buffer(
         yield draw()
 
 
-def _generator(*numbers: int) -> np.random.RandomState:
-    # NumPy freezes RandomState's streams but not Generator's, and orders must outlive upgrades.
+def frozen_generator(*numbers: int) -> np.random.RandomState:
+    """Seeds a `RandomState`, whose streams NumPy keeps from release to release."""
     words = np.array(numbers, dtype="<u8").view("<u4").tolist()
     return np.random.RandomState(np.random.MT19937(np.random.SeedSequence(words)))

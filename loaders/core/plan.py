@@ -3,22 +3,39 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from crossfeed.errors import DataError
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Fingerprint
-from crossfeed.loaders.core.order import ENDLESS, Blocks, Order, PassKey, SampleIds, Start
-from crossfeed.loaders.core.reader import SampleReader
+from crossfeed.loaders.core.hashing import hashed
+from crossfeed.loaders.core.order import (
+    ENDLESS,
+    MAX_TABLE_SAMPLES,
+    Blocks,
+    Order,
+    PassKey,
+    SampleIds,
+    Start,
+)
+from crossfeed.loaders.core.reader import LeafValues, RandomReader, SampleReader
 from crossfeed.loaders.core.resuming import resumed_ids
+from crossfeed.loaders.core.sequences import IdSequence
 
 # Each read has a fixed cost, so small batches are read several at a time. The cap on samples keeps
 # the first batch quick.
 _GROUP_BYTES = 2**23
 _GROUP_SAMPLES = 4096
+
+PIECE_SAMPLES = 2**16
+"""How many sample numbers of a pass are worked out at once."""
+
+Group = SampleIds
+"""Sample numbers. For a reader that draws at random, rows of a number and its salt."""
 
 UNCOUNTED = "a loader that may skip samples, or has not counted them"
 """Names a plan with no `total` in a message."""
@@ -30,8 +47,33 @@ class Reading(NamedTuple):
     reader: SampleReader
     collator: Collator
     threads: int
-    renumber: Callable[[SampleIds, PassKey], SampleIds] | None = None
-    """For a reader that draws at random: it learns of the pass through the numbers it is given."""
+    salt: Callable[[PassKey], int] | None = None
+    """For a `RandomReader`: returns the salt that the samples of a pass begin with."""
+    max_group: int | None = None
+    """For a reader that is slow for each sample: how many to read at once, at most."""
+    is_drawn: bool = False
+    """The numbers stand for random draws, so they are read in order whatever `shuffle` says."""
+    draws_once: bool = False
+    """The draws are without replacement, so all shards must make the same ones."""
+
+    def read(self, ids: SampleIds, salts: SampleIds | None) -> Sequence[LeafValues]:
+        """Reads samples. Only a reader that draws at random needs their `salts`."""
+        if self.salt is None or salts is None:
+            return self.reader.read(ids)
+        return cast(RandomReader, self.reader).read(ids, salts)
+
+    def read_group(self, group: Group) -> Sequence[LeafValues]:
+        return self.read(group, None) if group.ndim == 1 else self.read(*group.T)
+
+
+def samples_at_once(reading: Reading) -> int:
+    """Says how many samples are worth reading in one call."""
+    most = min(_GROUP_SAMPLES, reading.max_group or _GROUP_SAMPLES)
+    return max(1, min(most, _GROUP_BYTES // max(reading.reader.sample_bytes, 1)))
+
+
+def salt_of_pass(key: PassKey) -> int:
+    return int(hashed(key.seed, key.epoch, key.repeat)[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +92,14 @@ class Plan:
     """How often the shard is read before batching, in a new order each time; or `ENDLESS`."""
     reading: Reading | None = None
     """None for a stream, which has no random access and runs in tf.data only."""
+
+    def __post_init__(self) -> None:
+        size = self.reading.reader.size if self.reading else 0
+        if self.order.shuffle in (True, "blocks") and size > MAX_TABLE_SAMPLES:
+            raise DataError(
+                f"There are {size:,} samples, past the limit of {MAX_TABLE_SAMPLES:,} for "
+                f"shuffle={self.order.shuffle!r}, which needs a table. Pass shuffle='lazy'."
+            )
 
     @property
     def batch_size(self) -> int:
@@ -82,7 +132,7 @@ class Plan:
     @property
     def is_random(self) -> bool:
         """Whether the seed and the epoch change the order, or what a reader draws."""
-        return bool(self.order.shuffle or (self.reading and self.reading.renumber))
+        return bool(self.order.shuffle or (self.reading and self.reading.salt))
 
     @property
     def random_access(self) -> Reading:
@@ -94,37 +144,57 @@ class Plan:
     def group_size(self) -> int:
         """How many samples are read at once: a whole number of batches."""
         reader = self.random_access.reader
-        wanted = min(_GROUP_SAMPLES, _GROUP_BYTES // max(reader.sample_bytes, 1))
+        wanted = samples_at_once(self.random_access)
         if self.repeats != 1:  # A small source is not read many times over for its first batch.
             wanted = min(wanted, max(reader.size, _GROUP_SAMPLES // 32))
         if self.order.shuffle == "blocks":
             wanted //= 8  # Reading far ahead would push unfinished blocks out of a cache.
         return self.batch_size * max(1, wanted // self.batch_size)
 
-    def sample_ids(self, key: PassKey, start: Start, restarts: int) -> SampleIds:
+    def pieces(self, key: PassKey, start: Start, restarts: int) -> "Pieces":
         """Returns the sample numbers of one repeat, which is `restarts` repeats after `start`."""
-        reader, _, _, renumber = self.random_access
-        ids = resumed_ids(self.order, reader.size, key, self._blocks, start, restarts)
-        return renumber(ids, key) if renumber else ids
+        reading, order = self.random_access, self.order
+        if reading.draws_once and order.seed is None and order.num_shards > 1:
+            key = key._replace(seed=0)  # Each rank has drawn a seed of its own.
+        size = reading.reader.size
+        ids = resumed_ids(order, size, key, self._blocks, start, restarts, reading.is_drawn)
+        return Pieces(ids, reading.salt(key) if reading.salt else None)
 
-    def groups(self, key: PassKey, start: Start) -> Iterator[SampleIds]:
+    def groups(self, key: PassKey, start: Start) -> Iterator[Group]:
         """Yields the sample numbers of a pass in groups of `group_size`. The last may be short."""
         held, size = self.order.shard_size(self.random_access.reader.size), self.group_size
         if not held:
             return
         first = start.position // held
-        pieces: list[SampleIds] = []
+        waiting: list[Group] = []
         missing = size
         for restarts in itertools.count(first) if self.is_endless else range(first, self.repeats):
-            ids = self.sample_ids(key._replace(repeat=key.repeat + restarts), start, restarts)
-            while len(ids) >= missing:
-                yield np.concatenate([*pieces, ids[:missing]])
-                ids, pieces, missing = ids[missing:], [], size
-            pieces.append(ids)
-            missing -= len(ids)
+            for ids in self.pieces(key._replace(repeat=key.repeat + restarts), start, restarts):
+                while len(ids) >= missing:
+                    yield np.concatenate([*waiting, ids[:missing]])
+                    ids, waiting, missing = ids[missing:], [], size
+                waiting.append(ids)
+                missing -= len(ids)
         if missing < size:
-            yield np.concatenate(pieces)
+            yield np.concatenate(waiting)
 
     @functools.cached_property
     def _blocks(self) -> Blocks | None:
         return self.random_access.reader.blocks() if self.order.shuffle == "blocks" else None
+
+
+class Pieces:
+    """Divides the sample numbers of one repeat into pieces, which are worked out one by one."""
+
+    def __init__(self, ids: IdSequence, salt: int | None) -> None:
+        self._ids, self._salt = ids, salt
+
+    def __len__(self) -> int:
+        return -(-len(self._ids) // PIECE_SAMPLES)
+
+    def __iter__(self) -> Iterator[Group]:
+        return map(self.piece, range(len(self)))
+
+    def piece(self, number: int) -> Group:
+        ids = np.asarray(self._ids[number * PIECE_SAMPLES : (number + 1) * PIECE_SAMPLES])
+        return ids if self._salt is None else np.stack([ids, np.full_like(ids, self._salt)], 1)

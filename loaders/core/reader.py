@@ -53,3 +53,10 @@ class SampleReader(Protocol):
 
     def read(self, ids: SampleIds) -> Sequence[LeafValues]:
         """Returns new arrays for these samples, one entry per leaf in `optree` order."""
+
+
+class RandomReader(SampleReader, Protocol):
+    """A reader whose samples depend on a salt, which stands for the pass and the draw."""
+
+    def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:
+        """The same number and salt always give the same sample."""

@@ -3,22 +3,44 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
-from crossfeed.loaders.core.order import Blocks, Order, PassKey, Resharding, SampleIds, Start
+from crossfeed.loaders.core.order import Blocks, Order, PassKey, Resharding, Start
+from crossfeed.loaders.core.sequences import IdSequence, end_to_end, taking_turns
 
 
 def resumed_ids(
-    order: Order, total: int, key: PassKey, blocks: Blocks | None, start: Start, restarts: int
-) -> SampleIds:
-    """Returns `Order.sample_ids` less the samples before `start`, `restarts` repeats later."""
+    order: Order,
+    total: int,
+    key: PassKey,
+    blocks: Blocks | None,
+    start: Start,
+    restarts: int,
+    is_drawn: bool = False,
+) -> IdSequence:
+    """Returns `Order.sample_ids` less the samples before `start`, `restarts` repeats later.
+
+    Numbers that stand for draws are in a random order already, so a shard takes a run of them.
+    """
     skipped = max(start.position - restarts * order.shard_size(total), 0)
     is_over = start.repeats_left is not None and restarts >= start.repeats_left
     if is_over or skipped >= order.shard_size(total):
-        return np.empty(0, np.int64)
-    if start.reshardings and not restarts:
-        return _after_reshardings(order, total, key, blocks, start.reshardings)[skipped:]
-    return order.sample_ids(total, key, blocks)[skipped:]
+        return IdSequence(range(0))
+    draws = IdSequence(range(total))
+    if restarts or not start.reshardings:
+        if is_drawn:
+            return draws[slice(*order.shard_span(total))][skipped:]
+        return order.sample_ids(total, key, blocks)[skipped:]
+
+    first = dataclasses.replace(order, num_shards=start.reshardings[0].num_shards, shard_index=0)
+    shards = _runs(draws, first.num_shards) if is_drawn else first.every_shard(total, key, blocks)
+    later_counts = [*(stage.num_shards for stage in start.reshardings[1:]), order.num_shards]
+    for stage, count in zip(start.reshardings, later_counts, strict=True):
+        rests = [ids[stage.done :] for ids in shards]
+        if is_drawn or order.takes_runs(blocks):  # Neighbours stay together.
+            shards = _runs(end_to_end(rests), count)
+        else:
+            left = taking_turns(rests)
+            shards = [left[index::count] for index in range(count)]
+    return shards[order.shard_index][skipped:]
 
 
 def samples_left(total: int, reshardings: Sequence[Resharding]) -> int:
@@ -26,25 +48,6 @@ def samples_left(total: int, reshardings: Sequence[Resharding]) -> int:
     return max(total - sum(stage.num_shards * stage.done for stage in reshardings), 0)
 
 
-def _after_reshardings(
-    order: Order, total: int, key: PassKey, blocks: Blocks | None, reshardings: Sequence[Resharding]
-) -> SampleIds:
-    in_runs = order.shuffle == "blocks" and blocks is not None
-    first = dataclasses.replace(order, num_shards=reshardings[0].num_shards, shard_index=0)
-    shards = first.every_shard(total, key, blocks)
-    later_counts = [*(stage.num_shards for stage in reshardings[1:]), order.num_shards]
-    for stage, count in zip(reshardings, later_counts, strict=True):
-        rests = [ids[stage.done :] for ids in shards]
-        if in_runs:  # Neighbours stay together, so that blocks are still read once.
-            shards = np.array_split(np.concatenate(rests), count)
-        else:
-            left = _taking_turns(rests)
-            shards = [left[index::count] for index in range(count)]
-    return np.ascontiguousarray(shards[order.shard_index])
-
-
-def _taking_turns(shards: list[SampleIds]) -> SampleIds:
-    merged = np.empty(sum(map(len, shards)), np.int64)
-    for index, ids in enumerate(shards):
-        merged[index :: len(shards)] = ids
-    return merged
+def _runs(ids: IdSequence, count: int) -> list[IdSequence]:
+    shards = (Order(num_shards=count, shard_index=index) for index in range(count))
+    return [ids[slice(*shard.shard_span(len(ids)))] for shard in shards]

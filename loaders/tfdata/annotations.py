@@ -23,7 +23,7 @@ class Planned:
     def draws(self) -> bool:
         """Says whether the values of a sample differ between passes."""
         reading = self.plan.reading
-        return len(self.variables) > 1 or bool(reading and reading.renumber)
+        return len(self.variables) > 1 or bool(reading and reading.salt)
 
 
 @dataclass(frozen=True)

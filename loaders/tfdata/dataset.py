@@ -7,20 +7,18 @@ from typing import Any
 import optree
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Order, PassKey, SampleIds
+from crossfeed.loaders.core.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Plan
 from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.tfdata import annotations, lineage, transport
 from crossfeed.loaders.tfdata.epoch_variable import (
-    KEY_SIZE,
-    EpochVariable,
-    PassStart,
     find_epoch_variables,
     plain_function,
 )
 from crossfeed.loaders.tfdata.length import with_length, with_length_unchecked
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import map_directly
+from crossfeed.loaders.tfdata.sample_numbers import sample_numbers
 
 Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
 Division = annotations.Divisible | annotations.Indivisible
@@ -85,14 +83,14 @@ def with_plan(
 
 def _read(plan: Plan) -> tf.data.Dataset:
     """Reads groups of samples in parallel, and divides them into the plan's elements."""
-    (reader, collator, threads, _), order, group = plan.random_access, plan.order, plan.group_size
+    (reader, collator, threads, *_), order, group = plan.random_access, plan.order, plan.group_size
     leaves, tree = optree.tree_flatten(reader.structure)
     regular = not reader.may_skip and not any(leaf.varies for leaf in leaves)
     groups_are_batches = regular and group == order.batch_size
     whole_groups = groups_are_batches and bool(order.drop_remainder)
 
     def read(ids: SampleIds) -> list[Any]:
-        values = reader.read(ids)
+        values = plan.random_access.read_group(ids)
         return [part for pair in zip(leaves, values, strict=True) for part in transport.pack(*pair)]
 
     def read_group(ids: tf.Tensor) -> Any:
@@ -106,7 +104,7 @@ def _read(plan: Plan) -> tf.data.Dataset:
         ]
         return tree.unflatten(rows) if regular else tuple(rows)
 
-    dataset = _ids(plan).rebatch(group, whole_groups)
+    dataset = sample_numbers(plan).rebatch(group, whole_groups)
     # Reads block, and must not occupy the threads that run a model's operations.
     if any(leaf.varies for leaf in leaves):
         options = {"deterministic": True, "use_unbounded_threadpool": True}
@@ -119,27 +117,6 @@ def _read(plan: Plan) -> tf.data.Dataset:
         return dataset.unbatch()
     drop = bool(order.drop_remainder)
     return dataset if groups_are_batches else dataset.rebatch(order.batch_size, drop)
-
-
-def _ids(plan: Plan) -> tf.data.Dataset:
-    """Yields one vector of sample numbers for each repeat."""
-    variable = EpochVariable(plan.order.seed, random=plan.is_random)
-    starts = variable.starts
-
-    def shard_ids(element: SampleIds) -> SampleIds:
-        numbers = element.tolist()
-        key, start = PassKey(*numbers[:KEY_SIZE]), PassStart(*numbers[KEY_SIZE:])
-        return plan.sample_ids(key, starts[start.start_index], start.restarts)
-
-    def ids_of_pass(key: tf.Tensor) -> tf.Tensor:
-        (ids,) = call_python(shard_ids, [key], [tf.int64])
-        ids.set_shape([None])
-        return ids
-
-    keys = variable.dataset(with_start=True)
-    if plan.repeats != 1 and plan.order.shard_size(plan.random_access.reader.size):
-        keys = keys.repeat(plan.repeats)
-    return map_directly(keys, ids_of_pass)
 
 
 def _batch_irregular(
