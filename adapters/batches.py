@@ -13,8 +13,9 @@ from crossfeed.adapters.iteration.iterators import Passes
 from crossfeed.adapters.iteration.loader_base import LoaderBase
 from crossfeed.adapters.iteration.plan_pipeline import PlanPipeline
 from crossfeed.loaders import arguments
+from crossfeed.loaders.core.drawn_source import DrawnSource
 from crossfeed.loaders.core.order import ENDLESS, Order, Seed, Shuffle
-from crossfeed.loaders.core.source import Source
+from crossfeed.loaders.core.python.objects import as_source
 
 
 class Batches(LoaderBase):
@@ -29,6 +30,7 @@ class Batches(LoaderBase):
             ...
 
     Args:
+        source: A `Source` or a `DrawnSource`, or anything that `as_source` takes.
         backend: "jax", "torch", "tensorflow" or "numpy".
         batch_size, drop_remainder, shuffle, seed, num_shards, shard_index: As in `load_hdf5`.
         repeat: How often one pass reads its shard, in a new order each time. None is endless.
@@ -40,7 +42,7 @@ class Batches(LoaderBase):
 
     def __init__(
         self,
-        source: Source,
+        source: Any,
         backend: str,
         *,
         batch_size: int | None = None,
@@ -55,12 +57,10 @@ class Batches(LoaderBase):
         last_batch: str = "keep",
         channels_first: Any = False,
         even: bool | None = None,
+        **others: object,
     ) -> None:
-        if not isinstance(source, Source):
-            raise TypeError(
-                f"source must be a crossfeed.Source, as open_hdf5 gives, got "
-                f"{type(source).__name__}. For a tf.data.Dataset, use Loader."
-            )
+        arguments.refuse_others("Batches", others)
+        source = source if isinstance(source, DrawnSource) else as_source(source)
         order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
         repeats = arguments.optional_integer("repeat", repeat, 1) or ENDLESS
         self._configure(backend, device, prefetch, last_batch)

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from crossfeed.image_sets.preprocessing import Preprocessing
     from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
     from crossfeed.loaders.core.containers import Ragged, Sparse
+    from crossfeed.loaders.core.drawn_source import DrawnSource
+    from crossfeed.loaders.core.python.objects import as_source
     from crossfeed.loaders.core.source import Source
+    from crossfeed.loaders.core.statistics import Statistics
     from crossfeed.loaders.files.options import Remote
     from crossfeed.loaders.hdf5.load import load_hdf5
     from crossfeed.loaders.hdf5.source import open_hdf5
@@ -41,6 +44,7 @@ __all__ = [
     "Batches",
     "DataError",
     "DataWarning",
+    "DrawnSource",
     "EncodedImage",
     "Field",
     "ImageInfo",
@@ -55,7 +59,9 @@ __all__ = [
     "Service",
     "Source",
     "Sparse",
+    "Statistics",
     "TFRecordWriter",
+    "as_source",
     "auto_shard",
     "load_hdf5",
     "load_images",
@@ -76,6 +82,7 @@ _HOMES = {
     "Attribute": "loaders.arrays.fields",
     "BackupLoader": "adapters.integrations.keras_backup",
     "Batches": "adapters.batches",
+    "DrawnSource": "loaders.core.drawn_source",
     "EncodedImage": "loaders.tfrecord.parsing.features",
     "Field": "loaders.arrays.fields",
     "ImageInfo": "image_sets.load",
@@ -90,8 +97,10 @@ _HOMES = {
     "Service": "adapters.integrations.service",
     "Source": "loaders.core.source",
     "Sparse": "loaders.core.containers",
+    "Statistics": "loaders.core.statistics",
     "TFRecordWriter": "loaders.tfrecord.writing.writer",
     "ZCA": "zca.transform",
+    "as_source": "loaders.core.python.objects",
     "auto_shard": "adapters.integrations.ranks",
     "load_hdf5": "loaders.hdf5.load",
     "load_images": "image_sets.load",

@@ -16,7 +16,8 @@ from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
 from crossfeed.loaders.arrays.fields import Attribute, is_number
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.table import Places, SampleTable
-from crossfeed.loaders.core.conversion import Cast, Rescale, UnfitValueError
+from crossfeed.loaders.core.conversion import Cast, Rescale, Scaling, Standardize, UnfitValueError
+from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.core.rescaling import FLOAT
 
@@ -67,16 +68,26 @@ class FieldColumn:
         values = self.frames.read(places)
         return [self._extract(member, values, places) for member in self._members]
 
-    @property
-    def can_rescale(self) -> bool:
-        """Says whether `rescaled` gives the values that rescaling this column's results would."""
-        stored, cast = self.frames.dtype, self.frames.conversion
-        is_exact = cast is None or (cast == Cast(FLOAT) and np.can_cast(stored, FLOAT))
-        return stored.kind in "iuf" and is_exact and self._cast is None
+    def fill(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
+        """Reads straight into these rows of `out`. False means that `read` must be used."""
+        is_plain = self.frames.dtype.kind in "biufc" and self.frames.dtype.isnative
+        return is_plain and self._cast is None and self.frames.fill(places, out, rows)
 
-    def rescaled(self, conversion: Rescale) -> "FieldColumn":
-        frames = copy.copy(self.frames)
-        frames.conversion = conversion
+    def rescaled(self, conversion: Scaling) -> "FieldColumn | None":
+        """Returns a column that converts as it reads, if that gives the same values as after."""
+        frames, stored, earlier = copy.copy(self.frames), self.frames.dtype, self.frames.conversion
+        if stored.kind not in "iuf" or self._cast is not None:
+            return None
+        if earlier == Cast(FLOAT) and np.can_cast(stored, FLOAT):
+            earlier = None
+        if isinstance(conversion, Standardize) and isinstance(earlier, Rescale | None):
+            if None in frames.shape:
+                return None
+            frames.conversion = _by_frame(conversion, earlier, frames)
+        elif earlier is None:
+            frames.conversion = conversion
+        else:
+            return None
         return FieldColumn(frames)
 
     def _extract(self, member: _Member, values: LeafValues, places: Places) -> LeafValues:
@@ -129,6 +140,19 @@ class FieldColumn:
             return DataError(f"{where} holds {dtype}, which no tensor has. Pass dtype={wide!r}.")
         kind = "object references" if dtypes.row_dtype(dtype) is None else "nested ragged values"
         return DataError(f"{where} holds {kind}, which cannot become tensors. Use another key.")
+
+
+def _by_frame(conversion: Standardize, earlier: Rescale | None, frames: FrameReader) -> Standardize:
+    """Arranges the means and deviations as `FrameReader` arranges the samples that it converts."""
+    pair = np.stack([conversion.mean, conversion.std])
+    shape: Any = frames.shape
+    last_axes = shape[len(shape) - conversion.mean.ndim :]
+    tables = np.broadcast_to(pair, (2, *last_axes)).astype(FLOAT).tobytes()
+    whole = np.broadcast_to(
+        np.expand_dims(pair, tuple(range(1, len(shape) + 2 - pair.ndim))), (2, *shape)
+    )
+    mean, std = frames.by_frame(whole, frames.cell_shape(0)) if pair.ndim > 1 else pair
+    return Standardize(mean, std, earlier, tables)
 
 
 def _member_getter(get: Callable[[Any], Any], name: str) -> Callable[[Any], Any]:

@@ -34,7 +34,7 @@ class FrameReader:
     def __init__(
         self, table: SampleTable, index: int, resources: Resources, remedy: str | None
     ) -> None:
-        self._table, self._index, limits = table, index, resources.limits
+        self._table, self.index, limits = table, index, resources.limits
         self.field, self._lookup = table.fields[index]
         self.outputs = BufferPool(limits.thread_count + _SPARE_BUFFERS)
         self._scratch = BufferPool(limits.thread_count)
@@ -74,6 +74,19 @@ class FrameReader:
             return samples
         return np.stack(samples) if samples else self._read_alike(places)
 
+    def fill(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
+        """Reads into these rows of a larger batch, if the compiled loop can."""
+        compiled = self._same_cells and out.size and self.gatherer.compiled(())
+        if not compiled or not (kernels := compiled.kernels_for(self.conversion)):
+            return False
+        target, done = self.by_frame(out, self.cell_shape(0)), []
+
+        def read(some: slice) -> None:
+            done.append(compiled.read(places.take(some), None, target, kernels, rows[some]))
+
+        self.overlap.run(read, len(rows), len(rows))
+        return all(done)
+
     @property
     def images_in_front(self) -> bool:
         """Says whether all cells have one shape, and share their first two axes with a sample."""
@@ -87,7 +100,7 @@ class FrameReader:
         return self._read_alike(places, crops)
 
     def cell_shape(self, segment: int) -> tuple[int, ...]:
-        return self._table.segments[segment].parts[self._index].geometry.cell_shape
+        return self._table.segments[segment].parts[self.index].geometry.cell_shape
 
     def _arranged(self, cell: tuple[int, ...], segment: int) -> tuple[int, ...]:
         """Returns the shape of a sample whose cells have this shape."""

@@ -1,6 +1,7 @@
 """Read numbered samples from indexed files, whichever array format they have."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,19 +14,20 @@ from crossfeed.loaders.arrays.columns import Column, FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.compiled.identities import Identities
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.locality import chunk_blocks, warn_of_waste
+from crossfeed.loaders.arrays.provenance import Provenance
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.core.conversion import Scaling
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds
-from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.core.rescaling import Rescaling
+from crossfeed.loaders.core.reader import ColumnReader, FillingReader, LeafValues
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.io_pool import Overlap
 
 _READS_OF_A_CHANGING_FILE = 5
 
 
-class ArrayReader:
+class ArrayReader(ColumnReader, FillingReader):
     """A `SampleReader` over `columns`, a tree of `Column` that is structured like a sample."""
 
     def __init__(
@@ -44,6 +46,7 @@ class ArrayReader:
         self._files, self._identities = list(files), Identities(list(files))
         self._file_of = np.array([numbers[segment.file] for segment in table.segments])
         self.size = min(table.size, max_samples or table.size)
+        self.provenance = Provenance(table)
         self._set_columns(columns)
 
     def _set_columns(self, columns: Any) -> None:
@@ -51,6 +54,13 @@ class ArrayReader:
         self.columns, self._tree = optree.tree_flatten(columns)
         self.structure = optree.tree_map(lambda column: column.structure, columns)
         self.sample_bytes = sum(column.sample_bytes for column in self.columns)
+        self.owners = [each for each in self.columns for _ in optree.tree_leaves(each.structure)]
+        """The column of each leaf."""
+
+    def _with_columns(self, columns: Any) -> "ArrayReader":
+        other = copy.copy(self)
+        other._set_columns(columns)
+        return other
 
     @property
     def files(self) -> list[SourceFile]:
@@ -81,23 +91,38 @@ class ArrayReader:
     def locate(self, sample: int, leaf: int) -> str:
         """Says where a sample's leaf is stored, to start a message."""
         places = self._table.locate(np.array([sample]))
-        owners = [column for column in self.columns for _ in optree.tree_leaves(column.structure)]
-        if isinstance(column := owners[leaf], FieldColumn | ImageColumn):
+        if isinstance(column := self.owners[leaf], FieldColumn | ImageColumn):
             return column.frames.locate(places, 0)
         file = self._table.segments[places.segments[0]].file
         return f"Sample {sample}, from {file.source.name!r},"
 
-    def rescaled(self, rescaling: Rescaling) -> tuple["ArrayReader", list[int]]:
-        """Returns a reader that rescales what it can as it reads, and the other leaves."""
-        left, columns, leaf = list(rescaling.leaves), list(self.columns), 0
-        for number, column in enumerate(self.columns):
-            if leaf in left and isinstance(column, FieldColumn) and column.can_rescale:
-                columns[number] = column.rescaled(rescaling.conversion)
+    def only(self, leaves: list[int]) -> tuple["ArrayReader", list[int]]:
+        columns = list(dict.fromkeys(self.owners[leaf] for leaf in leaves))
+        kept = [leaf for leaf, column in enumerate(self.owners) if column in columns]
+        return self._with_columns(columns), list(map(kept.index, leaves))
+
+    def rescaled(self, conversion: Scaling, leaves: list[int]) -> tuple["ArrayReader", list[int]]:
+        left, columns = list(leaves), list(self.columns)
+        for leaf in leaves:
+            column = self.owners[leaf]
+            if isinstance(column, FieldColumn) and (converting := column.rescaled(conversion)):
+                columns[self.columns.index(column)] = converting
                 left.remove(leaf)
-            leaf += len(optree.tree_leaves(column.structure))
-        other = copy.copy(self)
-        other._set_columns(self._tree.unflatten(columns))
-        return other, left
+        return self._with_columns(self._tree.unflatten(columns)), left
+
+    def fill(self, ids: SampleIds, outputs: Sequence[Any], rows: SampleIds) -> bool:
+        if self.may_skip or any(leaf.varies for leaf in optree.tree_leaves(self.structure)):
+            return False
+
+        def filled(column: Column, places: Places) -> list[LeafValues]:
+            own = [out for out, owner in zip(outputs, self.owners, strict=True) if owner is column]
+            if not (isinstance(column, FieldColumn) and column.fill(places, own[0], rows)):
+                for out, values in zip(own, column.read(places), strict=True):
+                    out[rows] = values
+            return []
+
+        self.read_with(ids, [functools.partial(filled, column) for column in self.columns])
+        return True
 
     def blocks(self) -> Blocks | None:
         blocks = chunk_blocks(self._table, self.resources.limits.cache_bytes)

@@ -1,11 +1,12 @@
 """The `Source` of every array format."""
 
+from crossfeed.loaders.arrays.columns import FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Reading
-from crossfeed.loaders.core.rescaling import Rescaling
+from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.source import Recipe, Source
 
 
@@ -25,10 +26,13 @@ class ArraySource(Source):
     def _locate(self, sample: int, leaf: int) -> str:
         return self._reader.locate(sample, leaf)
 
-    def _rescale_while_reading(self, rescaling: Rescaling) -> tuple[Reading, list[int]]:
-        reader, left = self._reader.rescaled(rescaling)
-        collator = Collator(reader.structure, self._reading.collator.pad)
-        return self._reading._replace(reader=reader, collator=collator), left
+    def _spans(self, ids: SampleIds) -> list[Spans]:
+        return [self._reader.provenance.spans(ids)]
+
+    def _frames(self, ids: SampleIds, leaf: int) -> list[Frames]:
+        column = self._reader.owners[leaf]
+        index = column.frames.index if isinstance(column, FieldColumn | ImageColumn) else None
+        return [self._reader.provenance.frames(ids, index)]
 
     def _counts(self) -> list[int]:
         return self._reader.counts

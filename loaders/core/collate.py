@@ -78,6 +78,11 @@ class Collator:
                 columns.append(list(map(np.array, each)))
         return list(map(list, zip(*columns, strict=True)))
 
+    def sample(self, values: Sequence[LeafValues], row: int) -> Leaves:
+        """Copies one of the samples that were read."""
+        some = [[each[row].copy()] if isinstance(each, list) else each[row:][:1] for each in values]
+        return self.samples(some)[0]
+
     def batches(self, values: Sequence[LeafValues], size: int) -> list[Leaves]:
         """Divides the samples that were read into batches, of which the last may be short."""
         starts = range(0, len(values[0]), size)
@@ -102,6 +107,11 @@ class Collator:
             rows = len(samples) * math.prod(outer[:axis])
             batch = Ragged(batch, np.arange(rows + 1, dtype=np.int64) * outer[axis])
         return batch
+
+
+def scalar(leaf: Any) -> Any:
+    """Turns an array with no axes into a NumPy scalar."""
+    return leaf[()] if isinstance(leaf, np.ndarray) and not leaf.ndim else leaf
 
 
 def _varying_axes(leaf: Leaf) -> int:

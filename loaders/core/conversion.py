@@ -129,6 +129,37 @@ class Rescale:
         return {operation: number for operation, number, neutral in steps if number != neutral}
 
 
+@dataclass(frozen=True, eq=False)
+class Standardize:
+    """Subtracts `mean` and divides by `std`, which broadcast against the last axes of the values.
+
+    It works in float32, after an `earlier` conversion if there is one. Values that float32 would
+    round are done in float64, since they may differ from their mean in the last digits alone.
+    """
+
+    mean: NDArray[np.float64]
+    std: NDArray[np.float64]
+    earlier: Rescale | None = None
+    tables: bytes = b""
+    """For the compiled loop: both as float32, in the order of the output's memory."""
+
+    dtype = np.dtype(np.float32)
+
+    def __call__(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        if self.earlier:
+            self.earlier(values, out)
+            values = out
+        with np.errstate(over="ignore", invalid="ignore"):
+            if np.can_cast(values.dtype, self.dtype):
+                np.subtract(values, self.mean.astype(self.dtype), out=out, dtype=self.dtype)
+                out /= self.std.astype(self.dtype)
+            else:
+                out[...] = (values - self.mean) / self.std
+
+
+Scaling = Rescale | Standardize
+
+
 @functools.cache
 def _extremes(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import optree
 
-from crossfeed.errors import listing
+from crossfeed.errors import listing, printable
 
 Field = str | int | tuple[str | int, ...]
 """A dict's key, a named tuple's name or a tuple's index; or a tuple of them, for a nested part."""
@@ -51,6 +51,23 @@ def leaf_paths(spec: Any) -> list[Path]:
     paths, leaves, _ = optree.tree_flatten_with_path(spec)
     below = (leaf_paths(dict(leaf)) if isinstance(leaf, Mapping) else [()] for leaf in leaves)
     return [path + rest for path, rests in zip(paths, below, strict=True) for rest in rests]
+
+
+def leaves_under(spec: Any, path: Path) -> list[int]:
+    """Lists the numbers of the leaves that belong to a field."""
+    return [leaf for leaf, own in enumerate(leaf_paths(spec)) if own[: len(path)] == path]
+
+
+def real_leaves(spec: Any, fields: Fields | None, name: str = "fields") -> list[int]:
+    """Returns the number of each field's leaf. Each must be one array of real numbers."""
+    paths = chosen_paths(spec, fields)
+    for path in paths:
+        dtype = getattr(part := get(spec, path), "dtype", None)
+        if not optree.tree_is_leaf(part) or not (dtype.kind in "iuf" or dtype.name == "bfloat16"):  # type: ignore[union-attr]
+            raise ValueError(
+                f"Choose arrays of real numbers with {name}=. {label(path)} is {printable(part)}."
+            )
+    return sorted(map(leaf_paths(spec).index, paths))
 
 
 def get(element: Any, path: Path) -> Any:

@@ -189,9 +189,10 @@ class Order:
 
         def shuffled(shard: "Order") -> IdSequence:
             first, step = shard.shard_index, self.num_shards
-            ids = (
-                np.arange(first, total, step, "i4") if dealt is None else dealt[first::step].copy()
-            )
+            if dealt is None:
+                ids = np.arange(first, total, step, dtype=np.int32)
+            else:
+                ids = dealt[first::step].copy()
             shard._epoch_generator(key).shuffle(ids)
             return IdSequence.of(ids)
 

@@ -31,8 +31,7 @@ from crossfeed.loaders.core.sequences import IdSequence
 _GROUP_BYTES = 2**23
 _GROUP_SAMPLES = 4096
 
-PIECE_SAMPLES = 2**16
-"""How many sample numbers of a pass are worked out at once."""
+_PIECE_SAMPLES = 2**16  # This many sample numbers of a pass are worked out at once.
 
 Group = SampleIds
 """Sample numbers. For a reader that draws at random, rows of a number and its salt."""
@@ -57,9 +56,11 @@ class Reading(NamedTuple):
     """The draws are without replacement, so all shards must make the same ones."""
 
     def read(self, ids: SampleIds, salts: SampleIds | None) -> Sequence[LeafValues]:
-        """Reads samples. Only a reader that draws at random needs their `salts`."""
-        if self.salt is None or salts is None:
+        """Reads samples. With no `salts`, they are what epoch 0 gives with seed 0."""
+        if self.salt is None:
             return self.reader.read(ids)
+        if salts is None:
+            salts = np.full_like(ids, self.salt(PassKey(0, 0, 0, 0)))
         return cast(RandomReader, self.reader).read(ids, salts)
 
     def read_group(self, group: Group) -> Sequence[LeafValues]:
@@ -151,6 +152,10 @@ class Plan:
             wanted //= 8  # Reading far ahead would push unfinished blocks out of a cache.
         return self.batch_size * max(1, wanted // self.batch_size)
 
+    @property
+    def has_one_piece(self) -> bool:
+        return self.order.shard_size(self.random_access.reader.size) <= _PIECE_SAMPLES
+
     def pieces(self, key: PassKey, start: Start, restarts: int) -> "Pieces":
         """Returns the sample numbers of one repeat, which is `restarts` repeats after `start`."""
         reading, order = self.random_access, self.order
@@ -190,11 +195,11 @@ class Pieces:
         self._ids, self._salt = ids, salt
 
     def __len__(self) -> int:
-        return -(-len(self._ids) // PIECE_SAMPLES)
+        return -(-len(self._ids) // _PIECE_SAMPLES)
 
     def __iter__(self) -> Iterator[Group]:
         return map(self.piece, range(len(self)))
 
     def piece(self, number: int) -> Group:
-        ids = np.asarray(self._ids[number * PIECE_SAMPLES : (number + 1) * PIECE_SAMPLES])
+        ids = np.asarray(self._ids[number * _PIECE_SAMPLES : (number + 1) * _PIECE_SAMPLES])
         return ids if self._salt is None else np.stack([ids, np.full_like(ids, self._salt)], 1)

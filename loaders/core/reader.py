@@ -1,12 +1,15 @@
 """The interface through which a file format gives random access to its samples."""
 
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import optree
 from numpy.typing import NDArray
 
+from crossfeed.loaders.core.conversion import Scaling
 from crossfeed.loaders.core.order import Blocks, SampleIds
 
 LeafValues = NDArray[Any] | list[NDArray[Any]]
@@ -60,3 +63,37 @@ class RandomReader(SampleReader, Protocol):
 
     def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:
         """The same number and salt always give the same sample."""
+
+
+class ColumnReader(abc.ABC):
+    """Marks a `SampleReader` whose leaves are stored apart, and can be converted while read."""
+
+    @abc.abstractmethod
+    def only(self, leaves: list[int]) -> tuple[SampleReader, list[int]]:
+        """Returns a reader of little more than these leaves, and their numbers in it."""
+
+    @abc.abstractmethod
+    def rescaled(self, conversion: Scaling, leaves: list[int]) -> tuple[SampleReader, list[int]]:
+        """Returns a reader that converts what it can of these leaves, and the others."""
+
+
+class FillingReader(abc.ABC):
+    """Marks a `SampleReader` that may be able to read straight into the rows of other arrays."""
+
+    @abc.abstractmethod
+    def fill(self, ids: SampleIds, outputs: Sequence[NDArray[Any]], rows: SampleIds) -> bool:
+        """Fills these rows of one array for each leaf. False means that `read` must be used."""
+
+
+class PickedReader:
+    """Gives some leaves of another reader, as a list."""
+
+    def __init__(self, reader: Any, leaves: list[int]) -> None:
+        self._reader, self._leaves, found = reader, leaves, optree.tree_leaves(reader.structure)
+        self.structure = [found[leaf] for leaf in leaves]
+        self.size, self.may_skip, self.blocks = reader.size, reader.may_skip, reader.blocks
+        self.sample_bytes = reader.sample_bytes
+
+    def read(self, ids: SampleIds, *salts: SampleIds | None) -> Sequence[LeafValues]:
+        values = self._reader.read(ids, *salts)
+        return [values[leaf] for leaf in self._leaves]

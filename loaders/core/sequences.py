@@ -19,6 +19,10 @@ class IdSequence:
     def of(cls, table: NDArray[Any]) -> "IdSequence":
         return cls(range(len(table)), table.__getitem__)
 
+    @property
+    def may_repeat(self) -> bool:
+        return self._lookup is not None
+
     def __len__(self) -> int:
         return len(self._positions)
 

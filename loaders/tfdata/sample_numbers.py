@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from crossfeed.loaders.core.order import PassKey, SampleIds
-from crossfeed.loaders.core.plan import PIECE_SAMPLES, Group, Pieces, Plan
+from crossfeed.loaders.core.plan import Group, Pieces, Plan
 from crossfeed.loaders.tfdata.epoch_variable import KEY_SIZE, EpochVariable, PassStart
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly
@@ -32,7 +32,7 @@ def sample_numbers(plan: Plan) -> tf.data.Dataset:
     keys, held = variable.dataset(with_start=True), plan.order.shard_size(reading.reader.size)
     if plan.repeats != 1 and held:
         keys = keys.repeat(plan.repeats)
-    return map_directly(keys, piece) if held <= PIECE_SAMPLES else flat_map_directly(keys, pieces)
+    return map_directly(keys, piece) if plan.has_one_piece else flat_map_directly(keys, pieces)
 
 
 class _Passes:

@@ -107,8 +107,13 @@ class Records:
         total = sum(self.index.counts) if self.index and not self.options.graph_only else None
         return Plan(fingerprint, order, total, repeats, self.reading())
 
-    def dataset(self, plan: Plan, then: Stage | None = None) -> tf.data.Dataset:
-        """Returns the plan's dataset of parsed records, with the stage `then` as a part of it."""
+    def dataset(
+        self, plan: Plan, then: Stage | None = None, is_whole: bool = True
+    ) -> tf.data.Dataset:
+        """Returns the plan's dataset of parsed records, with the stage `then` as a part of it.
+
+        Only a plan of all records in their stored numbering `is_whole`.
+        """
         order, options, parser = plan.order, self.options, RecordParser(self.columns)
         group = _UNSCANNED_GROUP_RECORDS
         if self.index is not None:
@@ -120,7 +125,7 @@ class Records:
             return then(found) if then else found
 
         division: Division = _SKIPS if options.skip_damaged else NEEDS_PYTHON
-        if plan.repeats == 1 and not options.skip_damaged:
+        if is_whole and plan.repeats == 1 and not options.skip_damaged:
             parts = RecordParts(
                 files=self.files,
                 index=self.index,

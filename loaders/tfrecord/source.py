@@ -14,13 +14,17 @@ import tensorflow as tf
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.core import worker_server
 from crossfeed.loaders.core.collate import Leaves
+from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.plan import Plan, Reading
+from crossfeed.loaders.core.provenance import Series, Spans
 from crossfeed.loaders.core.rescaling import Rescaling
 from crossfeed.loaders.core.source import Recipe, Source, rescaled_again
 from crossfeed.loaders.files.find import Paths, as_list, local_names
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits, checked_limits
+from crossfeed.loaders.tfrecord.parsing.as_arrays import parsed_reading
 from crossfeed.loaders.tfrecord.parsing.rescaled_column import RescaledColumn
 from crossfeed.loaders.tfrecord.records import ReadOptions, Records
 
@@ -74,10 +78,26 @@ class RecordSource(Source):
             fingerprint = fingerprint.then(call)
         return fingerprint
 
-    def _dataset(self, order: Order) -> tf.data.Dataset:
-        return self._records.dataset(self._plan(order))
+    def _as_dataset(self, plan: Plan) -> tf.data.Dataset:
+        return self._records.dataset(plan, is_whole=plan.reading is self._reading)
+
+    def _of_arrays(self) -> Reading:
+        return parsed_reading(self._reading, self._read)
+
+    def _only(self, leaves: list[int]) -> Reading:
+        names, records = sorted(self._records.columns), copy.copy(self._records)
+        if len(names) in (0, len(leaves)) or not self._parent.is_here:
+            return super()._only(leaves)
+        records.columns = {names[leaf]: records.columns[names[leaf]] for leaf in leaves}
+        return RecordSource(records, self._recipe)._only(list(range(len(leaves))))
+
+    def _spans(self, ids: SampleIds) -> list[Spans]:
+        series = [Series(file.source.name, ()) for file in self._records.files]
+        return [Spans.of_rows(series, self._counts(), ids)]
 
     def _rescaled(self, rescaling: Rescaling) -> Source:
+        if not isinstance(rescaling.conversion, Rescale):
+            return super()._rescaled(rescaling)
         records, names = copy.copy(self._records), [f.source.name for f in self._records.files]
         records.columns = columns = dict(records.columns)
         for name in (sorted(columns)[leaf] for leaf in rescaling.leaves):
@@ -95,12 +115,14 @@ class RecordSource(Source):
         return list(worker_server.ask(ticket, "read", (pickle.dumps(self), ids, batched)))
 
     def _here(self) -> Source:
+        return self
+
+    def _check_order(self, order: Order) -> None:
         if not self._parent.is_here:
             raise RuntimeError(
                 "TensorFlow cannot parse records in a forked process. Index or read the source "
                 "there, or start the process with 'spawn'."
             )
-        return self
 
 
 class _Parent:

@@ -1,6 +1,6 @@
 /* The inner loops, compiled once for each instruction set.
 
-   They repeat `Cast` and `Rescale` of core/conversion.py bit for bit, so the build must not fuse a
+   They repeat the conversions of core/conversion.py bit for bit, so the build must not fuse a
    multiplication with an addition. A test holds the compiler to each loop marked "vector". */
 #include <math.h>
 #include <string.h>
@@ -12,8 +12,6 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-
-enum { BLOCK = 1024 }; /* This many values pass through all stages within the CPU's first cache. */
 
 bool is_valid(const Conversion *c) {
     static const int64_t sizes[TYPE_COUNT] = {0, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8};
@@ -117,6 +115,29 @@ INLINE bool finish(const Conversion *c, const char *from, char *to, size_t count
     return finish_as(c, from, to, count, false, false);
 }
 
+INLINE float float_at(const char *floats, size_t index) {
+    float value;
+    memcpy(&value, floats + index * sizeof value, sizeof value);
+    return value;
+}
+
+/* Standardizes the values that are bound for `to`, and for each `run.to` bytes after it. */
+INLINE void standardize(const Conversion *c, float *restrict values, const char *to, Axis run) {
+    const char *const means = c->means, *const deviations = c->deviations;
+    const size_t count = (size_t)run.count;
+    size_t place = ((uintptr_t)to - (uintptr_t)c->origin) / sizeof(float) % c->period;
+    if (run.to == sizeof(float)) {
+        for (size_t i = 0; i < count; i++) /* vector */
+            values[i] = (values[i] - float_at(means, place + i)) / float_at(deviations, place + i);
+        return;
+    }
+    const size_t step = (size_t)run.to / sizeof(float) % c->period;
+    for (size_t i = 0; i < count; i++) {
+        values[i] = (values[i] - float_at(means, place)) / float_at(deviations, place);
+        place += step - (place + step < c->period ? 0 : c->period);
+    }
+}
+
 INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis run) {
     _Alignas(64) char packed[BLOCK * 8], swapped[BLOCK * 8];
     _Alignas(64) float floats[BLOCK], finished[BLOCK];
@@ -138,15 +159,17 @@ INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis 
         from = (const char *)floats;
     }
 #ifdef __x86_64__
-    if (c->streams && run.to == sizeof(float) && (uintptr_t)to % 64 == 0 && count % 16 == 0) {
-        if (!finish(c, from, (char *)finished, count)) return false;
-        for (size_t i = 0; i < count; i += 4) _mm_stream_ps((float *)to + i, _mm_load_ps(finished + i));
-        return true;
-    }
+    const bool streams = c->streams && run.to == sizeof(float) && (uintptr_t)to % 64 == 0 && count % 16 == 0;
+#else
+    const bool streams = false;
 #endif
-    const bool is_dense = run.to == sizeof(float);
-    if (!finish(c, from, is_dense ? to : (char *)finished, count)) return false;
-    if (!is_dense) move((char *)finished, to, (Axis){run.count, sizeof(float), run.to}, sizeof(float));
+    const bool is_direct = run.to == sizeof(float) && !streams && !c->period;
+    if (!finish(c, from, is_direct ? to : (char *)finished, count)) return false;
+    if (c->period) standardize(c, finished, to, run);
+#ifdef __x86_64__
+    for (size_t i = 0; streams && i < count; i += 4) _mm_stream_ps((float *)to + i, _mm_load_ps(finished + i));
+#endif
+    if (!is_direct && !streams) move((char *)finished, to, (Axis){run.count, sizeof(float), run.to}, sizeof(float));
     return true;
 }
 

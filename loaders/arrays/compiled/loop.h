@@ -17,6 +17,8 @@ typedef enum { DONE, GAVE_UP, BAD_BOX, NO_MEMORY } Status;
 
 /* convert.c */
 
+enum { BLOCK = 1024 }; /* This many values pass through all stages within the CPU's first cache. */
+
 /* The stored type of values that become float32. Those that keep their type are UNCHANGED. */
 typedef enum { UNCHANGED, U1, U2, U4, U8, I1, I2, I4, I8, F2, F4, F8, TYPE_COUNT } Type;
 
@@ -27,6 +29,10 @@ typedef struct {
     bool streams; /* Whole cache lines of float32 go to memory without being cached. */
     double low, high;
     float subtrahend, divisor, factor, addend;
+    /* Values are standardized last, if there are tables. Those repeat with `period` from `origin`
+       in the output, and each runs on for BLOCK more floats. */
+    const char *means, *deviations, *origin;
+    size_t period;
 } Conversion;
 
 typedef struct {

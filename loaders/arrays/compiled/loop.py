@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from crossfeed.loaders.arrays.storage import codecs
-from crossfeed.loaders.core.conversion import Cast, Conversion, Rescale
+from crossfeed.loaders.core.conversion import Cast, Conversion, Rescale, Standardize
 
 if TYPE_CHECKING:
     from crossfeed.loaders.arrays.compiled import _loop as extension
@@ -37,6 +37,7 @@ _FILTERS = {
     codecs.LZF: "lzf",
     codecs.BLOSC: "blosc",
 }
+_BLOCK = 1024  # As in loop.h.
 _FLOAT = np.dtype(np.float32)
 _LARGEST = float(np.finfo(_FLOAT).max)
 # NumPy 2.0 clips -0.0 to a bound of 0.0. Later versions leave it, as the loop does.
@@ -74,6 +75,11 @@ def _link(code: int) -> bool:
 
 def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> Kernel | None:
     """Describes how stored values become native or converted ones. None leaves that to NumPy."""
+    if isinstance(conversion, Standardize):
+        is_exact = conversion.earlier or np.can_cast(stored, _FLOAT)
+        # A cast that changes nothing would only copy, and never reach the stage that follows it.
+        first = kernel_for(stored, conversion.earlier or Rescale(_FLOAT, (-math.inf, math.inf)))
+        return (*first, _repeated(conversion.tables)) if first and is_exact else None
     is_real = stored.kind in "iuf" and stored.str[1:] in _TYPES
     swaps, native = not stored.isnative, stored.newbyteorder("=")
     if conversion is None or conversion == Cast(native):
@@ -98,3 +104,9 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
     numbers = map(steps.get, operations, _NO_STEPS)
     flags = swaps, conversion.clip, checks, bool(steps)
     return _TYPES.index(stored.str[1:]), stored.itemsize, *flags, low, high, *numbers
+
+
+def _repeated(tables: bytes) -> bytes:
+    """Lets each table run on for one block, so that no block of values wraps around its end."""
+    means, deviations = np.frombuffer(tables, _FLOAT).reshape(2, -1)
+    return b"".join(np.resize(each, len(each) + _BLOCK).tobytes() for each in (means, deviations))

@@ -98,12 +98,21 @@ static bool describe_output(Job *job, const Py_buffer *out, PyObject *strides) {
     if (out->ndim && !(out->shape && out->strides)) return refuse("The output has no strides.");
     if (out->ndim > MAX_AXES || PyTuple_Size(strides) > out->ndim) return refuse("There are too many axes.");
     job->conversion.streams = out->len >= STREAMED_BYTES;
+    job->conversion.origin = out->buf;
     job->out = out->buf, job->out_rank = out->ndim, job->rank = (int)PyTuple_Size(strides);
     for (int axis = 0; axis < out->ndim; axis++)
         job->out_shape[axis] = out->shape[axis], job->out_strides[axis] = out->strides[axis];
     for (int axis = 0; axis < job->rank; axis++)
         if ((job->strides[axis] = PyLong_AsLongLong(PyTuple_GetItem(strides, axis))) < 0)
             return !PyErr_Occurred() && refuse("A stride is negative.");
+    return true;
+}
+
+static bool describe_tables(Conversion *c, PyObject *tables) {
+    const size_t floats = (size_t)PyBytes_Size(tables) / 2 / sizeof(float);
+    if (floats <= BLOCK || c->type == UNCHANGED) return refuse("The tables do not fit the conversion.");
+    c->means = PyBytes_AsString(tables), c->deviations = c->means + floats * sizeof(float);
+    c->period = floats - BLOCK;
     return true;
 }
 
@@ -130,7 +139,7 @@ static bool describe_chunks(Job *job, PyObject *encoding) {
 
 static PyObject *copy(PyObject *module, PyObject *arguments) {
     PyObject *items, *opened, *strides, *target, *encoding, *conversion, *result = NULL;
-    PyObject *which, *starts, *rows, *parts, *chunks;
+    PyObject *which, *starts, *rows, *parts, *chunks, *tables = NULL;
     Py_buffer views[6] = {{0}};
     Job job = {.kernels = kernels};
     Conversion *c = &job.conversion;
@@ -139,8 +148,10 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!O!OOO!OO!OOOO", &PyList_Type, &items, &PyDict_Type, &opened, &which,
                           &starts, &PyTuple_Type, &strides, &target, &PyTuple_Type, &conversion, &rows,
                           &parts, &chunks, &encoding) ||
-        !PyArg_ParseTuple(conversion, "iLppppddffff", &c->type, &size, &c->swaps, &c->clips, &c->checks,
-                          &c->scales, &c->low, &c->high, &c->subtrahend, &c->divisor, &c->factor, &c->addend))
+        !PyArg_ParseTuple(conversion, "iLppppddffff|S", &c->type, &size, &c->swaps, &c->clips, &c->checks,
+                          &c->scales, &c->low, &c->high, &c->subtrahend, &c->divisor, &c->factor, &c->addend,
+                          &tables) ||
+        (tables && !describe_tables(c, tables)))
         return NULL;
     c->size = size;
     if (((which != Py_None && starts != Py_None) || refuse("Boxes need sources and starts.")) &&

@@ -125,15 +125,17 @@ class CompiledSamples:
         corners: SampleIds | None,
         out: NDArray[Any],
         kernels: list[loop.Kernel],
+        into: SampleIds | None = None,
     ) -> bool:
-        """Fills a view of shape (samples, frames, *cell). Returns False at any fault."""
+        """Fills a view of shape (samples, frames, *cell), or the rows `into`. False is a fault."""
         if len(kernels) == 1 and not self._kinds[0].retype:
-            return self._kinds[0].reader().read(places, corners, out, kernels[0], None)
+            return self._kinds[0].reader().read(places, corners, out, kernels[0], into)
         kinds = self._kind_of[places.segments]
         for number in set(kinds.tolist()):
             kind, rows = self._kinds[number], np.flatnonzero(kinds == number)
             some = Places(self._numbers[places.segments[rows]], *(x[rows] for x in places[1:]))
             crops, retype = None if corners is None else corners[rows], kind.retype
+            rows = rows if into is None else into[rows]
             values = np.empty((len(rows), *out.shape[1:]), kind.stored) if retype else out
             targets = None if retype else rows
             if not kind.reader().read(some, crops, values, kernels[number], targets):

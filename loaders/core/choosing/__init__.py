@@ -1,0 +1,1 @@
+"""Works out which samples belong together: classes, units, splits and folds."""

@@ -1,0 +1,117 @@
+"""Turns a field or an array into a class or a unit for each sample, and reads whole fields."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import optree
+from numpy.typing import NDArray
+
+from crossfeed.errors import DataError
+from crossfeed.loaders.core import fields
+from crossfeed.loaders.core.scanning import groups_of, scan
+from crossfeed.loaders.core.sequences import SampleIds
+
+if TYPE_CHECKING:
+    from crossfeed.loaders.core.source import Source
+
+
+def read_field(source: "Source", field: fields.Field | None) -> Any:
+    """Returns one field of every sample, as one batch."""
+    spec = source.spec
+    path = fields.chosen_paths(spec, None)[0] if field is None else fields.path_of(spec, field)
+    reading = source._here()._only(fields.leaves_under(spec, path))
+    parts: list[Any] = []
+    groups = scan(reading, "Values", lambda ids: (ids, reading.read(ids, None)), groups_of(reading))
+    for ids, values in groups:
+        if len(values[0]) < len(ids):
+            raise DataError(
+                f"{fields.label(path)} is damaged in one of the samples {ids[0]} to {ids[-1]}, so "
+                "the values would not line up with the samples. Leave it out with subset."
+            )
+        parts.append(values)
+    columns = [
+        [sample for part in each for sample in part] if leaf.varies else np.concatenate(each)
+        for leaf, each in zip(reading.collator.leaves, zip(*parts, strict=True), strict=True)
+    ]
+    return optree.tree_structure(fields.get(spec, path)).unflatten(reading.collator.batch(columns))
+
+
+def one_for_each(source: "Source", name: str, given: Any) -> NDArray[Any]:
+    """Returns one value for each sample, from a field or an array that the argument `name` gave."""
+    is_field = isinstance(given, str | int | tuple)
+    if isinstance(given, tuple) and len(given) == len(source):
+        is_field = _is_path(source, given)
+    found = read_field(source, given) if is_field else given
+    if isinstance(found, dict) or (is_field and isinstance(found, tuple)):
+        raise ValueError(f"{name} must be one array of one shape, but {given!r} is not.")
+    values = np.asarray(found)
+    if not values.ndim:
+        raise TypeError(f"{name} must be a field or an array, got {given!r}")
+    if len(values) != len(source):
+        raise ValueError(f"{name} has {len(values)} entries for {len(source)} samples.")
+    if np.ma.is_masked(found):
+        values = np.where(np.ma.getmaskarray(found), None, values)  # type: ignore[call-overload]
+    rows = values.reshape(len(values), -1)
+    if rows.shape[1] == 1 or (rows.shape[1] and (rows == rows[:, :1]).all()):
+        return rows[:, 0]
+    if values.ndim == 2 and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+        return np.asarray(rows.argmax(axis=1))
+    raise ValueError(
+        f"{name} has the shape {values.shape[1:]} for each sample, and is not one-hot. Pass an "
+        "array with one value for each sample, such as one column of source.values(field)."
+    )
+
+
+def _is_path(source: "Source", field: fields.Field) -> bool:
+    try:
+        fields.path_of(source.spec, field)
+    except ValueError:
+        return False
+    return True
+
+
+def numbered(values: NDArray[Any]) -> SampleIds:
+    """Numbers the distinct values in the order in which they first come. NaN and None get -1."""
+    if values.dtype == object:
+        known: dict[Any, int] = {}
+        numbers = (-1 if _is_absent(x) else known.setdefault(x, len(known)) for x in values)
+        return np.fromiter(numbers, np.int64, len(values))
+    found, is_there = np.full(len(values), -1), values == values
+    _, firsts, which = np.unique(values[is_there], return_index=True, return_inverse=True)
+    found[is_there] = firsts.argsort().argsort()[which]
+    return found
+
+
+def _is_absent(value: Any) -> bool:
+    """Knows None, NaN and pandas' NA, which is not even unequal to itself."""
+    is_itself = value == value
+    return value is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)
+
+
+def classes(source: "Source", name: str, given: Any) -> SampleIds:
+    """Numbers the class of each sample. One whose label is missing gets -1.
+
+    A single negative number among the labels is the code for a missing one, unless the labels are
+    just -1 and 1.
+    """
+    values = one_for_each(source, name, given)
+    found = numbered(values)
+    if values.dtype.kind in "if":
+        distinct = np.unique(values[found >= 0])
+        if len(broken := distinct[distinct != np.round(distinct)]):
+            raise ValueError(
+                f"{name} holds {broken[0]}, which is no class. Divide continuous values into bins "
+                "first, as np.digitize does."
+            )
+        if (distinct < 0).sum() == 1 and distinct.tolist() != [-1, 1]:
+            found[values < 0] = -1
+    return found
+
+
+def balancing_weights(source: "Source", labels: Any) -> NDArray[np.float64]:
+    """Weights each sample so that all classes are equally likely."""
+    found = classes(source, "labels", labels) + 1
+    counts = np.bincount(found)
+    if len(counts) == 1:
+        raise ValueError(f"The labels of all {len(source)} samples are missing.")
+    return np.where(found > 0, 1 / counts[found], 0.0)

@@ -1,0 +1,1 @@
+"""Sources whose samples come from the user's Python code, one at a time."""
