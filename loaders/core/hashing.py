@@ -50,8 +50,8 @@ def permuted(positions: NDArray[np.int64], size: int, keys: NDArray[np.int64]) -
     `keys` holds the random bits that choose the permutation, for all positions or for each. This
     is a Feistel network over a grid that just covers `size`. A result past it goes round again.
     """
-    rows = (math.isqrt(size) + 2) // 2 * 2  # With two odd sides, every permutation would be even.
-    sides = np.uint64(rows), np.uint64(-(-size // rows))
+    rows = (math.isqrt(size) + 1) // 2 * 2  # With two odd sides, every permutation would be even.
+    sides = np.uint64(rows), np.uint64(max(-(-size // rows), 2))
     rounds = np.arange(_ROUNDS_IF_SMALL if size < _SMALL_SIZE else _ROUNDS)[:, None]
     if len(keys) > 1 and (keys == keys[0]).all():
         keys = keys[:1]

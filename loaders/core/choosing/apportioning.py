@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crossfeed.loaders.core.sequences import SampleIds
+
+Shares = NDArray[np.float64]
+_TIE_BREAK = 1e-6
 
 
 def largest_remainder(total: int, shares: Sequence[Fraction]) -> list[int]:
@@ -34,21 +38,29 @@ def parts_of_units(
     owners, kinds = np.divmod(pairs, classes)
     sizes = largest_remainder(int(owners[-1]) + 1, shares)
     are_alike = len(pairs) == sum(sizes) and (counts == counts[0]).all()
+    floats = np.array(shares, np.float64)
     if are_alike and (all(sizes) or not fills_all):
-        return _exactly(kinds, np.array(sizes), generator)[units]
-    return _greedily(owners, kinds, counts, np.array(shares, float), generator)[units]
+        return _exactly(kinds, floats, np.array(sizes), generator)[units]
+    return _greedily(owners, kinds, counts, floats, generator)[units]
 
 
-def _exactly(kinds: SampleIds, sizes: SampleIds, generator: np.random.RandomState) -> SampleIds:
-    """Gives each part its size, and of each class its share to within one unit."""
+def _exactly(
+    kinds: SampleIds, shares: Shares, sizes: SampleIds, generator: np.random.RandomState
+) -> SampleIds:
+    """Rounds each class by itself, and then moves the units that fit worst until the sizes hold."""
     totals = np.bincount(kinds)
-    table, remainders = np.divmod(np.outer(totals, sizes), len(kinds))
-    lacking = sizes - table.sum(axis=0)
-    for kind in generator.permutation(len(totals)):
-        # Serving the parts that lack the most always leaves a way to serve the other classes.
-        served = np.lexsort((-remainders[kind], -lacking))[: totals[kind] - table[kind].sum()]
-        table[kind, served] += 1
-        lacking[served] -= 1
+    exact = np.outer(totals, shares)
+    exact += generator.uniform(0, _TIE_BREAK, exact.shape)
+    table = exact.astype(np.int64)
+    ranks = (table - exact).argsort(axis=1).argsort(axis=1)
+    table += ranks < (totals - table.sum(axis=1))[:, None]
+    while (excess := table.sum(axis=0) - sizes).any():
+        giver, taker = excess.argmax(), excess.argmin()
+        gains = (table - exact)[:, [giver, taker]] @ [1, -1]
+        able = np.flatnonzero(table[:, giver])
+        moved = able[(-gains[able]).argsort()[: min(excess[giver], -excess[taker])]]
+        table[moved, giver] -= 1
+        table[moved, taker] += 1
     order = generator.permutation(len(kinds))
     parts = np.empty(len(kinds), np.int64)
     by_class = order[kinds[order].argsort(kind="stable")]
@@ -60,26 +72,29 @@ def _greedily(
     owners: SampleIds,
     kinds: SampleIds,
     counts: SampleIds,
-    shares: np.ndarray,
+    shares: Shares,
     generator: np.random.RandomState,
 ) -> SampleIds:
     """Puts each unit where it adds least to the chi-squared distance from the wanted counts.
 
     Large units go first, so that small ones can even the parts out. Their sizes are blurred, or
-    the seed would change nothing.
+    the seed would change nothing. In a second round, each unit may move.
     """
     totals, sizes = np.bincount(kinds, counts), np.bincount(owners, counts)
     edges = owners.searchsorted(np.arange(len(sizes) + 1))
-    order = (-sizes * generator.uniform(0.25, 1, len(sizes))).argsort(kind="stable")
-    held, parts = np.zeros((len(shares), len(totals))), np.empty(len(sizes), np.int64)
-    is_empty = np.ones(len(shares), bool)
-    for done, unit in enumerate(order.tolist()):
+    order = (-sizes * generator.uniform(0.5, 1, len(sizes))).argsort(kind="stable").tolist()
+    held, parts = np.zeros((len(shares), len(totals))), np.full(len(sizes), -1)
+    members = np.zeros(len(shares), np.int64)
+    for done, unit in enumerate(order * 2):
         own, added = kinds[edges[unit] : edges[unit + 1]], counts[edges[unit] : edges[unit + 1]]
+        if parts[unit] >= 0:
+            held[parts[unit], own] -= added
+            members[parts[unit]] -= 1
         costs = ((held[:, own] + added / 2) * (added / totals[own])).sum(axis=1) / shares
-        if len(order) - done <= is_empty.sum():
-            costs[~is_empty] = np.inf
+        if max(len(order) - done, 1) <= (members == 0).sum():
+            costs[members > 0] = np.inf
         turns = generator.permutation(len(shares))  # Ties favour no part.
         parts[unit] = part = turns[costs[turns].argmin()]
         held[part, own] += added
-        is_empty[part] = False
+        members[part] += 1
     return parts

@@ -15,7 +15,7 @@ from tests.support import batches
 
 @given(
     total=st.integers(1, 90),
-    shuffle=st.sampled_from([False, True, "blocks"]),
+    shuffle=st.sampled_from([False, True, "blocks", "lazy"]),
     stages=st.lists(st.tuples(st.integers(1, 5), st.integers(0, 12)), max_size=3),
     last=st.integers(1, 5),
 )

@@ -32,7 +32,7 @@ def one_pass(loader):
 @given(
     total=st.integers(0, 200),
     shards=st.integers(1, 9),
-    shuffle=st.sampled_from([False, True, "blocks"]),
+    shuffle=st.sampled_from([False, True, "blocks", "lazy"]),
     seed=st.none() | numbers,
     deal=numbers,
     block=st.integers(1, 30),
