@@ -118,9 +118,7 @@ class _MapReader:
         if results is None:
             raise DataError(f"The first {len(tries)} samples are damaged, so none could be mapped.")
         structure = samples.structure_of(results, shapes in ("pad", "ragged"))
-        return optree.tree_map_with_path(
-            lambda at, leaf: _padded_as(leaf, varying.get(at)), structure
-        )
+        return optree.tree_map_with_path(lambda at, leaf: _like(leaf, varying.get(at)), structure)
 
     def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:
         return self._mapped(ids, salts, self.structure)
@@ -140,9 +138,14 @@ class _MapReader:
             del found  # The traceback holds this frame, and a cycle would keep the batch alive.
 
 
-def _padded_as(leaf: Leaf, given: Leaf | None) -> Leaf:
-    """Keeps the padding of the part that stood in the same place, if the new type holds it."""
-    if given is None or leaf.dtype == object:
+def _like(leaf: Leaf, given: Leaf | None) -> Leaf:
+    """Keeps the padding of the part that stood in the same place, and its axes that vary."""
+    if given is None or not leaf.varies:
+        return leaf
+    if len(given.shape) == len(leaf.shape):
+        sizes = zip(leaf.shape, given.shape, strict=True)
+        leaf = dataclasses.replace(leaf, shape=tuple(None if b is None else a for a, b in sizes))
+    if leaf.dtype == object:
         return leaf
     with np.errstate(invalid="ignore", over="ignore"):
         value = np.asarray(given.pad_value).astype(leaf.dtype)[()]

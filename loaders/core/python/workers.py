@@ -1,5 +1,6 @@
 """Runs a `Mapper` in processes. Batches go there and back through files in shared memory."""
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -10,11 +11,11 @@ import threading
 import time
 import traceback
 import weakref
-from multiprocessing import reduction
+from multiprocessing import connection, reduction
 from typing import Any
 
 import cloudpickle
-import loky
+import loky.backend
 
 from crossfeed.loaders.core.python.mapper import Failure, Mapper
 
@@ -24,57 +25,88 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 class Workers:
-    """Is called as the mapper is, from any thread. The processes last as long as it does."""
+    """Is called as the mapper is, from any thread. The processes last as long as it does.
+
+    They are loky's, which need no `__main__` guard. Its executor would wait at exit for a function
+    that is stuck.
+    """
 
     def __init__(self, mapper: Mapper, count: int) -> None:
-        self._pickled, self._count = pickle.dumps(mapper), count
-        self._lock = threading.Lock()
-        self._pool: _Pool | None = None
+        self._mapper, self._count, self._starting = pickle.dumps(mapper), count, threading.Lock()
+        self._files: list[_Inherited] = []
+        self._free_files: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
 
     def __call__(self, *arguments: Any) -> Any:
-        with self._lock:
-            pool = self._pool = self._pool or _Pool(self._pickled, self._count)
+        with self._starting:
+            if not self._files:
+                # With a file to spare, the next batch is ready when a worker is.
+                self._files = [_Inherited(_shared_memory()) for _ in range(self._count + 1)]
+                for number in range(len(self._files)):
+                    self._free_files.put(number)
+                for _ in range(self._count):
+                    self._idle.put(None)
+        number = self._free_files.get()
         try:
-            return pool.run(arguments)
-        except loky.BrokenProcessPool as error:
-            with self._lock:  # The next pass starts new processes.
-                self._pool = None if self._pool is pool else self._pool
-            raise RuntimeError(
-                "A worker of map has died, as happens when memory runs out or compiled code "
-                "crashes. Try fewer workers, or workers=0 to see the crash itself."
-            ) from error
-
-
-class _Pool:
-    def __init__(self, mapper: bytes, count: int) -> None:
-        self._files = [_Inherited(_shared_memory()) for _ in range(count + 1)]
-        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for slot in range(len(self._files)):
-            self._free.put(slot)
-        given = mapper, self._files, os.getpid()
-        self._executor = loky.ProcessPoolExecutor(
-            count, initializer=_begin, initargs=given, env=_ONE_THREAD
-        )
-        weakref.finalize(self, _end, self._executor, os.getpid())
-
-    def run(self, arguments: tuple[Any, ...]) -> Any:
-        slot = self._free.get()
-        descriptor, task = self._files[slot].descriptor, None
-        try:
-            _write(descriptor, arguments)
-            task = self._executor.submit(_work, slot)
-            task.result()
-            return _read(descriptor)
+            _write(self._files[number].descriptor, arguments)
+            self._run(number)
+            return _read(self._files[number].descriptor)
         finally:
-            if task is None:
-                self._free.put(slot)
-            else:  # After Ctrl-C, the worker may still be writing there.
-                task.add_done_callback(lambda _, put=self._free.put: put(slot))
+            self._free_files.put(number)
+
+    def _run(self, number: int) -> None:
+        worker = self._idle.get()
+        try:
+            worker = worker or _Worker(self._mapper, self._files)
+            worker.run(number)
+        except BaseException:  # After Ctrl-C too, or it would go on writing to the file.
+            if worker:
+                worker.end()
+            worker = None
+            raise
+        finally:
+            self._idle.put(worker)
 
 
-def _end(executor: Any, owner: int) -> None:
+class _Worker:
+    def __init__(self, mapper: bytes, files: "list[_Inherited]") -> None:
+        context = loky.backend.get_context("loky")
+        self._connection, theirs = context.Pipe()
+        given = theirs, mapper, files, os.getpid()
+        self._process = context.Process(target=_serve, args=given, daemon=True, env=_ONE_THREAD)
+        with theirs:
+            self._process.start()
+        self.end = weakref.finalize(self, _end, self._process, os.getpid())
+        _workers.add(self)
+
+    def run(self, number: int) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            self._connection.send(number)
+            if self._connection in connection.wait([self._connection, self._process.sentinel]):
+                self._connection.recv()
+                return
+        self.end()
+        raise RuntimeError(
+            f"A worker of map has died, with exit code {self._process.exitcode}. That happens when "
+            "memory runs out or compiled code crashes. Try fewer workers, or workers=0."
+        )
+
+
+_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+
+
+def _end(process: Any, owner: int) -> None:
     if owner == os.getpid():
-        executor.shutdown(wait=False, kill_workers=True)
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGKILL)
+        process.join()
+
+
+@atexit.register
+def _end_all() -> None:
+    """Runs before the reading threads are awaited, which would wait for their workers."""
+    for worker in list(_workers):
+        worker.end()
 
 
 class _Inherited:
@@ -114,31 +146,29 @@ def _read(descriptor: int) -> Any:
 
 # The rest runs in the workers.
 
-_pickled_mapper = b""
-_mapper: Mapper | None = None
-_descriptors: list[int] = []
 
-
-def _begin(mapper: bytes, descriptors: list[int], parent: int) -> None:
-    global _pickled_mapper, _descriptors
-    _pickled_mapper, _descriptors = mapper, descriptors
+def _serve(parent: Any, pickled: bytes, descriptors: list[int], parent_id: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(parent_id,), daemon=True).start()
+    mapper = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            descriptor = descriptors[parent.recv()]
+            try:
+                mapper = mapper or pickle.loads(pickled)
+                found = mapper(*_read(descriptor))
+            except Exception as error:
+                found = Failure(0, error)
+            if isinstance(found, Failure):
+                found = found._replace(error=_Portable(found.error))  # type: ignore[arg-type]
+            _write(descriptor, found)
+            parent.send(None)
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
+def _end_with(parent_id: int) -> None:
+    while os.getppid() == parent_id:
         time.sleep(_WATCH_SECONDS)
     os._exit(1)
-
-
-def _work(slot: int) -> None:
-    global _mapper
-    _mapper = _mapper or pickle.loads(_pickled_mapper)  # Here, an error reaches the parent.
-    found = _mapper(*_read(_descriptors[slot]))
-    if isinstance(found, Failure):
-        found = found._replace(error=_Portable(found.error))  # type: ignore[arg-type]
-    _write(_descriptors[slot], found)
 
 
 class _Portable:

@@ -171,7 +171,7 @@ def test_no_process_outlives_its_parent(end):
     code = """
         import signal, sys, time, crossfeed as cf
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        source = cf.as_source(range(999)).map(lambda n: time.sleep(999 * (n > 63)) or n, workers=2)
+        source = cf.as_source(range(999)).map(lambda n: time.sleep(999 * (n == 64)) or n, workers=2)
         batches = iter(cf.Batches(source, "numpy", batch_size=64))
         print(len(next(batches)), flush=True)
         sys.stdin.read()
