@@ -16,10 +16,12 @@ class Limits:
     Args:
         cache_bytes: For decoded chunks that hold several samples.
         threads: Batches read at once. By default one more than the usable CPUs, up to 16.
-        open_files: Descriptors kept open. By default an eighth of `ulimit -n`, up to 128.
+        open_files: Descriptors kept open. By default an eighth of `ulimit -n`, up to 128. All
+            loaders of a process together keep no more than that, or than the largest value given.
         item_bytes: The largest chunk or sample. A larger one is refused before any allocation.
         reads_in_flight: Threads that read HDF5 while storage keeps them waiting. 1 turns that
-            off. By default a sixteenth of `ulimit -n`, up to 64.
+            off. By default a sixteenth of `ulimit -n`, up to 64. Loaders with the same value
+            share the threads.
     """
 
     cache_bytes: int = 2**30

@@ -17,6 +17,7 @@ from typing import Any
 
 from crossfeed.loaders.files.base import Identity, T
 from crossfeed.loaders.files.cache_folder import cache_folder
+from crossfeed.loaders.files.inodes import Inode
 
 _VERSION = 2
 _BUSY_SECONDS = 2.0
@@ -49,21 +50,27 @@ class IndexStore:
     def get(
         self, name: str, identity: Identity, decode: Callable[[Any, bytes], T | None]
     ) -> T | None:
-        """Return `decode(record, tables)`, or None if there is no sound entry that it accepts."""
+        """Return `decode(record, tables)`, or None if there is no sound entry that it accepts.
+
+        Either way, a local file's `Inode` has its excerpt afterwards.
+        """
+        rows, state = [], _state_of(identity)
         with self._guarded():
-            if self._database is None:
-                return None
-            rows = self._database.execute(
-                "SELECT record, tables, checksum FROM files "
-                "WHERE name = ? AND query = ? AND identity = ? ORDER BY part",
-                (os.fsencode(name), self._query, repr(tuple(identity))),
-            ).fetchall()
-            if rows:
-                (text, _, checksum), tables = rows[0], b"".join([row[1] for row in rows])
+            if self._database is not None:
+                rows = self._database.execute(
+                    "SELECT identity, record, tables, checksum FROM files "
+                    "WHERE name = ? AND query = ? AND instr(identity, ?) = 1 ORDER BY part",
+                    (os.fsencode(name), self._query, state),
+                ).fetchall()
+        is_same_file = _recognise(identity, rows[0][0].removeprefix(state) if rows else "")
+        with self._guarded():
+            if rows and is_same_file:
+                (_, text, _, checksum), tables = rows[0], b"".join([row[2] for row in rows])
                 sound = zlib.crc32(tables, zlib.crc32(text)) == checksum
                 if sound and (found := decode(json.loads(text.decode()), tables)) is not None:
                     return found
-            self._database.commit()  # Indexing takes a while; let other processes write.
+            if self._database is not None:
+                self._database.commit()  # Indexing takes a while; let other processes write.
         return None
 
     def put(self, name: str, identity: Identity, record: Any, tables: bytes) -> None:
@@ -71,7 +78,9 @@ class IndexStore:
         if self._database is None or not identity.pins_content():
             return
         key, text, view = os.fsencode(name), json.dumps(record).encode(), memoryview(tables)
-        state, checksum = repr(tuple(identity)), zlib.crc32(tables, zlib.crc32(text))
+        state, checksum = _state_of(identity), zlib.crc32(tables, zlib.crc32(text))
+        if isinstance(inode := identity.origin, Inode):
+            state += f"{inode.number} {inode.excerpt}"
         with self._lock:
             self._pending[key] = [
                 (key, self._query, at, state, text, view[at : at + _PART_BYTES], checksum)
@@ -109,3 +118,19 @@ class IndexStore:
                         database.close()
                     if getattr(error, "sqlite_errorname", 0) in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
                         self._path.unlink()  # So that the next run starts a sound one.
+
+
+def _state_of(identity: Identity) -> str:
+    """Returns the part of an identity that must be just as it was when the entry was made."""
+    is_local = isinstance(identity.origin, Inode)
+    return repr(tuple(identity._replace(origin="local") if is_local else identity))
+
+
+def _recognise(identity: Identity, noted: str) -> bool:
+    """Compares a local file with an entry's inode number or, if that differs, with its excerpt."""
+    if not isinstance(inode := identity.origin, Inode):
+        return True
+    number, _, excerpt = noted.partition(" ")
+    if number == str(inode.number):
+        inode.excerpt = inode.excerpt or excerpt  # So a run with a warm cache opens no file.
+    return inode.take_excerpt(identity.size) == excerpt != ""

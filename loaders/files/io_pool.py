@@ -6,10 +6,12 @@ every platform. So the reads themselves are timed.
 
 import concurrent.futures
 import itertools
+import os
 import time
+import weakref
 from collections.abc import Callable
 
-from crossfeed.loaders.files.local import share_of_descriptors
+from crossfeed.loaders.files.descriptors import share_of_descriptors
 
 _MAX_IO_THREADS = 64
 _MIN_WAIT_SECONDS = 200e-6  # For each row. Handing a row to a thread costs a quarter of this.
@@ -22,15 +24,22 @@ _LONGEST_VERDICT_SECONDS = 60
 
 Read = Callable[[slice], None]
 
+_pools: weakref.WeakValueDictionary[int, concurrent.futures.Executor] = (
+    weakref.WeakValueDictionary()
+)
+os.register_at_fork(after_in_child=_pools.clear)  # Threads do not survive a fork.
+
 
 class IOPool:
-    """Holds the threads on which one loader waits for storage. They start when first needed."""
+    """Holds the threads on which a loader waits for storage. They start when first needed.
+
+    Each may hold a file open, so all loaders that ask for the same count share them.
+    """
 
     def __init__(self, count: int | None = None) -> None:
-        self.count = count or share_of_descriptors(
-            16, _MAX_IO_THREADS
-        )  # Each may hold a file open.
-        self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "crossfeed-read")
+        self.count = count or share_of_descriptors(16, _MAX_IO_THREADS)
+        unused = concurrent.futures.ThreadPoolExecutor(self.count, "crossfeed-read")
+        self._pool = _pools.setdefault(self.count, unused)
 
     def spread(self, read: Read, first: int, stop: int, step: int) -> None:
         """Read the rows in parts, on threads. If several parts fail, raise the first's error."""

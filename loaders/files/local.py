@@ -1,23 +1,19 @@
-"""Read local files by position, within a budget of open descriptors.
+"""Read local files by position.
 
 Nothing is memory-mapped: a mapped file that shrinks kills the process with SIGBUS.
 """
 
-import collections
-import contextlib
 import errno
 import os
-import resource
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-from numpy.typing import NDArray
+from collections.abc import Callable
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, T, with_retries
+from crossfeed.loaders.files.descriptors import OpenFiles
+from crossfeed.loaders.files.inodes import Inode, read_excerpt
 
-_MAX_OPEN_FILES = 128
+__all__ = ["LocalFile", "OpenFiles"]
+
 _TRANSIENT = {
     errno.EAGAIN,
     errno.EBUSY,
@@ -31,55 +27,6 @@ _TRANSIENT = {
 }
 
 
-def share_of_descriptors(parts: int, most: int) -> int:
-    """Return `ulimit -n` divided by `parts`, but at least 1 and at most `most`."""
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return most if allowed == resource.RLIM_INFINITY else max(1, min(most, allowed // parts))
-
-
-class _Descriptor(int):
-    """Closes a descriptor once its last user drops it, so that eviction never breaks a read."""
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self)
-
-
-class OpenFiles:
-    """Keeps the descriptors that one loader opened most recently, up to a capacity."""
-
-    def __init__(self, capacity: int | None = None) -> None:
-        self._capacity = capacity or share_of_descriptors(8, _MAX_OPEN_FILES)
-        self._open: collections.OrderedDict[str, _Descriptor] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, path: str) -> _Descriptor:
-        descriptor = self._open.get(path)
-        if descriptor is not None:
-            return descriptor
-        descriptor = _Descriptor(os.open(path, os.O_RDONLY))
-        with self._lock:
-            self._open[path] = descriptor
-            if len(self._open) > self._capacity:
-                self._open.popitem(last=False)
-        return descriptor
-
-    def topped_up(self, paths: Sequence[str], wanted: NDArray[Any]) -> Mapping[str, int]:
-        """Opens the `wanted` of these paths while there is room, and returns all open files.
-
-        The compiled loop opens any other file for the length of one call.
-        """
-        if len(self._open) < self._capacity and not all(map(self._open.__contains__, paths)):
-            with contextlib.suppress(OSError):  # Whoever reads the file will find out why.
-                for number in set(wanted.tolist()):
-                    if len(self._open) < self._capacity:
-                        self.get(paths[number])
-        return self._open
-
-    def clear(self) -> None:
-        with self._lock:
-            self._open.clear()
-
-
 class LocalFile(SourceFile):
     local_path: str
 
@@ -87,30 +34,54 @@ class LocalFile(SourceFile):
         self.name = name or path
         self.local_path = path
         self.open_files = open_files
+        self._latest: tuple[tuple[int, int, int], Inode, Identity] | None = None
 
     def identity(self) -> Identity:
-        status = self._retrying(lambda: os.stat(self.local_path))
-        return Identity(status.st_size, str(status.st_ino), status.st_mtime_ns, status.st_ctime_ns)
+        try:
+            return self._retrying(self._identify)
+        except PermissionError as error:
+            if self._latest is None:
+                raise
+            raise self._unreadable(error) from error  # An OSError would say that it is gone.
 
     def is_still(self, identity: Identity) -> bool:
-        try:  # Spelt out, because it runs for every file of every batch.
-            status = os.stat(self.local_path)
+        try:  # Without retries, because it runs for every file of every batch.
+            return self._identify() == identity
         except OSError:
             return False
-        return identity == (
-            status.st_size,
-            str(status.st_ino),
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-        )
+
+    def _identify(self) -> Identity:
+        """Returns the same identity as before if nothing but the inode's number has changed."""
+        path, status = self.local_path, os.stat(self.local_path)
+        state = size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if self._latest is None:
+            inode = Inode.of(path, status.st_ino)
+        else:
+            known_state, known, identity = self._latest
+            has_its_number = status.st_ino == known.number
+            if state == known_state and (
+                has_its_number or not known.excerpt or known.excerpt == read_excerpt(path, size)
+            ):
+                known.number = status.st_ino
+                return identity
+            # A number that the file once had may have gone to the one that replaced it.
+            inode = Inode.of(path, status.st_ino, known if has_its_number else f"{known}+")
+            if known.excerpt:
+                inode.take_excerpt(size)
+        identity = Identity(size, inode, modified, changed)
+        self._latest = state, inode, identity
+        return identity
 
     def read_ranges(self, ranges: Ranges) -> None:
         try:
             self._retrying(lambda: self._read(ranges))
         except OSError as error:
-            raise DataError(
-                f"{self.name!r} cannot be read: {error.strerror}. Restore it or its permissions."
-            ) from error
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: OSError) -> DataError:
+        return DataError(
+            f"{self.name!r} cannot be read: {error.strerror}. Restore it or its permissions."
+        )
 
     def _read(self, ranges: Ranges) -> None:
         number, preadv = self.open_files.get(self.local_path), os.preadv

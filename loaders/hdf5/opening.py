@@ -12,6 +12,7 @@ import hdf5plugin  # noqa: F401  (Importing it registers its filters with h5py.)
 
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.files.base import SourceFile, with_retries
+from crossfeed.loaders.files.inodes import InodeSet
 from crossfeed.loaders.files.stream import Stream
 
 H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
@@ -72,7 +73,7 @@ def open_by_bytes(source: SourceFile) -> h5py.File:
 
 def files_being_written() -> set[str]:
     """Returns the inodes of files that this process is writing, whose bytes may lag behind."""
-    inodes = set()
+    inodes = InodeSet()
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
     for identifier in h5py.h5f.get_obj_ids(types=kinds):
         with contextlib.suppress(*H5PY_ERRORS):  # Closed meanwhile, or not on a disk.

@@ -8,6 +8,7 @@ import numpy as np
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.files.inodes import Inode
 
 
 class Identities:
@@ -17,9 +18,10 @@ class Identities:
         self.changes = IndexedFile.changes
         paths, rows, start = [], [], 0
         for file in files:
-            size, inode, modified, changed = file.identity
+            size, origin, modified, changed = file.identity
             path = None if file.holders else file.source.local_path
-            numbers = (start, size, int(inode) if path else 0, modified, changed)
+            inode = origin.number if isinstance(origin, Inode) else 0
+            numbers = (start, size, inode, modified, changed)
             paths.append(os.fsencode(path or "") + b"\0")
             rows.append([number % 2**64 for number in numbers])
             start += len(paths[-1])

@@ -1,6 +1,7 @@
 """Tell which names lead to one and the same file."""
 
 import collections
+import functools
 import os
 import stat
 from collections.abc import Hashable, Sequence
@@ -20,8 +21,15 @@ def file_ids(files: Sequence[SourceFile]) -> list[Hashable]:
     if len(counts) == len(states):
         return list(states)
     # Inodes repeat on some file systems, so equal states prove nothing unless they count links.
+    real_folder = functools.cache(os.path.realpath)
+
+    def real(path: str) -> str:
+        if os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path))
+
     return [
-        os.path.realpath(file.name)
+        real(file.name)
         if counts[state] > 1 and isinstance(state, tuple) and state[0] < 2
         else state
         for file, state in zip(files, states, strict=True)
@@ -58,4 +66,6 @@ def _state(file: SourceFile) -> tuple[int, ...] | str:
     if not stat.S_ISREG(found.st_mode):
         return file.name
     times = found.st_mtime_ns, found.st_ctime_ns
-    return found.st_nlink, found.st_dev, found.st_ino, found.st_size, *times
+    # A file may be renumbered between two looks, so its number counts only for hard links.
+    inode = found.st_ino if found.st_nlink > 1 else 0
+    return found.st_nlink, found.st_dev, inode, found.st_size, *times

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from crossfeed.loaders.core.fingerprint import Unknown, digest
 from crossfeed.loaders.files.base import Identity, wait_until_changes_would_show
+from crossfeed.loaders.files.inodes import lasting_states
+from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.steps.caching.graph_files import Outside
 from crossfeed.loaders.tfdata import annotations, lineage
@@ -29,11 +31,13 @@ class PipelineIdentity:
         self.unknown: list[str] = []
         """Each completes "The pipeline ...", and names something that the digest misses."""
         self._files: list[tuple[str, Callable[[], Identity | None], Identity | None]] = []
-        self._ds, self._has_variables = ds, False
+        self._ds, self._has_variables, self._open_files = ds, False, OpenFiles()
         # An upgrade may change what an operation or a loader computes.
         versions = tf.__version__, _own_version()
-        self.digest = digest(*versions, self._of_dataset(ds))
-        wait_until_changes_would_show(identity for _, _, identity in self._files if identity)
+        pipeline = self._of_dataset(ds)
+        identities = [identity for _, _, identity in self._files if identity]
+        wait_until_changes_would_show(identities)
+        self.digest = digest(*versions, pipeline, *map(repr, lasting_states(identities)))
 
     @property
     def file_names(self) -> list[str]:
@@ -93,13 +97,15 @@ class PipelineIdentity:
         return digest(*parts, *map(self._of_dataset, lineage.all_inputs(ds)))
 
     def _of_path(self, path: str) -> str:
-        name = path if "://" in path else os.path.abspath(path)
-        return self._of_file(name, lambda: _identity_of(name))
+        if "://" in path:
+            return self._of_file(path, lambda: _remote_identity(path))
+        file = LocalFile(os.path.abspath(path), self._open_files)
+        return self._of_file(file.name, lambda: _local_identity(file))
 
     def _of_file(self, name: str, identify: Callable[[], Identity | None]) -> str:
         identity = identify()
         self._files.append((name, identify, identity))
-        return digest(name, repr(identity and tuple(identity)))
+        return digest(name, "present" if identity else "absent")
 
     def _of_value(self, value: Any) -> str:
         parts: list[Any]
@@ -151,16 +157,20 @@ def _constant_bytes(ds: tf.data.Dataset) -> int:
     return int(ds.cardinality()) * sum(base.element_bytes(leaf) or 0 for leaf in leaves)
 
 
-def _identity_of(name: str) -> Identity | None:
-    """Returns a file's identity, or None if the string names no file (such as a label)."""
+def _local_identity(file: LocalFile) -> Identity | None:
+    """Returns a file's identity, or None if its name is no file's (such as a label)."""
     try:
-        if "://" in name:
-            remote = tf.io.gfile.stat(name)
-            return Identity(remote.length, "", remote.mtime_nsec)
-        local = os.stat(name)
+        return file.identity()
+    except (OSError, ValueError):
+        return None
+
+
+def _remote_identity(url: str) -> Identity | None:
+    try:
+        status = tf.io.gfile.stat(url)
     except (OSError, ValueError, tf.errors.NotFoundError, tf.errors.UnimplementedError):
         return None
-    return Identity(local.st_size, str(local.st_ino), local.st_mtime_ns, local.st_ctime_ns)
+    return Identity(status.length, "", status.mtime_nsec)
 
 
 def _own_version() -> str:
