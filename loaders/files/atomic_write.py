@@ -1,6 +1,7 @@
 """Write files and folders as hidden drafts, which get their final names only once complete."""
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 import filelock
 
 from crossfeed.errors import DataWarning, callers_level, listing
+from crossfeed.loaders.files import writers
 from crossfeed.loaders.files.permissions import inherit_permissions
 
 _LONG_AGO = (10**9, 10**9)
@@ -50,17 +52,19 @@ def claim(stem: Path, *, wait: bool = True, keep_lock: bool = True) -> Iterator[
     """Hold `<stem>.lock`, and yield an unused path for a draft, which is removed afterwards.
 
     Ranks that start together thus work once, and the holder removes the drafts of killed writers.
-    Where there are no file locks, each rank works on its own draft, which is just as correct.
+    Where locks are missing or hold on one node only, several ranks work, each on its own draft,
+    which is just as correct.
     Without `wait`, a lock that another writer holds raises `filelock.Timeout`.
     """
     stem.parent.mkdir(parents=True, exist_ok=True)
     # A soft lock would outlive a killed writer. Any thread may end the block.
     lock = filelock.FileLock(f"{stem}.lock", thread_local=False, fallback_to_soft=False)
-    draft, owner = Path(f"{stem}.partial-{secrets.token_hex(8)}"), os.getpid()
+    draft, owner = Path(f"{stem}.partial-{writers.new_tag()}"), os.getpid()
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(lock.acquire(blocking=wait))
-            discard(stem.parent.glob(f"{stem.name}.partial*"), owner)
+            drafts = stem.parent.glob(f"{glob.escape(stem.name)}.partial*")
+            discard(filter(writers.is_abandoned, drafts), owner)
             if not keep_lock:
                 stack.callback(discard, [Path(lock.lock_file)], owner)
         except OSError as error:  # If the folder cannot be written, making the draft will say so.

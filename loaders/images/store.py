@@ -46,9 +46,11 @@ class Store:
         with contextlib.ExitStack() as stack:
             try:
                 draft = stack.enter_context(locked_draft(entry))
-                with contextlib.suppress(*_DAMAGED):  # Another process may have made it meanwhile.
-                    return read(entry)
-                shutil.rmtree(entry, ignore_errors=True)
+                # Another process may have made it meanwhile, and another node may at any moment.
+                if entry.exists():
+                    with contextlib.suppress(*_DAMAGED):
+                        return read(entry)
+                    shutil.rmtree(entry, ignore_errors=True)
                 value = make()
                 write(draft, value)
                 self._check_source()

@@ -1,8 +1,8 @@
 """Keep caches in a folder. Each appears whole or not at all, whatever kills or races its writer.
 
 A cache is a subfolder with a manifest and the two files that `Dataset.cache` writes. It is filled
-under another name, and renamed when complete. The kernel drops a dead writer's lock, which is how
-the next one knows what it may sweep away.
+under another name, and renamed when complete. The next writer sweeps away the drafts of those
+that have died.
 """
 
 import contextlib
