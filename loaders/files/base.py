@@ -1,7 +1,10 @@
 """Define the interface through which readers see a file, wherever it is stored."""
 
 import abc
+import calendar
 import contextlib
+import email.utils
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +17,7 @@ Ranges = Sequence[tuple[int, memoryview]]
 """Offsets in a file, each with the bytes to fill from there."""
 
 RETRY_PAUSES_SECONDS = (0.05, 0.2, 0.8)
+_MAX_ASKED_PAUSE_SECONDS = 120
 # Some file systems and servers keep times to 2 s, so a file this young could change unnoticed.
 _SETTLED_NS = 2 * 10**9
 # How long after a change a second one can leave a file's times as they were.
@@ -25,7 +29,7 @@ class Identity(NamedTuple):
 
     size: int
     origin: str
-    """The inode or the ETag, which differs if the file was replaced by another one."""
+    """An `Inode` or the ETag, which differs if the file was replaced by another one."""
     modified_ns: int
     changed_ns: int = 0
 
@@ -78,25 +82,59 @@ class SourceFile(abc.ABC):
         )
 
 
+class ServerError(ConnectionError):
+    """Reports an answer that may be different next time, with the pause that it asked for."""
+
+    pause_seconds = 0.0
+
+
+def asked_pause(error: BaseException) -> float:
+    """Return the seconds that the `Retry-After` of a web client's error asks for, or 0."""
+    if isinstance(error, ServerError):
+        return error.pause_seconds
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    text = headers.get("Retry-After", "")
+    with contextlib.suppress(ValueError):
+        return seconds if 0 < (seconds := float(text)) < math.inf else 0.0
+    with contextlib.suppress(ValueError, OverflowError):
+        # By the server's own clock, which may differ from this one.
+        dates = text, headers.get("Date") or email.utils.formatdate(usegmt=True)
+        until, now = (email.utils.parsedate_to_datetime(date).utctimetuple() for date in dates)
+        return max(0, calendar.timegm(until) - calendar.timegm(now))
+    return 0.0
+
+
 def with_retries(
     name: str,
     attempt: Callable[[], T],
     is_transient: Callable[[Exception], bool],
     before_retry: Callable[[], Any] = lambda: None,
+    remaining: Callable[[], int] = lambda: 0,
 ) -> T:
-    """Repeat `attempt` a few times, with growing pauses, while it fails in a passing way."""
+    """Repeat `attempt` a few times, with growing pauses, while it fails in a passing way.
+
+    The tries are counted anew after each one that lowers what is `remaining`.
+    """
     pauses = iter(RETRY_PAUSES_SECONDS)
     while True:
+        before = remaining()
         try:
             return attempt()
         except Exception as error:
             if not is_transient(error):
                 raise
-            pause = next(pauses, None)
+            if remaining() < before:
+                pauses = iter(RETRY_PAUSES_SECONDS)
+            pause, asked = next(pauses, None), asked_pause(error)
+            if asked > _MAX_ASKED_PAUSE_SECONDS:
+                raise DataError(
+                    f"The server of {name!r} is busy, and asks for a pause of {asked:.0f} s. "
+                    "Try again then."
+                ) from error
             if pause is None:
                 raise DataError(
                     f"Reading {name!r} failed {len(RETRY_PAUSES_SECONDS) + 1} times, last with "
                     f"{type(error).__name__}: {printable(error)}. Check the disk or the network."
                 ) from error
         before_retry()
-        time.sleep(pause)
+        time.sleep(max(pause, asked))

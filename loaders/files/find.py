@@ -141,10 +141,10 @@ class Finder:
         if kind.any_name:
             aliases.file_ids(others)  # Any broken link may have been data, so this raises.
         if _is_remote(path) and (sample := files or others):
-            may_read = self._remotely().serves_ranges(sample[0])
-            files = self._remotely().fetched(files, may_read)
-            if kind.any_name and not may_read:
-                others, may_read = self._remotely().fetched(others, may_read), True
+            files = self._remotely().fetched(files)
+            may_read = not others or self._remotely().serves_ranges(sample[0])
+            if kind.any_name:  # Their first bytes must be read, whatever that takes.
+                others, may_read = self._remotely().readable(others), True
         if kind.any_name:
             extra = choice.by_content(others, files, kind, self._notes)
         else:
@@ -154,7 +154,7 @@ class Finder:
                 extra = []
         taken = {file.name for file in extra}
         others = [file for file in others if file.name not in taken]
-        files += self._remotely().fetched(extra, may_read) if _is_remote(path) else extra
+        files += self._remotely().fetched(extra) if _is_remote(path) else extra
 
         lost = packed.packed_data(others, files, kind, may_read)
         lost += choice.unfinished(others, files, kind)

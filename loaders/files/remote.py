@@ -12,8 +12,8 @@ from typing import Any
 import fsspec.asyn
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.files.base import Identity, Ranges, SourceFile
-from crossfeed.loaders.files.remote_calls import call
+from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, asked_pause
+from crossfeed.loaders.files.remote_calls import RangesIgnoredError, call
 
 _VERSION_FIELDS = ("ETag", "generation", "etag", "blob_id", "xet_hash", "Content-MD5", "Digest")
 _TIME_FIELDS = ("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created")
@@ -42,12 +42,26 @@ class RemoteFile(SourceFile):
 
     def __init__(self, system: Any, path: str, name: str, fixed: Identity | None = None) -> None:
         self._system, self._path, self.name, self._fixed = system, path, name, fixed
+        self._is_known = False
+        self._serves_ranges: bool | None = None if is_web(system) else True
 
     def identity(self) -> Identity:
         if self._fixed:
             return self._fixed
         self._system.invalidate_cache(self._path)
-        return identity_from(call(self.name, lambda: self._system.info(self._path)))
+        try:
+            return self.note(call(self.name, lambda: self._system.info(self._path)))
+        except PermissionError as error:
+            if not self._is_known:
+                raise
+            raise DataError(*error.args) from None  # An OSError would say that the file is gone.
+
+    def note(self, info: dict[str, Any]) -> Identity:
+        """Return the identity in fsspec's `info`, and keep what else that says of the file."""
+        self._is_known = True
+        if self._serves_ranges is None:
+            self._serves_ranges = False if info["size"] is None else info.get("partial")
+        return identity_from(info)
 
     def read_ranges(self, ranges: Ranges) -> None:
         missing = [(offset, view) for offset, view in ranges if len(view)]
@@ -58,26 +72,31 @@ class RemoteFile(SourceFile):
             pieces = self._pieces([(offset, offset + len(view)) for offset, view in asked])
             missing.clear()
             for (offset, view), piece in zip(asked, pieces, strict=True):
+                if isinstance(piece, RangesIgnoredError):
+                    raise self._ranges_ignored()
                 if isinstance(piece, Exception):
                     missing.append((offset, view))
                     failures.append(piece)
                 elif len(piece) < len(view):
                     raise self._too_short(offset, len(view))
                 elif len(piece) > len(view):
-                    raise DataError(
-                        f"The server of {self.name!r} has stopped honouring range requests. "
-                        "Pass remote=Remote(download=True)."
-                    )
+                    raise self._ranges_ignored()
                 else:
                     view[:] = piece
             if failures:
-                raise failures[0]
+                raise max(failures, key=asked_pause)
 
         try:
             if missing:
-                call(self.name, fetch)
+                call(self.name, fetch, missing.__len__)
         except OSError as error:
             raise DataError(*error.args) from None
+
+    def _ranges_ignored(self) -> RangesIgnoredError:
+        return RangesIgnoredError(
+            f"The server of {self.name!r} has stopped honouring range requests. "
+            "Pass remote=Remote(download=True)."
+        )
 
     def _pieces(self, spans: list[tuple[int, int]]) -> list[bytes | Exception]:
         if self._system.async_impl:
@@ -99,18 +118,22 @@ class RemoteFile(SourceFile):
         """Tell whether range requests work, as some web servers answer with the whole file."""
 
         def probe() -> bool:
-            with self._system.open(self._path, block_size=1, cache_type="none") as stream:
-                try:
-                    stream.seek(1)
-                    return len(stream.read(1)) == 1
-                except ValueError:  # fsspec's word for a server that ignores ranges.
+            try:
+                return len(self._system.cat_file(self._path, 1, 2)) == 1
+            except Exception as error:
+                if isinstance(error, RangesIgnoredError) or getattr(error, "status", 0) == 416:
                     return False
+                raise
 
-        return not is_web(self._system) or call(self.name, probe)
+        if self._serves_ranges is None and not self._is_known:
+            self.identity()
+        if self._serves_ranges is None:
+            self._serves_ranges = call(self.name, probe)
+        return self._serves_ranges
 
     def stream(self) -> Any:
         """Open the whole file on a web server as one response."""
-        return self._system.open(self._path, block_size=0)
+        return self._system.open(self._path, block_size=0, size=-1)  # No size need be asked for.
 
     @contextlib.contextmanager
     def read_under_lock(self) -> Iterator[None]:

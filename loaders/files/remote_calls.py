@@ -6,14 +6,18 @@ import urllib.parse
 from collections.abc import Callable
 
 from crossfeed.errors import DataError, printable
-from crossfeed.loaders.files.base import T, with_retries
+from crossfeed.loaders.files.base import ServerError, T, asked_pause, with_retries
 
 _SCHEMES_WITH_SECRETS = ("http", "https", "ftp", "sftp", "ssh", "smb")
 _URL_IN_TEXT = re.compile(r"[a-z]+://[^\s'\"]+")
 _FINAL_ERRORS = (DataError, FileNotFoundError, PermissionError)
 
 
-def call(name: str, attempt: Callable[[], T]) -> T:
+class RangesIgnoredError(DataError):
+    """A web server answered a request for some bytes with other ones, or with the whole file."""
+
+
+def call(name: str, attempt: Callable[[], T], remaining: Callable[[], int] = lambda: 0) -> T:
     """Retry `attempt`. Any failure is a `FileNotFoundError`, `PermissionError` or `DataError`."""
 
     def translated() -> T:
@@ -25,13 +29,12 @@ def call(name: str, attempt: Callable[[], T]) -> T:
             plain = _plain(name, error)
         raise plain  # Out here, so that no traceback shows the client's error with its full URL.
 
-    return with_retries(name, translated, lambda error: not isinstance(error, _FINAL_ERRORS))
+    return with_retries(
+        name, translated, lambda error: not isinstance(error, _FINAL_ERRORS), remaining=remaining
+    )
 
 
 def _plain(name: str, error: BaseException) -> Exception:
-    # fsspec's web client reports every failure as a missing file, outages included.
-    if isinstance(error, FileNotFoundError) and _is_from_web_client(error.__cause__):
-        error = error.__cause__ or error
     status = getattr(error, "status", None) or getattr(error, "code", None)
     status = status or getattr(getattr(error, "response", None), "status_code", None)
     text = _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), printable(error))
@@ -40,22 +43,26 @@ def _plain(name: str, error: BaseException) -> Exception:
         return FileNotFoundError(f"{name!r} does not exist, or is private.")
     # gcsfs says the last of these in a plain OSError.
     refused = isinstance(error, PermissionError) or "Credential" in kind or "Forbidden:" in text
-    if refused or status in (401, 403):
+    pause = asked_pause(error)  # Some servers limit the rate with a 403.
+    if status == 407:
+        return PermissionError(
+            f"The proxy refused access to {name!r}. Put its user and password in http_proxy and "
+            "https_proxy, or the server in no_proxy."
+        )
+    if (refused or status in (401, 403)) and not pause:
         return PermissionError(
             f"Access to {name!r} was refused ({text}). Give credentials, or ask for anonymous "
-            "access, with Remote(storage_options=...)."
+            "access, with Remote(storage_options=...). A token or a signed URL may have expired."
         )
     if status == 416:
         return DataError(f"{name!r} is shorter than it was. Build the loader again.")
     if isinstance(error, TypeError | ValueError) and not isinstance(error, OSError):
         return DataError(f"{name!r} cannot be read ({text}). Check the URL and storage_options.")
     if isinstance(status, int):
-        return ConnectionError(f"the server answered {status}")
+        answer = ServerError(f"the server answered {status}")
+        answer.pause_seconds = pause
+        return answer
     return ConnectionError(text if type(error) is ConnectionError else f"{kind} {text}".strip())
-
-
-def _is_from_web_client(error: BaseException | None) -> bool:
-    return isinstance(error, TimeoutError) or type(error).__module__.startswith("aiohttp")
 
 
 def without_secrets(url: str) -> str:

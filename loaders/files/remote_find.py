@@ -1,5 +1,6 @@
 """Turn the URL of a file, a folder or a glob into files."""
 
+import concurrent.futures
 import math
 import re
 import urllib.parse
@@ -18,7 +19,7 @@ from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.files.remote import RemoteFile, identity_from, is_web
 from crossfeed.loaders.files.remote_calls import call, without_secrets
 
-_SILENCE_SECONDS = 60
+_PROBES_AT_ONCE = 16
 _HUB_KINDS = ("datasets/", "spaces/", "buckets/")
 
 Infos = dict[str, dict[str, Any]]
@@ -40,19 +41,36 @@ class RemoteFinder:
             return call(name, lambda: self._in_repository(system, path))
         system.invalidate_cache()
 
-        def file(found: str, _: Any) -> RemoteFile:
-            return RemoteFile(system, found, without_secrets(system.unstrip_protocol(found)))
+        def file(found: str, info: Any) -> RemoteFile:
+            listed = RemoteFile(system, found, without_secrets(system.unstrip_protocol(found)))
+            if "size" in info:  # An index page tells only the name.
+                listed.note(info)
+            return listed
 
         return call(name, lambda: _list(system, path, file))
 
     def serves_ranges(self, file: SourceFile) -> bool:
         return cast(RemoteFile, file).serves_ranges()
 
-    def fetched(self, files: list[SourceFile], by_range: bool) -> list[SourceFile]:
-        """Returns local copies of listed files, if those are asked for or needed."""
-        if files and (self._remote.download or not by_range):
-            return download_all(cast(list[RemoteFile], files), self._open_files, by_range)
-        return files
+    def fetched(self, files: list[SourceFile]) -> list[SourceFile]:
+        """Returns the listed files, with local copies where those are asked for or needed."""
+        if self._remote.download:
+            return self._with_copies(files, files)
+        return self.readable(files)
+
+    def readable(self, files: list[SourceFile]) -> list[SourceFile]:
+        """Returns the listed files, with local copies of those that cannot be read by range."""
+        # Each is asked, since a server may redirect or compress only some.
+        remote = [file for file in files if isinstance(file, RemoteFile)]
+        with concurrent.futures.ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+            answers = zip(remote, pool.map(RemoteFile.serves_ranges, remote), strict=True)
+            wanted: list[SourceFile] = [file for file, by_range in answers if not by_range]
+        return self._with_copies(files, wanted)
+
+    def _with_copies(self, files: list[SourceFile], wanted: list[SourceFile]) -> list[SourceFile]:
+        remote = [file for file in wanted if isinstance(file, RemoteFile)]
+        copies = {copy.name: copy for copy in download_all(remote, self._open_files)}
+        return [copies.get(file.name, file) for file in files]
 
     def _connect(self, url: str) -> tuple[Any, str]:
         options = dict(self._remote.storage_options)
@@ -61,7 +79,13 @@ class RemoteFinder:
             url = url.replace("hf://", "hf://datasets/", 1)
         try:
             if url.startswith(("http://", "https://")):
-                options = _with_web_defaults(url, options)
+                from crossfeed.loaders.files.web import web_file_system
+
+                return web_file_system(url, options), url
+            if url.startswith(("gs://", "gcs://")):
+                from crossfeed.loaders.files.web import session_options
+
+                options["session_kwargs"] = session_options(options.get("session_kwargs") or {})
             system, path = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
             raise ImportError(
@@ -164,18 +188,3 @@ def _is_folder(system: Any, info: dict[str, Any]) -> bool:
 
 def _is_hidden_below(top: str, path: str) -> bool:
     return any(map(is_hidden, unescaped(path)[len(unescaped(top)) :].split("/")))
-
-
-def _with_web_defaults(url: str, options: dict[str, Any]) -> dict[str, Any]:
-    import aiohttp
-
-    # aiohttp's own limit is five minutes in all, which would end any long download.
-    silence = _SILENCE_SECONDS
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=silence, sock_read=silence)
-    return {
-        "encoded": "?" in url and url.isascii() and " " not in url,  # A signature covers the text.
-        **options,
-        "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})},
-        # Ranges of a compressed response would not be ranges of the file.
-        "headers": {"Accept-Encoding": "identity", **options.get("headers", {})},
-    }

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import http.client
 import http.server
 import json
 import re
@@ -23,7 +24,9 @@ class Web(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path, self.headers))
         self.fault = self.server.fault(self)
-        if isinstance(self.fault, int):
+        if isinstance(self.fault, tuple):
+            self.send(b"", *self.fault)
+        elif isinstance(self.fault, int):
             self.send_error(self.fault)
         elif self.fault != "hang up":
             parts = urllib.parse.urlsplit(self.path)
@@ -51,7 +54,7 @@ class Web(http.server.SimpleHTTPRequestHandler):
         }
         headers = {name: known[name] for name in self.server.tells if name in known}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if wanted and self.server.ranges:
+        if wanted and self.server.ranges and self.fault != "whole":
             start, stop = int(wanted[1]), min(int(wanted[2] or len(content)) + 1, len(content))
             if start >= stop:
                 return self.send_error(416)
@@ -73,6 +76,21 @@ class Web(http.server.SimpleHTTPRequestHandler):
     def send_json(self, value, status=200, headers=None):
         headers = {"Content-Type": "application/json", **(headers or {})}
         self.send(json.dumps(value).encode(), status, headers)
+
+
+class Proxy(Web):
+    """Passes each request on to the loopback port of its URL, whatever the host."""
+
+    def answer(self, path, query):
+        url = urllib.parse.urlsplit(self.path)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", url.port)) as server:
+            server.request(self.command, "/" + self.path.split("/", 3)[3], None, dict(self.headers))
+            reply = server.getresponse()
+            self.send_response_only(reply.status)
+            for name, value in reply.getheaders():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(reply.read())
 
 
 class Hub(Web):
@@ -147,7 +165,11 @@ def version_of(file):
 
 @contextlib.contextmanager
 def serving(handler, folder):
-    """`fault` gets each request, and may return a status, "hang up", or "cut" for half a body."""
+    """Serves a folder. The server's `fault` gets each request, and may return another answer.
+
+    That is a status, a status with headers, "hang up", "cut" for half a body, or "whole" for all
+    of the file in place of a range.
+    """
     folder.mkdir(exist_ok=True)
     server_class = type("Server", (http.server.ThreadingHTTPServer,), {"request_queue_size": 128})
     with server_class(("127.0.0.1", 0), handler) as server:

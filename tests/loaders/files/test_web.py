@@ -13,7 +13,7 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders import progress
-from crossfeed.loaders.files import downloads, remote_find
+from crossfeed.loaders.files import downloads
 from crossfeed.loaders.files.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.loaders.files.servers import Web, serving
@@ -140,7 +140,7 @@ def test_a_lasting_fault_is_named_and_never_skipped(web):
 
 
 def test_a_server_that_is_down_or_silent(monkeypatch):
-    monkeypatch.setattr(remote_find, "_SILENCE_SECONDS", 0.02)
+    monkeypatch.setattr("crossfeed.loaders.files.web._SILENCE_SECONDS", 0.02)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/a.h5"
