@@ -10,6 +10,8 @@ import shutil
 import threading
 import urllib.parse
 
+_running = set()
+
 
 class Web(http.server.SimpleHTTPRequestHandler):
     """Its settings are on the server: see `serving`."""
@@ -79,12 +81,16 @@ class Web(http.server.SimpleHTTPRequestHandler):
 
 
 class Proxy(Web):
-    """Passes each request on to the loopback port of its URL, whatever the host."""
+    """Passes requests on to the servers of `serving`, and to no other."""
 
     def answer(self, path, query):
         url = urllib.parse.urlsplit(self.path)
+        if f"http://{url.netloc}" not in _running:
+            self.send_error(502)
+            return
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", url.port)) as server:
-            server.request(self.command, "/" + self.path.split("/", 3)[3], None, dict(self.headers))
+            headers = {**self.headers, "Via": "proxy"}
+            server.request(self.command, "/" + self.path.split("/", 3)[3], None, headers)
             reply = server.getresponse()
             self.send_response_only(reply.status)
             for name, value in reply.getheaders():
@@ -179,8 +185,10 @@ def serving(handler, folder):
         server.requests, server.bytes_sent = [], 0
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
+        _running.add(server.url)
         try:
             yield server
         finally:
+            _running.remove(server.url)
             server.shutdown()
             thread.join()

@@ -54,7 +54,7 @@ def values(url, download=False, **options):
 def test_every_request_goes_through_the_proxy(web, proxy, monkeypatch, download, scheme):
     monkeypatch.setenv("http_proxy", proxy.url.replace("http://", scheme))
     assert_same(values(f"{web.url}/", download), VALUES)
-    assert len(proxy.requests) == len(web.requests)
+    assert {headers["Via"] for _, _, headers in web.requests} == {"proxy"}
 
 
 @needs("gcsfs")
@@ -62,7 +62,7 @@ def test_cloud_storage_goes_through_the_proxy(web, proxy):
     with serving(CloudStorage, web.folder) as store:
         options = {"endpoint_url": store.url, "token": "anon", "project": "none"}
         assert_same(values("gs://data/a.h5", **options), VALUES)
-    assert len(proxy.requests) == len(store.requests)
+    assert {headers["Via"] for _, _, headers in store.requests} == {"proxy"}
 
 
 def test_the_proxy_can_be_passed_by(web, proxy, monkeypatch):
