@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from crossfeed.loaders.files.descriptors import share_of_descriptors
+from crossfeed.loaders.descriptors import share_of_descriptors
 
 _MAX_IO_THREADS = 64
 _MIN_WAIT_SECONDS = 200e-6  # For each row. Handing a row to a thread costs a quarter of this.

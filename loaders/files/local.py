@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.descriptors import OpenFiles
 from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, T, with_retries
-from crossfeed.loaders.files.descriptors import OpenFiles
 from crossfeed.loaders.files.inodes import Inode, read_excerpt
 
 __all__ = ["LocalFile", "OpenFiles"]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import crossfeed as cf
-from crossfeed.loaders.files import descriptors
+from crossfeed.loaders import descriptors
 from crossfeed.loaders.files.io_pool import IOPool
 from tests.support import assert_same, write_h5
 
