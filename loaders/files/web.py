@@ -58,7 +58,7 @@ class _ProxiedRequest(_Request):
         super().__init__(method, url, **options)
 
 
-class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
+class WebFileSystem(HTTPFileSystem):
     """fsspec's web client, which here never fetches a whole file unless asked to."""
 
     def __init__(self, **options: Any) -> None:
