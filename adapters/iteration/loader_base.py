@@ -22,6 +22,7 @@ from crossfeed.adapters.iteration.stats import Stats
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core import worker_server
 from crossfeed.loaders.core.order import ENDLESS, EngineShards
+from crossfeed.loaders.descriptors import close_descriptors
 
 # Lightning takes `len` batches, and saves a loader's state after them as that of a whole epoch.
 _STOP_AT_LENGTH = ("lightning.", "pytorch_lightning.")
@@ -137,8 +138,9 @@ class LoaderBase(abc.ABC):
         self._epoch_changed()
 
     def close(self) -> None:
-        """End every live pass and wait for its threads. The loader can still start new ones."""
+        """End every live pass, wait for its threads and close the files. New passes can start."""
         self._passes.close()
+        close_descriptors()
 
     def _iterate(self, caller: FrameType) -> Iterator[Any]:
         if os.getpid() != self._process:

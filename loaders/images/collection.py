@@ -7,6 +7,7 @@ from typing import NamedTuple
 from crossfeed.errors import DataError
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile, wait_until_changes_would_show
+from crossfeed.loaders.files.inodes import lasting_states
 from crossfeed.loaders.images.store import digest
 
 
@@ -43,9 +44,10 @@ class Snapshot:
         splits = collection.splits
         self._states = [(f, f.identity()) for split in splits.values() for f in split.files]
         self.is_reliable = all(identity.origin for _, identity in self._states)
+        states = lasting_states([identity for _, identity in self._states])
         self.digest = digest(
             [(name, split.selection) for name, split in splits.items()],
-            [(file.name, *identity) for file, identity in self._states],
+            [(file.name, *state) for (file, _), state in zip(self._states, states, strict=True)],
             collection.upright,
         )
         wait_until_changes_would_show(identity for _, identity in self._states)

@@ -81,3 +81,18 @@ def test_loaders_share_the_threads_that_wait_for_storage():
     for pool in pools:
         pool.spread(lambda _: threads.add(threading.current_thread()), 0, 9, 1)
     assert len(threads) <= 3
+
+
+@pytest.mark.parametrize("kind", ["Batches", "Loader", "Loader of a graph"])
+def test_a_closed_loader_holds_none_and_can_go_on(tmp_path, kind):
+    source = cf.open_hdf5(written(tmp_path), "x")
+    if kind == "Batches":
+        loader = cf.Batches(source, "numpy", batch_size=FILES)
+    else:
+        dataset = source.dataset(batch_size=FILES)
+        loader = cf.Loader(dataset.take(1) if "graph" in kind else dataset, "numpy")
+    for _ in range(2):
+        with loader:
+            assert_same(list(loader), [ALL])
+            assert held(tmp_path)
+        assert not held(tmp_path)

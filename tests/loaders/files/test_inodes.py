@@ -8,6 +8,7 @@ import stat
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import crossfeed as cf
 from crossfeed.loaders.files.find import find_files
@@ -214,3 +215,13 @@ def test_a_lost_permission_is_not_called_a_change(mount, monkeypatch, name):
         patch.setattr(os, "stat", refuse)
         with pytest.raises(cf.DataError, match="Permission denied"):
             values(source)
+
+
+def test_processed_images_outlast_the_numbers(mount, cache_dir):
+    (mount.folder / "train/cat").mkdir(parents=True)
+    for shade in range(3):
+        Image.new("L", (4, 4), shade).save(mount.folder / f"train/cat/{shade}.png")
+    mount.renumber(at_every_look=True)
+    for _ in range(2):
+        cf.load_images(mount.folder, preprocess="standard")
+        assert len(list(cache_dir.glob("images-v1/*"))) == 1
