@@ -1,6 +1,5 @@
 """Runs a `Mapper` in processes. Batches go there and back through files in shared memory."""
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -77,7 +76,6 @@ class _Worker:
         with theirs:
             self._process.start()
         self.end = weakref.finalize(self, _end, self._process, os.getpid())
-        _workers.add(self)
 
     def run(self, number: int) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -92,21 +90,11 @@ class _Worker:
         )
 
 
-_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
-
-
 def _end(process: Any, owner: int) -> None:
     if owner == os.getpid():
         if process.is_alive():
             os.kill(process.pid, signal.SIGKILL)
         process.join()
-
-
-@atexit.register
-def _end_all() -> None:
-    """Runs before the reading threads are awaited, which would wait for their workers."""
-    for worker in list(_workers):
-        worker.end()
 
 
 class _Inherited:

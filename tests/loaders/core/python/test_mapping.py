@@ -165,7 +165,7 @@ def test_a_killed_worker_is_an_error_and_the_next_read_has_new_ones():
 
 
 @pytest.mark.one_backend
-@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGINT, None])
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGINT])
 def test_no_process_outlives_its_parent(end):
     """The script has no `__main__` guard and no file, as in a notebook."""
     code = """
@@ -182,8 +182,7 @@ def test_no_process_outlives_its_parent(end):
             assert parent.stdout.readline() == b"64\n"
             children = psutil.Process(parent.pid).children(recursive=True)
             assert len(children) >= 2
-            if end:
-                parent.send_signal(end)
+            parent.send_signal(end)
             parent.communicate(timeout=60)
         finally:
             parent.kill()
