@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+import crossfeed as cf
 from crossfeed.cli.formats import FORMATS, Format
-from crossfeed.cli.terminal import RefusalError, counted, size_text
+from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow, size_text
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.find import Finder, Found, warn_of_other_suffixes
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from crossfeed.cli.commands import bench, preview, verify
 
 Report = dict[str, Any]
+T = TypeVar("T")
 
 _ANY_FILE = ending_in([""])
 _HEAD_BYTES = 512
@@ -38,6 +40,7 @@ class Data(ABC):
     files: Found
     wanted: Sequence[str]  # The values of `--key`.
     axis: int | None
+    stopped: Sequence[str] = ()  # Why `guarded` has taken files out of `files`.
     checker: ClassVar["type[verify.Checker]"]
 
     @property
@@ -46,6 +49,15 @@ class Data(ABC):
 
     def __str__(self) -> str:
         return f"{counted(len(self.files), f'{self.format.title} file')}, {size_text(self.size)}"
+
+    def guarded(self, work: Callable[[Self], T]) -> T:
+        """Returns `work(self)`. A format whose library can crash runs it in a child process."""
+        return work(self)
+
+    def batches(self, call: "Call") -> Any:
+        """Returns the NumPy loader of a call, for `bench`."""
+        import_tensorflow()
+        return cf.Loader(call.run(), "numpy")
 
     @abstractmethod
     def report(self) -> Report:

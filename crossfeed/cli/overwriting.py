@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from crossfeed.cli.data import Data
+from crossfeed.cli.isolation import StoppedError, isolated
 from crossfeed.cli.terminal import RefusalError
 
 
@@ -18,7 +19,14 @@ def refuse_if_read(outputs: Iterable[Path], data: Data) -> None:
         if file.local_path and (output := existing.get(_identity(file.local_path))):
             raise RefusalError(f"{output!r} is part of the input, which is only ever read.")
     if data.format.linked_files:
-        for holder, path in pkgutil.resolve_name(data.format.linked_files)(data.files):
+        linked_files = pkgutil.resolve_name(data.format.linked_files)
+        try:
+            links = isolated(lambda: list(linked_files(data.files)))
+        except StoppedError as error:
+            raise RefusalError(
+                f"Nothing is replaced, as the input's links to other files are unknown. {error}"
+            ) from error
+        for holder, path in links:
             if output := existing.get(_identity(path)):
                 raise RefusalError(
                     f"{holder!r} refers to {output!r}, which is thus part of the input, and is "

@@ -17,7 +17,8 @@ from crossfeed.cli import calls, terminal
 from crossfeed.cli.calls import Call
 from crossfeed.cli.data import Data
 from crossfeed.cli.formats import FORMATS
-from crossfeed.cli.terminal import counted, import_tensorflow, say, section, size_text
+from crossfeed.cli.terminal import counted, say, section, size_text
+from crossfeed.cli.watchdog import working_on
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.cpus import usable_cpus
@@ -42,6 +43,7 @@ class Storage:
     has_blocks: bool = False  # Whether `shuffle="blocks"` differs from a uniform shuffle.
     over_read: float = 1.0
     slow_keys: Sequence[str] = ()
+    sample_bytes: int = 0  # The most that is decoded to read one sample.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,28 +70,9 @@ class Timing:
 
 
 def bench(data: Data, batch_size: int, seconds: float) -> None:
-    call, storage = data.workload()
-    storage = replace(storage, is_remote=any(not f.local_path for f in data.files))
-    call = call.with_options(batch_size=batch_size, shuffle=True)
-    import_tensorflow()
-    changes: dict[str, dict[str, Any]] = {"shuffle=False": {"shuffle": False}}
-    if storage.has_blocks:
-        changes['shuffle="blocks"'] = {"shuffle": "blocks"}
-    threads = Call("Limits", options={"threads": 4 * Limits().thread_count})
-    changes[f"limits={calls.source(threads)}"] = {"limits": threads}
-
-    with progress_bar("Timing", len(changes) + 3, "runs", at_once=True) as bar:
-        first = _time(call, seconds)
-        bar.update()
-        if first.batch_bytes < _LARGEST_BATCH_TO_GROW and storage.samples >= 2 * batch_size:
-            changes[f"batch_size={8 * batch_size}"] = {"batch_size": 8 * batch_size}
-        others = {}
-        for name, options in changes.items():
-            others[name] = _time(call.with_options(**options), seconds)
-            bar.update()
-        # The changes ran with whatever the first run left in the page cache, and so must this.
-        again = _time(call, seconds)
-
+    call, storage, first, others, again = data.guarded(
+        lambda sound: _measure(sound, batch_size, seconds)
+    )
     say(f"{data}, {counted(storage.samples, 'sample')}, {counted(usable_cpus(), 'CPU')}", bold=True)
     say(loop.description())
     runs = {f"batch_size={batch_size}, shuffle=True": first, **others, "the first again": again}
@@ -98,6 +81,36 @@ def bench(data: Data, batch_size: int, seconds: float) -> None:
     section("Bottleneck", [bottleneck])
     section("What to change", advice)
     section("The first run", calls.source(call).split("\n"), indent="")
+
+
+def _measure(
+    data: Data, batch_size: int, seconds: float
+) -> tuple[Call, Storage, Timing, dict[str, Timing], Timing]:
+    """Returns the call, its storage, and the timings of it, of each change, and of it again."""
+    call, storage = data.workload()
+    storage = replace(storage, is_remote=any(not f.local_path for f in data.files))
+    call = call.with_options(batch_size=batch_size, shuffle=True)
+    changes: dict[str, dict[str, Any]] = {"shuffle=False": {"shuffle": False}}
+    if storage.has_blocks:
+        changes['shuffle="blocks"'] = {"shuffle": "blocks"}
+    threads = Call("Limits", options={"threads": 4 * Limits().thread_count})
+    changes[f"limits={calls.source(threads)}"] = {"limits": threads}
+
+    with (
+        working_on(size=batch_size * storage.sample_bytes),
+        progress_bar("Timing", len(changes) + 3, "runs", at_once=True) as bar,
+    ):
+        first = _time(data, call, seconds)
+        bar.update()
+        if first.batch_bytes < _LARGEST_BATCH_TO_GROW and storage.samples >= 2 * batch_size:
+            changes[f"batch_size={8 * batch_size}"] = {"batch_size": 8 * batch_size}
+        others = {}
+        for name, options in changes.items():
+            others[name] = _time(data, call.with_options(**options), seconds)
+            bar.update()
+        # The changes ran with whatever the first run left in the page cache, and so must this.
+        again = _time(data, call, seconds)
+    return call, storage, first, others, again
 
 
 def _row(name: str, timing: Timing) -> dict[str, str]:
@@ -111,13 +124,13 @@ def _row(name: str, timing: Timing) -> dict[str, str]:
     }
 
 
-def _time(call: Call, seconds: float) -> Timing:
+def _time(data: Data, call: Call, seconds: float) -> Timing:
     """Times the call from the request for its first batch, before which nothing is read."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*reading will decode about")  # The report tells it.
-        dataset = call.run()
+        loader = data.batches(call)
     samples = size = batches = 0
-    with cf.Loader(dataset, "numpy") as loader:
+    with loader:
         before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
         for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
             leaves = optree.tree_leaves(batch, is_leaf=lambda each: isinstance(each, cf.Ragged))

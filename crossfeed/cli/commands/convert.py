@@ -1,5 +1,6 @@
 """`crossfeed convert`: write drafts, verify them, and only then give them their names."""
 
+import errno
 import os
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,8 @@ from crossfeed.cli.overwriting import refuse_if_read
 from crossfeed.cli.terminal import RefusalError, counted, say, size_text
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.files.atomic_write import drafts_beside, publish, refuse_special
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,15 @@ def convert(data: Data, request: Request) -> None:
 
     identities = [file.identity() for file in data.files]
     with drafts_beside(request.target) as folder:
-        lines = plan.write(folder)
+        try:
+            lines = plan.write(folder)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise RefusalError(
+                f"{request.dst!r} cannot be written: {os.strerror(error.errno)}. Nothing was kept. "
+                "Make room, or choose another DST."
+            ) from error
         for file, identity in zip(data.files, identities, strict=True):
             if not file.is_still(identity):
                 raise DataError(f"{file.name!r} changed meanwhile. Convert it once it is complete.")

@@ -14,7 +14,7 @@ _MAX_KEYS, _MAX_LINES, _MAX_CHARACTERS = 200, 20, 100
 def inspect(data: Data, as_json: bool) -> None:
     report: Report = {"version": REPORT_VERSION, "format": data.format.name, "bytes": data.size}
     report["files"] = [file.name for file in data.files]
-    report |= data.report()
+    report |= data.guarded(lambda sound: sound.report())
     if report["call"] and len(splits := splits_among(report["files"])) > 1:
         report["notes"].append(
             f"The names of the files tell of several splits ({listing(splits)}), and the call "

@@ -51,6 +51,14 @@ def preview(data: Data, output: Path, request: Request) -> None:
     if output.suffix.lower() not in _ENDINGS:
         raise RefusalError(f"The output must end in {listing(_ENDINGS)}, got {str(output)!r}.")
     refuse_if_read([output], data)
+    tiles, title = data.guarded(lambda sound: _tiles(sound, request))
+    with atomic_write(output) as draft:
+        pictures.grid(tiles, title).save(draft)
+    say(f"Wrote {output}: {counted(len(tiles), 'sample')} of {title}")
+
+
+def _tiles(data: Data, request: Request) -> tuple[list[pictures.Tile], str]:
+    """Returns the grid's tiles and its title."""
     names, samples = data.samples(request)
     tiles, described = [], set()
     for number, (value, *labels) in samples:
@@ -64,9 +72,7 @@ def preview(data: Data, output: Path, request: Request) -> None:
         tiles.append(pictures.Tile(frames, caption))
     title = f"{names[0]}: {described.pop() if len(described) == 1 else 'of several shapes'}"
     title += f"; labels: {', '.join(names[1:])}" * (len(names) > 1)
-    with atomic_write(output) as draft:
-        pictures.grid(tiles, title).save(draft)
-    say(f"Wrote {output}: {counted(len(tiles), 'sample')} of {title}")
+    return tiles, title
 
 
 def best_labels(names: list[str]) -> list[str]:

@@ -1,94 +1,66 @@
 """HDF5's part of `inspect`, `preview`, `verify` and `bench`."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
-import h5py
-
+import crossfeed as cf
 from crossfeed.cli import calls
-from crossfeed.cli.commands import inspect, pictures, preview, verify
+from crossfeed.cli.commands import inspect, pictures, preview
 from crossfeed.cli.commands.bench import Storage
 from crossfeed.cli.data import Data, Report
-from crossfeed.cli.hdf5 import patterns, selection, walk
-from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
+from crossfeed.cli.hdf5 import selection
+from crossfeed.cli.hdf5.checker import Checker
+from crossfeed.cli.hdf5.contents import Contents, compressors, sample_cost
 from crossfeed.cli.hdf5.keys import Key, type_text
-from crossfeed.cli.hdf5.reading import DatasetReader, pieces
-from crossfeed.cli.terminal import complain, counted, size_text
-from crossfeed.errors import DataError, listing, printable, report_all
+from crossfeed.cli.hdf5.screening import past_crashes, tried_contents
+from crossfeed.cli.terminal import short_path, size_text
+from crossfeed.cli.watchdog import working_on
+from crossfeed.errors import DataWarning, listing, report_all
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
-from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5 import layout
-from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 from crossfeed.loaders.limits import Limits
 
-_CHECKSUMS = {"fletcher32", "gzip", "bzip2"}
+T = TypeVar("T")
 
-
-class _Checker(verify.Checker):
-    def __init__(self, data: Data) -> None:
-        super().__init__(data)
-        keys = read_contents(data.files).find(data.wanted) if data.wanted else []
-        self._wanted = [patterns.matcher(key.name) for key in keys]
-
-    def __str__(self) -> str:
-        return f"{counted(self.count, 'dataset')} read"
-
-    def problems(self, source: SourceFile, advance: verify.Advance) -> Iterator[str]:
-        done = 0.0
-        with opened(source) as file:
-            for entry in walk.walk(file, source):
-                if not self._is_wanted(entry):
-                    continue
-                if entry.problem:
-                    yield entry.problem
-                    continue
-                try:
-                    _read_attributes(entry.item)
-                    if isinstance(entry.item, h5py.Dataset) and entry.item.shape is not None:
-                        for size in self._read(entry):
-                            advance(done := done + size)
-                except DataError as error:
-                    yield str(error)
-                except H5PY_ERRORS as error:
-                    yield f"{entry.name or '/'!r} is damaged: {printable(error)}"
-
-    def _is_wanted(self, entry: walk.FoundDataset) -> bool:
-        if not self._wanted:
-            return not entry.is_alias
-        # What cannot be opened may be a group that holds the key.
-        return bool(entry.problem) or any(each.fullmatch(entry.name) for each in self._wanted)
-
-    def _read(self, entry: walk.FoundDataset) -> Iterator[float]:
-        """Yields about how many stored bytes each piece stands for."""
-        dataset = entry.item
-        stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)
-        values, size = DatasetReader(stored, entry.holder), dataset.id.get_storage_size()
-        for piece in pieces(dataset, stored, stored.chunks):
-            yield values.read(piece).size / math.prod(stored.shape) * size
-        self.count += 1
-        self.unchecked += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
+_ORDER = ("batch_size", "shuffle", "seed")
 
 
 class Hdf5Data(Data):
-    checker = _Checker
+    checker = Checker
+
+    def guarded(self, work: Callable[[Self], T]) -> T:
+        return past_crashes(self, work)
+
+    def batches(self, call: calls.Call) -> Any:
+        """Returns what a `Loader` would run the call's plan with, as a child has no TensorFlow."""
+        options = dict(call.options)
+        order = {name: options.pop(name) for name in _ORDER}
+        return cf.Batches(calls.Call("open_hdf5", call.arguments, options).run(), "numpy", **order)
 
     def report(self) -> Report:
-        contents = read_contents(self.files, self.axis)
+        contents = tried_contents(self, self.files)
         keys = contents.find(self.wanted) or [*contents.keys.values()]
         refused = [f"{key.name} cannot be loaded: {key.obstacle}." for key in keys if key.obstacle]
         call, notes = None, []
         if not refused if self.wanted else selection.loadable(contents):
-            choice = selection.choose(self, contents)
+            choice = self._choose(contents)
             call, notes = calls.program(choice.call()), list(_notes(choice))
+        if doubles := [*map(short_path, contents.doubles)]:
+            notes.append(f"Not counted, as their values come with other files: {listing(doubles)}.")
+        differences = [line for key in keys for line in key.differences(contents.files_for(key))]
+        problems = [*self.stopped, *contents.unopened, *contents.problems, *refused]
+        gaps = contents.gaps(keys)
         return {
             "keys": [_dataset(key) for key in keys],
             "attributes": contents.attributes,
-            "differences": [line for key in keys for line in key.differences(contents.files)],
-            "problems": contents.unopened + contents.problems + refused,
+            "differences": differences,
+            "problems": problems + [*map(str, gaps)],
             "notes": notes if contents.keys else ["There is no dataset that can be loaded."],
             "call": call,
+            **({"unwritten": [each.as_json() for each in gaps]} if gaps else {}),
         }
 
     def row(self, key: Report) -> dict[str, str]:
@@ -105,11 +77,10 @@ class Hdf5Data(Data):
         }
 
     def samples(self, request: preview.Request) -> tuple[list[str], preview.Samples]:
-        contents = read_contents(self.files, self.axis)
-        if contents.unopened:
-            complain("warning", report_all(contents.unopened))
+        contents = tried_contents(self, self.files)
+        self._warn_of_unread(contents)
         candidates = selection.loadable(contents)
-        keys = list(selection.choose(self, contents).keys)
+        keys = list(self._choose(contents).keys)
         if not self.wanted:
             shown = [key for key in candidates if key.images or _may_be_picture(key, request)]
             if not shown:
@@ -119,15 +90,13 @@ class Hdf5Data(Data):
             others = selection.with_companions(keys[0], candidates)[1:]
             labels = {key.name: key for key in others if _is_label(key)}
             keys += [labels[name] for name in preview.best_labels(list(labels))]
-        choice = selection.Choice(self, contents, keys)
-        reader = choice.reader()
-        numbers = request.numbers(reader.size)
-        samples = selection.read_samples(reader, numbers, 1)  # Only a few frames of each are kept.
-        values = ([sample[name] for name in choice.names] for sample in samples)
-        return [key.name for key in keys], zip(numbers, values, strict=True)
+        choice = selection.Choice(self._without_stopped(contents), contents, keys)
+        return [key.name for key in keys], _samples(choice, request)
 
     def workload(self) -> tuple[calls.Call, Storage]:
-        choice = selection.choose(self, read_contents(self.files, self.axis))
+        contents = tried_contents(self, self.files)
+        self._warn_of_unread(contents)
+        choice = self._choose(contents)
         largest = max(choice.keys, key=lambda key: key.size)
         return choice.call(), Storage(
             format=self.format.name,
@@ -137,7 +106,20 @@ class Hdf5Data(Data):
             has_blocks=any(key.over_read(0) > 1 for key in choice.keys),
             over_read=choice.over_read,
             slow_keys=[key.name for key in choice.keys if not key.is_fast],
+            sample_bytes=sample_cost(choice.keys),
         )
+
+    def _choose(self, contents: Contents) -> selection.Choice:
+        return selection.choose(self._without_stopped(contents), contents)
+
+    def _without_stopped(self, contents: Contents) -> Self:
+        """Lists the files one by one if any has stopped libhdf5, since no loader can skip that."""
+        paths = [*map(short_path, contents.files)] if self.stopped else self.paths
+        return dataclasses.replace(self, paths=paths)
+
+    def _warn_of_unread(self, contents: Contents) -> None:
+        if unread := [*self.stopped, *contents.unopened]:
+            warnings.warn(str(report_all(unread)), DataWarning, stacklevel=2)
 
     @staticmethod
     def cpu_bottleneck(storage: Storage, busy: str) -> tuple[str, str]:
@@ -152,6 +134,15 @@ class Hdf5Data(Data):
         remedy = "Use more CPUs, or spend disk: crossfeed convert SRC DST --compression none"
         faster = " (or lz4)" if storage.compression == "gzip" else ""
         return f"Decompressing {storage.compression}: {busy}.", f"{remedy}{faster}."
+
+
+def _samples(choice: selection.Choice, request: preview.Request) -> preview.Samples:
+    with working_on(size=sample_cost(choice.keys)):
+        reader = choice.reader()
+        numbers = request.numbers(reader.size)
+        samples = selection.read_samples(reader, numbers, 1)  # Only a few frames of each are kept.
+        for number, sample in zip(numbers, samples, strict=True):
+            yield number, [sample[name] for name in choice.names]
 
 
 def _dataset(key: Key) -> Report:
@@ -210,13 +201,3 @@ def _may_be_picture(key: Any, request: preview.Request) -> bool:
 def _is_label(key: Any) -> bool:
     is_plain = dtypes.is_text(key.dtype) or key.dtype.kind in "biuf"
     return is_plain and not key.images and key.sample_shape in ((), (1,))
-
-
-def _read_attributes(item: Any) -> None:
-    for name in item.attrs:
-        try:
-            item.attrs[name]
-        except (TypeError, OSError) as error:
-            # A type that NumPy lacks is no damage.
-            if isinstance(error, OSError) and "conversion path" not in str(error):
-                raise

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,17 @@ import numpy as np
 
 from crossfeed.cli.hdf5 import patterns, walk
 from crossfeed.cli.hdf5.keys import Key, Member
+from crossfeed.cli.hdf5.masters import redundant_files
+from crossfeed.cli.hdf5.unwritten import Unwritten, unwritten_rows
 from crossfeed.cli.terminal import RefusalError
+from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError, listing, printable, report_all
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.find import Found
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5 import layout
+from crossfeed.loaders.hdf5.aliases import Extents, extents_of
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 from crossfeed.loaders.progress import progress_bar
 
@@ -26,6 +31,7 @@ from crossfeed.loaders.progress import progress_bar
 _MAX_CHUNKS_LISTED = 50_000
 _MATLAB_BOOKKEEPING = ("#refs#/", "#subsystem#/")
 _MAX_ATTRIBUTE_VALUES = 16
+_MAX_DEPTH_FOLDED = 100  # Folding takes a level of Python's stack for each level of groups.
 _FILTER_NAMES = {
     codecs.DEFLATE: "gzip",
     codecs.SHUFFLE: "shuffle",
@@ -55,6 +61,38 @@ class Contents:
     attributes: dict[str, Any] = field(default_factory=dict)  # The first file's root attributes.
     unopened: list[str] = field(default_factory=list)  # Why each other file did not open.
     problems: list[str] = field(default_factory=list)  # Why single datasets cannot be read.
+    unwritten: list[Unwritten] = field(default_factory=list)
+    extents: dict[tuple[str, str], Extents] = field(default_factory=dict)  # By file and name.
+    searches: Mapping[str, int] = field(default_factory=dict)  # As in `Found`.
+    doubles: list[str] = field(default_factory=list)  # Files whose values all come with others.
+    _members: list[Member] = field(default_factory=list)  # Those of `doubles` too.
+
+    def add_keys(self, members: list[Member], axis: int | None) -> None:
+        """Groups the datasets into keys. Of a master and its parts, only one side counts."""
+        names = dict.fromkeys(member.name for member in members)
+        folded = patterns.fold(name for name in names if name.count("/") < _MAX_DEPTH_FOLDED)
+        grouped = collections.defaultdict(list)
+        for member in members:
+            grouped[folded.get(member.name, member.name)].append(member)
+        doubles = redundant_files(grouped.values(), self.extents, self.searches)
+        self._members, self.doubles = members, [file for file in self.files if file in doubles]
+        self.files = [file for file in self.files if file not in doubles]
+        for name in sorted(grouped, key=natural_key):
+            kept = [member for member in grouped[name] if member.file not in doubles]
+            self.keys[name] = self._key(name, kept, axis)
+
+    def files_for(self, key: Key) -> list[str]:
+        """Returns the files without those whose values of the key come with other files."""
+        if len(key.files) == len(self.files):
+            return self.files
+        regex = patterns.matcher(key.name)
+        doubles = {m.file for m in self._members if regex.fullmatch(m.name)}.difference(key.files)
+        return [file for file in self.files if file not in doubles]
+
+    def gaps(self, keys: Iterable[Key]) -> list[Unwritten]:
+        """Returns the unwritten rows of the keys, in masters and parts alike."""
+        names = {member.name for key in keys for member in key.members}
+        return [each for each in self.unwritten if each.key in names]
 
     def find(self, names: Iterable[str]) -> list[Key]:
         """Looks up listed keys, or any other names or patterns that `load_hdf5` would take."""
@@ -65,24 +103,30 @@ class Contents:
         if name in self.keys:
             return self.keys[name]
         regex = patterns.matcher(name)
-        members = [m for key in self.keys.values() for m in key.members if regex.fullmatch(m.name)]
+        members = [member for member in self._members if regex.fullmatch(member.name)]
         if not members:
             why = next((problem for problem in self.problems if repr(name) in problem), None)
             known = listing([*map(repr, self.keys)], most=30) or "none"
             raise RefusalError(why or f"There is no dataset {name!r}. The keys are: {known}.")
-        order = {file: place for place, file in enumerate(self.files)}
-        members.sort(key=lambda member: order[member.file])
-        return Key(name, members, next(iter(self.keys.values())).axis)
+        return self._key(name, members, next(iter(self.keys.values())).axis)
+
+    def _key(self, name: str, members: list[Member], axis: int | None) -> Key:
+        doubles = redundant_files([members], self.extents, self.searches)
+        return Key(name, [member for member in members if member.file not in doubles], axis)
 
 
 def read_contents(sources: Sequence[SourceFile], axis: int | None = 0) -> Contents:
-    """Describes the datasets, with samples along `axis`. With None, each is one sample."""
-    contents, members, describer = Contents(), [], _Describer()
+    """Describes the datasets, with samples along `axis`. With None, each is one sample.
+
+    If `sources` is what the finder returned, its masters and parts count once, as in the loader.
+    """
+    contents = Contents(searches=sources.searches if isinstance(sources, Found) else {})
+    members, describer = [], _Describer(contents, axis)
     with progress_bar("Opening", len(sources), "files") as bar:
         for source in sources:
             try:
-                with opened(source) as file:
-                    members += describer.members(file, source, contents.problems)
+                with working_on(source.name), opened(source) as file:
+                    members += describer.members(file, source)
                     if not contents.files:
                         contents.attributes = attributes_of(file)
                 contents.files.append(source.name)
@@ -91,13 +135,13 @@ def read_contents(sources: Sequence[SourceFile], axis: int | None = 0) -> Conten
             bar.update()
     if not contents.files:
         raise report_all(contents.unopened)
-    folded = patterns.fold(dict.fromkeys(member.name for member in members))
-    grouped = collections.defaultdict(list)
-    for member in members:
-        grouped[folded[member.name]].append(member)
-    for name in sorted(grouped, key=natural_key):
-        contents.keys[name] = Key(name, grouped[name], axis)
+    contents.add_keys(members, axis)
     return contents
+
+
+def sample_cost(keys: Iterable[Key]) -> int:
+    """Returns about the most bytes that are decoded to read one sample of the keys."""
+    return sum(int(key.size / max(sum(key.lengths), 1) * key.over_read(0)) for key in keys)
 
 
 def filter_names(dataset: h5py.Dataset) -> tuple[str, ...]:
@@ -140,25 +184,25 @@ def _plain(value: Any) -> Any:
 
 
 class _Describer:
-    def __init__(self) -> None:
-        self._chunks_left = _MAX_CHUNKS_LISTED
+    def __init__(self, contents: Contents, axis: int | None) -> None:
+        self._contents, self._axis, self._chunks_left = contents, axis, _MAX_CHUNKS_LISTED
 
-    def members(self, file: h5py.File, source: SourceFile, problems: list[str]) -> list[Member]:
-        found = []
+    def members(self, file: h5py.File, source: SourceFile) -> list[Member]:
+        found, problems = [], self._contents.problems
         for entry in walk.walk(file, source):
             if entry.problem:
                 problems.append(entry.problem)
             elif isinstance(entry.item, h5py.Dataset):
                 try:
                     if not entry.name.startswith(_MATLAB_BOOKKEEPING):
-                        found.append(self._member(entry, source))
+                        found.append(self._member(entry, file, source))
                 except DataError as error:
                     problems.append(str(error))
                 except H5PY_ERRORS as error:
                     problems.append(f"{entry.name!r} in {source.name!r}: {printable(error)}")
         return found
 
-    def _member(self, entry: walk.FoundDataset, source: SourceFile) -> Member:
+    def _member(self, entry: walk.FoundDataset, file: h5py.File, source: SourceFile) -> Member:
         dataset = entry.item
         sizes = zip(dataset.shape or (), dataset.chunks or (), strict=False)
         count = math.prod(-(-size // chunk) for size, chunk in sizes)
@@ -166,6 +210,9 @@ class _Describer:
         self._chunks_left -= count * listed
         name = entry.name_in_holder
         stored = layout.describe(dataset, name, entry.holder, False, list_chunks=listed)
+        self._contents.extents[source.name, entry.name] = extents_of(dataset, file)
+        if unwritten := unwritten_rows(dataset, source.name, entry.name, self._axis):
+            self._contents.unwritten.append(unwritten)
         return Member(
             source.name,
             entry.name,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import h5py
 
 from crossfeed.cli.hdf5 import walk
+from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
@@ -39,7 +40,7 @@ def _place(path: str) -> tuple[str, str]:
 def _references(source: SourceFile) -> list[tuple[str, str]]:
     found = []
     # External storage is no HDF5 file, and whoever reads a damaged file or object reports it.
-    with contextlib.suppress(DataError), opened(source) as file:
+    with working_on(source.name), contextlib.suppress(DataError), opened(source) as file:
         for entry in walk.walk(file, source):
             if not (entry.problem or entry.is_alias):
                 with contextlib.suppress(DataError, *H5PY_ERRORS):

@@ -9,8 +9,10 @@ from pathlib import Path
 from crossfeed.cli.commands.convert import Request, is_one_file
 from crossfeed.cli.data import Data, format_by_name
 from crossfeed.cli.hdf5 import writing
+from crossfeed.cli.isolation import each_file
 from crossfeed.cli.terminal import RefusalError
-from crossfeed.errors import DataWarning, listing
+from crossfeed.errors import DataError, DataWarning, listing
+from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import is_hidden
 
 
@@ -38,8 +40,10 @@ class Mirror:
         if not self._is_whole_folder:  # A file or a glob says nothing of the rest of DST.
             return []
         stale, unproven, unrelated = [], [], []
-        for path in sorted(set(self._files_in_target()).difference(self.finals.values())):
-            mark = writing.read_mark(path)
+        paths = sorted(set(self._files_in_target()).difference(self.finals.values()))
+        files = [LocalFile(str(path), OpenFiles(1)) for path in paths if path.is_file()]
+        for file, found in each_file(lambda file: writing.read_mark(Path(file.name)), files):
+            path, mark = Path(file.name), {} if isinstance(found, DataError) else found
             if mark is None:
                 continue
             if path.is_symlink() or mark.get("from") != "hdf5":

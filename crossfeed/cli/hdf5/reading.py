@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.compiled.slabs import compiled_first
 from crossfeed.loaders.arrays.storage.chunks import Chunks
@@ -53,16 +54,49 @@ def _corners(
             yield from itertools.product(*map(range, itertools.repeat(0), stored.shape, extents))
         return
 
-    def add(chunk: Any) -> None:
-        starts = (*chunk.chunk_offset, *[0] * (len(extents) - dataset.ndim))
+    def add(corner: Sequence[int]) -> None:
+        starts = (*corner, *[0] * (len(extents) - dataset.ndim))
         axes = zip(starts, chunks, extents, stored.shape, strict=True)
         touched = [
             range(at - at % step, min(at + deep, size), step) for at, deep, step, size in axes
         ]
         corners.update(itertools.product(*touched))
 
-    dataset.id.chunk_iter(add)
+    visit_written_chunks(dataset, add)
     yield from sorted(corners)
+
+
+def visit_written_chunks(dataset: h5py.Dataset, visit: Callable[[Sequence[int]], None]) -> None:
+    """Calls `visit` with the first index of each chunk that the file stores."""
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    if len(unlimited) != 1 or unlimited == [0]:
+        dataset.id.chunk_iter(lambda chunk: visit(chunk.chunk_offset))
+        return
+    # Some releases of HDF5 list such chunks at wrong places, but find them at the right ones.
+    corners: list[Sequence[int]] = []
+    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+    count, axis = len(corners), unlimited[0]
+    if not all(_is_stored(dataset, corner) for corner in corners):
+        starts = [*map(range, itertools.repeat(0), dataset.shape, dataset.chunks)]
+        layers = (itertools.product(*starts[:axis], [n], *starts[axis + 1 :]) for n in starts[axis])
+        stored = (corner for layer in layers for corner in layer if _is_stored(dataset, corner))
+        corners = list(itertools.islice(stored, count))
+    if len(corners) < count:
+        raise ValueError(f"only {len(corners)} of its {count} chunks can be found")
+    for corner in corners:
+        visit(corner)
+
+
+def _is_stored(dataset: h5py.Dataset, corner: Sequence[int]) -> bool:
+    if any(start >= size for start, size in zip(corner, dataset.shape, strict=True)):
+        return False
+    try:
+        dataset.id.read_direct_chunk(corner, out=bytearray(1))
+    except ValueError:  # The buffer is too small, so nothing was read.
+        pass
+    except (OSError, RuntimeError):
+        return False
+    return True
 
 
 class DatasetReader:
@@ -73,7 +107,8 @@ class DatasetReader:
                 f"{stored.name!r} in {source.name!r} has chunks of {size} bytes, past the limit of "
                 f"{limit}. Rewrite it with smaller ones, with `h5repack`."
             )
-        self._dtype = stored.dtype
+        self._dtype, self._chunk_bytes = stored.dtype, size
+        self._file, self._name = source.name, stored.name
         if stored.table is None:
             self._read = open_fallback(stored, source, Handles())
         else:
@@ -81,5 +116,6 @@ class DatasetReader:
 
     def read(self, piece: Piece) -> NDArray[Any]:
         out = np.zeros([len(run) for run in piece], self._dtype)
-        self._read([(list(piece), out)])
+        with working_on(self._file, self._name, out.nbytes + self._chunk_bytes):
+            self._read([(list(piece), out)])
         return out

@@ -3,25 +3,29 @@
 import functools
 import os
 import posixpath
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 
 from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
-from crossfeed.cli.digests import digest_of, mismatch
+from crossfeed.cli.digests import digest_of
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
 from crossfeed.cli.hdf5.linked_files import link_target
+from crossfeed.cli.hdf5.metadata import MetadataCopier, holds_references, is_variable
 from crossfeed.cli.hdf5.mirror import Mirror
 from crossfeed.cli.hdf5.reading import DatasetReader, pieces
-from crossfeed.cli.hdf5.walk import address, decoded, encoded
+from crossfeed.cli.hdf5.unwritten import unwritten_rows
+from crossfeed.cli.hdf5.walk import address, decoded, encoded, index_bytes
+from crossfeed.cli.isolation import each_file
 from crossfeed.cli.terminal import counted
-from crossfeed.errors import DamageError, DataError, printable
+from crossfeed.cli.watchdog import working_on
+from crossfeed.errors import DamageError, DataError, DataWarning, printable, report_all
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import layout
@@ -43,22 +47,36 @@ class Rechunking:
 def plan(data: Data, request: Request) -> Plan:
     mirror = Mirror(data, request)
     copies = {os.path.realpath(name): final for name, final in mirror.finals.items()}
-    chosen = None
-    if data.wanted:
-        keys = read_contents(data.files, data.axis).find(data.wanted)
-        chosen = {member.name for key in keys for member in key.members}
+    chosen = data.guarded(_chosen_names) if data.wanted else None
+    drafts = {file.name: str(number) for number, file in enumerate(data.files)}
 
     def write(folder: Path) -> list[str]:
-        count = 0
+        def copy(file: SourceFile) -> tuple[int, float]:
+            relink = functools.partial(_relink, file, mirror.finals[file.name], copies)
+            options = Rechunking(chosen, data.axis, request.compression, relink, bar.update)
+            draft = folder / drafts[file.name]
+            draft.unlink(missing_ok=True)  # That of a child that crashed.
+            return _rechunk(file, draft, mirror.origins[file.name], options), bar.n
+
+        count, problems = 0, []
         with progress_bar("Converting", 2 * data.size, "B", at_once=True) as bar:
-            for number, file in enumerate(data.files):
-                relink = functools.partial(_relink, file, mirror.finals[file.name], copies)
-                options = Rechunking(chosen, data.axis, request.compression, relink, bar.update)
-                count += _rechunk(file, folder / str(number), mirror.origins[file.name], options)
+            for _, result in each_file(copy, data.files):
+                if isinstance(result, DataError):
+                    problems.append(str(result))
+                else:
+                    count, bar.n = count + result[0], result[1]
+        if problems:
+            raise report_all(problems)
         return [f"Rechunked {counted(count, 'dataset')}, and kept everything else as it was."]
 
-    finals = {str(number): mirror.finals[file.name] for number, file in enumerate(data.files)}
+    finals = {draft: mirror.finals[name] for name, draft in drafts.items()}
     return Plan(finals, write, mirror.stale_copies() if request.overwrite else ())
+
+
+def _chosen_names(data: Data) -> set[str]:
+    # As a plain list, since masters and parts are all copied.
+    keys = read_contents(list(data.files), data.axis).find(data.wanted)
+    return {member.name for key in keys for member in key.members}
 
 
 def _relink(source: SourceFile, final: Path, copies: Mapping[str, Path], link: str) -> str:
@@ -78,9 +96,8 @@ def _rechunk(source: SourceFile, draft: Path, origin: str, options: Rechunking) 
     """Writes and verifies the draft, and returns how many datasets were rechunked."""
     with opened(source) as old:
         writing.check_mark(old, source.name)
-        block = old.userblock_size
-        settings = {"libver": writing.LIBRARY_VERSIONS, "track_order": _tracks_order(old["/"])}
-        with h5py.File(draft, "x", userblock_size=block or None, **settings) as new:
+        block, is_ordered = old.userblock_size, _tracks_order(old["/"])
+        with writing.created(draft, userblock_size=block or None, track_order=is_ordered) as new:
             copy = _Copy(source, old, new, options)
             copy.run()
             writing.mark(new, "hdf5", origin=origin)
@@ -107,7 +124,7 @@ class _Copy:
             while pending:
                 pending += self._copy_children(pending.pop())
             # Last, since a reference may point to any object.
-            copier = _MetadataCopier(self._old, self._new, self._names)
+            copier = MetadataCopier(self._old, self._new, self._names)
             for name in self._names.values():
                 self._current, path = name, encoded(f"/{name}")
                 old, new = self._old[path], self._new[path]
@@ -140,16 +157,25 @@ class _Copy:
             elif isinstance(item, h5py.Group):
                 new.create_group(link, track_order=_tracks_order(item))
                 yield name
-            elif not (isinstance(item, h5py.Dataset) and self._rewrote(item, name)):
-                bare = h5py.h5p.create(h5py.h5p.OBJECT_COPY)
-                bare.set_copy_object(h5py.h5o.COPY_WITHOUT_ATTR_FLAG)
-                h5py.h5o.copy(old.id, link, new.id, link, bare)
+            elif isinstance(item, h5py.Dataset):
+                with working_on(key=name, size=index_bytes(item)):
+                    if not self._rewrote(item, name):
+                        with working_on(size=self._most_bytes(item)):
+                            _copy_as_it_is(old, new, link)
+            else:
+                _copy_as_it_is(old, new, link)
+
+    def _most_bytes(self, dataset: h5py.Dataset) -> int:
+        """Returns a bound on what a dataset stores. Variable-length values lie apart from it."""
+        whole = int(self._old.id.get_filesize())
+        is_scattered = is_variable(dataset.id.get_type())
+        return whole if is_scattered else min(dataset.id.get_storage_size(), whole)
 
     def _rewrote(self, dataset: h5py.Dataset, name: str) -> bool:
         """Records digests of the values, rewrites them if that helps, and says if it did."""
         if not dataset.size:
             return False
-        if _holds_references(dataset.id.get_type()):
+        if holds_references(dataset.id.get_type()):
             self._with_references.add(name)
             return False
         chosen = self._options.names is None or name in self._options.names
@@ -171,6 +197,8 @@ class _Copy:
             if new is not None:
                 writing.write(new, piece, some)
             self._options.advance(self.piece_bytes[name])
+        if unwritten := unwritten_rows(dataset, self._source.name, name, self._options.axis):
+            warnings.warn(str(unwritten), DataWarning, stacklevel=2)
         self.rechunked += rewrite
         return rewrite
 
@@ -209,6 +237,12 @@ class _Copy:
         }
 
 
+def _copy_as_it_is(old: h5py.Group, new: h5py.Group, link: bytes) -> None:
+    bare = h5py.h5p.create(h5py.h5p.OBJECT_COPY)
+    bare.set_copy_object(h5py.h5o.COPY_WITHOUT_ATTR_FLAG)
+    h5py.h5o.copy(old.id, link, new.id, link, bare)
+
+
 def _has_axis(dataset: h5py.Dataset, axis: int | None) -> bool:
     return axis is None or bool(-dataset.ndim <= axis < dataset.ndim)
 
@@ -217,73 +251,3 @@ def _tracks_order(item: Any) -> bool:
     creation = item.id.get_create_plist()
     links = creation.get_link_creation_order() if isinstance(item, h5py.Group) else 0
     return bool(links or creation.get_attr_creation_order())
-
-
-def _holds_references(type_id: Any) -> bool:
-    return bool(type_id.detect_class(h5py.h5t.REFERENCE))
-
-
-class _MetadataCopier:
-    """Copies metadata between two files. `names` maps the source's addresses to their names."""
-
-    def __init__(self, source: h5py.File, target: h5py.File, names: Mapping[Any, str]) -> None:
-        self._source, self._target, self._names = source, target, names
-
-    def attributes(self, old: Any, new: Any) -> None:
-        """Copies attributes with their exact types: netCDF relies on the padding of strings."""
-        for name in map(decoded, old.attrs):
-            before = h5py.h5a.open(old.id, encoded(name))
-            type_id = before.get_type().copy()
-            if isinstance(type_id, h5py.h5t.TypeVlenID) and not _holds_references(type_id):
-                # MATLAB's rows of characters have a type that h5py can read, but not write.
-                type_id = h5py.h5t.py_create(before.dtype, logical=True)
-            after = h5py.h5a.create(new.id, encoded(name), type_id, before.get_space())
-            if before.shape is None or 0 in before.shape:
-                continue
-            if _holds_references(type_id):
-                after.write(
-                    self.remap_references(_values(before)), h5py.h5t.py_create(before.dtype)
-                )
-                continue
-            raw_type = None if _is_variable(type_id) else type_id
-            values = _values(before, raw_type)
-            after.write(values, raw_type or h5py.h5t.py_create(before.dtype))
-            if digest_of(_values(after, raw_type)) != digest_of(values):
-                raise mismatch(f"Attribute {name!r} of {old.name!r}")
-
-    def remap_references(self, values: Any) -> Any:
-        """Returns the values with each reference pointing to the target's copy of its object."""
-        if isinstance(values, h5py.Reference) and values:
-            old = self._source[values]
-            name = encoded(posixpath.join("/", self._names[address(old)]))
-            if not isinstance(values, h5py.RegionReference):
-                return h5py.h5r.create(self._target.id, name, h5py.h5r.OBJECT)
-            region = h5py.h5r.get_region(values, self._source.id)
-            return h5py.h5r.create(self._target.id, name, h5py.h5r.DATASET_REGION, region)
-        if not (isinstance(values, np.ndarray) and values.dtype.hasobject):
-            return values
-        result = values.copy()
-        for name in values.dtype.names or ():
-            result[name] = self.remap_references(values[name])
-        if not values.dtype.names:
-            for index, each in np.ndenumerate(values):
-                result[index] = self.remap_references(each)
-        return result
-
-
-def _values(attribute: Any, raw_type: Any = None) -> Any:
-    dtype = np.dtype(f"V{raw_type.get_size()}") if raw_type else attribute.dtype
-    values = np.zeros(attribute.shape, dtype)
-    attribute.read(values, raw_type or h5py.h5t.py_create(dtype))
-    return values
-
-
-def _is_variable(type_id: Any) -> bool:
-    if isinstance(type_id, h5py.h5t.TypeStringID):
-        return bool(type_id.is_variable_str())
-    if isinstance(type_id, h5py.h5t.TypeCompoundID):
-        members = map(type_id.get_member_type, range(type_id.get_nmembers()))
-        return any(map(_is_variable, members))
-    if isinstance(type_id, h5py.h5t.TypeArrayID):
-        return _is_variable(type_id.get_super())
-    return isinstance(type_id, h5py.h5t.TypeVlenID)

@@ -1,8 +1,9 @@
 """Write the samples of HDF5 files as TFRecord, and read them back."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 
@@ -10,11 +11,14 @@ import crossfeed as cf
 from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of, mismatch
-from crossfeed.cli.hdf5.contents import read_contents
+from crossfeed.cli.hdf5.contents import sample_cost
+from crossfeed.cli.hdf5.screening import tried_contents
 from crossfeed.cli.hdf5.selection import Choice, choose, read_samples
 from crossfeed.cli.hdf5.writing import check_mark
 from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow
-from crossfeed.errors import listing, report_all
+from crossfeed.cli.watchdog import working_on
+from crossfeed.errors import DataWarning, listing, report_all
+from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.names import shard_names
@@ -33,30 +37,58 @@ def plan(data: Data, request: Request) -> Plan:
     )
     finals = dict(zip(drafts, map(target.with_name, names), strict=True))
     compression = compression_for(target.name, request.compression)
+    codec = None if compression == "none" else compression
 
     def write(folder: Path) -> list[str]:
-        contents = read_contents(data.files, data.axis)
-        if contents.unopened:
-            raise report_all(contents.unopened)
-        for file in data.files:
-            with opened(file) as handle:
-                check_mark(handle, file.name)
-        choice = choose(data, contents)
-        if lacking := sorted({*contents.files} - {*choice.keys[0].files}):
-            key = choice.keys[0].name
-            raise RefusalError(f"{key!r} is not in {listing(lacking)}. Leave those out of SRC.")
-        codec = None if compression == "none" else compression
-        count = _write(choice, folder / _DRAFT, codec, shards)
-        lines = [f"{counted(count, 'record')} of {listing(choice.names)}."]
-        if choice.left_out and not data.wanted:
-            lines.append(f"Left out, as they do not pair with those: {listing(choice.left_out)}.")
-        return lines + [f"Left out: {problem}" for problem in contents.problems if not data.wanted]
+        written = data.guarded(lambda sound: _write(sound, folder / _DRAFT, codec, shards))
+        _read_back(written)
+        return written.lines
 
     return Plan(finals, write, stale_shards(target, finals.values(), request.overwrite))
 
 
-def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
-    """Writes and verifies the records, and returns their number."""
+class _Written(NamedTuple):
+    paths: Sequence[Any]
+    records: int
+    digest: int  # A sum, because shards are read back in another order.
+    lines: list[str]
+
+
+def _write(data: Data, draft: Path, compression: Any, shards: int) -> _Written:
+    contents = tried_contents(data, data.files)
+    if unread := [*data.stopped, *contents.unopened]:
+        raise report_all(unread)
+    for file in data.files:
+        with working_on(file.name), opened(file) as handle:
+            check_mark(handle, file.name)
+    choice = choose(data, contents)
+    first = choice.keys[0]
+    if lacking := sorted({*contents.files_for(first)} - {*first.files}):
+        raise RefusalError(f"{first.name!r} is not in {listing(lacking)}. Leave those out of SRC.")
+    if gaps := contents.gaps(choice.keys):
+        warnings.warn(listing([*map(str, gaps)], " "), DataWarning, stacklevel=2)
+    with working_on(size=sample_cost(choice.keys)):
+        reader = _checked_reader(choice)
+    step = max(1, min(_MAX_SAMPLES_READ, _READ_BYTES // max(reader.sample_bytes, 1)))
+    digest = 0
+    with (
+        working_on(size=min(step * sample_cost(choice.keys), sum(k.size for k in choice.keys))),
+        progress_bar("Converting", reader.size, "samples", at_once=True) as bar,
+        cf.TFRecordWriter(draft, compression=compression, num_shards=shards) as writer,
+    ):
+        for example in map(_flat, read_samples(reader, range(reader.size), step)):
+            writer.write(example)
+            digest += digest_of(example)
+            bar.update()
+    lines = [f"{counted(reader.size, 'record')} of {listing(choice.names)}."]
+    if not data.wanted:
+        if choice.left_out:
+            lines.append(f"Left out, as they do not pair with those: {listing(choice.left_out)}.")
+        lines += [f"Left out: {problem}" for problem in contents.problems]
+    return _Written(writer.paths, reader.size, digest, lines)
+
+
+def _checked_reader(choice: Choice) -> ArrayReader:
     reader = choice.reader()
     leaves = _flat(reader.structure)
     if len(leaves) < len(optree.tree_leaves(reader.structure)):
@@ -67,22 +99,18 @@ def _write(choice: Choice, draft: Path, compression: Any, shards: int) -> int:
                 f"A sample of {name!r} has rows of different lengths, which is no array. "
                 "Choose the other keys with --key."
             )
-    step = max(1, min(_MAX_SAMPLES_READ, _READ_BYTES // max(reader.sample_bytes, 1)))
-    # A sum, because shards are read back in another order.
-    written = 0
-    with progress_bar("Converting", 2 * reader.size, "samples", at_once=True) as bar:
-        with cf.TFRecordWriter(draft, compression=compression, num_shards=shards) as writer:
-            for example in map(_flat, read_samples(reader, range(reader.size), step)):
-                writer.write(example)
-                written += digest_of(example)
-                bar.update()
-        import_tensorflow()
-        for example in cf.Loader(cf.load_tfrecord(writer.paths), "numpy"):
-            written -= digest_of(example)
+    return reader
+
+
+def _read_back(written: _Written) -> None:
+    import_tensorflow()
+    digest = 0
+    with progress_bar("Reading back", written.records, "samples", at_once=True) as bar:
+        for example in cf.Loader(cf.load_tfrecord(written.paths), "numpy"):
+            digest += digest_of(example)
             bar.update()
-    if written:
+    if digest != written.digest:
         raise mismatch("The TFRecord")
-    return reader.size
 
 
 def _flat(tree: Any) -> dict[str, Any]:

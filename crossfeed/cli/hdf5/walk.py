@@ -1,16 +1,20 @@
 """Visit every object of an open HDF5 file, whatever links lead to it."""
 
 import collections
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import h5py
 
+from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import printable
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
+
+_INDEX_BYTES_OF_A_CHUNK = 512
 
 
 class FoundDataset(NamedTuple):
@@ -46,23 +50,34 @@ def walk(file: h5py.File, source: SourceFile) -> Iterator[FoundDataset]:
     pending = collections.deque([""])
     while pending:
         name = pending.popleft()
-        try:
-            item = file[encoded(f"/{name}")]
-            holder = _holder(item, file, source)
-            place = holder.name, address(item)
-            is_alias = place in seen
-            seen.add(place)
-            if isinstance(item, h5py.Group) and not is_alias:
-                for child in reversed([*map(decoded, item)]):
-                    is_hard = item.id.links.get_info(encoded(child)).type == h5py.h5l.TYPE_HARD
-                    path = f"{name}/{child}" if name else child
-                    (pending.appendleft if is_hard else pending.append)(path)
-        except H5PY_ERRORS as error:
-            where = f"{name or '/'!r} in {source.name!r}{_link_text(file, name)}"
-            problem = f"{where} cannot be opened: {printable(error)}"
-            yield FoundDataset(name, None, source, problem=problem)
-        else:
-            yield FoundDataset(name, item, holder, is_alias, is_elsewhere=holder is not source)
+        with working_on(source.name, name):
+            try:
+                item = file[encoded(f"/{name}")]
+                holder = _holder(item, file, source)
+                place = holder.name, address(item)
+                is_alias = place in seen
+                seen.add(place)
+                if isinstance(item, h5py.Group) and not is_alias:
+                    for child in reversed([*map(decoded, item)]):
+                        is_hard = item.id.links.get_info(encoded(child)).type == h5py.h5l.TYPE_HARD
+                        path = f"{name}/{child}" if name else child
+                        (pending.appendleft if is_hard else pending.append)(path)
+                size = index_bytes(item) if isinstance(item, h5py.Dataset) else 0
+            except H5PY_ERRORS as error:
+                where = f"{name or '/'!r} in {source.name!r}{_link_text(file, name)}"
+                problem = f"{where} cannot be opened: {printable(error)}"
+                yield FoundDataset(name, None, source, problem=problem)
+            else:
+                with working_on(size=size):
+                    yield FoundDataset(name, item, holder, is_alias, "", holder is not source)
+
+
+def index_bytes(dataset: h5py.Dataset) -> int:
+    """Returns a generous bound on the bytes that HDF5 reads to count a dataset's chunks."""
+    sizes = zip(dataset.shape or (), dataset.chunks or (), strict=False)
+    count = math.prod(-(-size // chunk) for size, chunk in sizes)
+    size = count * _INDEX_BYTES_OF_A_CHUNK
+    return int(size if count == 1 else min(size, dataset.file.id.get_filesize()))
 
 
 def _holder(item: Any, file: h5py.File, source: SourceFile) -> SourceFile:

@@ -3,6 +3,9 @@
 import contextlib
 import json
 import math
+import os
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,11 @@ import hdf5plugin
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.cli import child
 from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader, Piece
 from crossfeed.cli.hdf5.walk import encoded
+from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import NEGLIGIBLE_BYTES
@@ -25,7 +30,9 @@ from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, open_path, opened
 VERSION = 1
 MARK = "__crossfeed__"
 # HDF5 1.8 is the first with attributes over 64 kB, and 1.10 is widely installed.
-LIBRARY_VERSIONS = ("v108", "v110")
+_LIBRARY_VERSIONS = ("v108", "v110")
+# h5py sets `errno` on only some of the errors that have this cause.
+_FAILED_WRITE = re.compile(r"(?s)(?:write failed|unable to (?:extend|close)).*?errno = (\d+)")
 
 CODECS: dict[str, Any] = {
     "none": {},
@@ -50,12 +57,36 @@ def chunks_for(shape: Sequence[int], itemsize: int, axis: int | None) -> tuple[i
     return tuple(chunks)
 
 
+@contextlib.contextmanager
+def created(draft: Path, **settings: Any) -> Iterator[h5py.File]:
+    """Creates a file in a child process, and ends that at the first write that fails.
+
+    libhdf5 crashes when it goes on to close what it could not write. Many writes happen only as
+    h5py frees an object, where no exception can be raised.
+    """
+
+    def stop_if_disk_failed(error: BaseException | None) -> None:
+        if found := _FAILED_WRITE.search(str(error)):
+            child.give_up(OSError(int(found[1]), os.strerror(int(found[1]))))
+
+    sys.unraisablehook = lambda lost: stop_if_disk_failed(lost.exc_value)
+    try:
+        file = h5py.File(draft, "x", libver=_LIBRARY_VERSIONS, **settings)
+        yield file
+        with working_on(size=draft.stat().st_size):
+            file.close()
+    except Exception as error:
+        stop_if_disk_failed(error)
+        raise
+
+
 def write(dataset: h5py.Dataset, piece: Piece, values: NDArray[Any]) -> None:
     where = tuple(slice(run.start, run.stop) for run in piece[: dataset.ndim])
-    if dtypes.row_dtype(dataset.dtype) is None:
-        dataset[where] = values
-    else:  # Assignment takes rows that happen to have one length for a further axis.
-        dataset.write_direct(values, dest_sel=where)
+    with working_on(size=max(values.nbytes, PIECE_BYTES)):
+        if dtypes.row_dtype(dataset.dtype) is None:
+            dataset[where] = values
+        else:  # Assignment takes rows that happen to have one length for a further axis.
+            dataset.write_direct(values, dest_sel=where)
 
 
 def read_back(draft: Path, written: Written, origin: str = "") -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Write TFRecord features as HDF5 datasets with a row per record, and read them back."""
 
 import collections
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,7 @@ from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of
 from crossfeed.cli.hdf5 import writing
+from crossfeed.cli.isolation import isolated_consumer
 from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow
 from crossfeed.cli.tfrecord.contents import read_records
 from crossfeed.errors import listing, report_all
@@ -101,28 +102,44 @@ def _write(data: Data, draft: Path, request: Request) -> list[str]:
     import_tensorflow()
     loader = cf.Loader(cf.load_tfrecord(data.paths, features=names, batch_size=size), "tensorflow")
     unknown = [column for column in columns if column.needs_padding or column.dtype == "string"]
-    total = (2 + bool(unknown)) * len(loader)
-    with progress_bar("Converting", total, "batches", at_once=True) as bar:
-        for batch in loader if unknown else ():
-            for column in unknown:
-                column.measure(batch[column.name])
-            bar.update()
-        written: writing.Written = collections.defaultdict(dict)
-        with h5py.File(draft, "x", libver=writing.LIBRARY_VERSIONS) as file:
+    if unknown:
+        with progress_bar("Measuring", len(loader), "batches", at_once=True) as bar:
+            for batch in loader:
+                for column in unknown:
+                    column.measure(batch[column.name])
+                bar.update()
+
+    def arrays(batch: Any) -> dict[str, NDArray[Any]]:
+        values = (each for column in columns for each in column.arrays(batch[column.name]))
+        return dict(zip(stored_names, values, strict=True))
+
+    # TensorFlow reads here, and libhdf5 writes in a child.
+    store = functools.partial(_store, draft, records.count, compression)
+    isolated_consumer(store, map(arrays, loader))
+    return [f"{counted(records.count, 'row')} of {listing(names)}."]
+
+
+def _store(
+    draft: Path, count: int, compression: str | None, batches: Iterator[dict[str, NDArray[Any]]]
+) -> None:
+    """Writes the batches, which have `count` rows in all, and reads them back."""
+    written: writing.Written = collections.defaultdict(dict)
+    datasets, start = {}, 0
+    with progress_bar("Converting", 2 * count, "rows", at_once=True) as bar:
+        with writing.created(draft) as file:
             writing.mark(file, "tfrecord")
-            datasets = {}
-            for start, batch in zip(itertools.count(0, size), loader):
-                arrays = (each for column in columns for each in column.arrays(batch[column.name]))
-                for name, values in zip(stored_names, arrays, strict=True):
+            for batch in batches:
+                for name, values in batch.items():
                     if name not in datasets:
-                        datasets[name] = _create(file, name, records.count, values, compression)
+                        datasets[name] = _create(file, name, count, values, compression)
                     piece = range(start, start + len(values)), *map(range, values.shape[1:])
                     writing.write(datasets[name], piece, values)
                     written[name][piece] = digest_of(values)
-                bar.update()
+                start += len(values)
+                bar.update(len(values))
+        pieces = sum(map(len, written.values()))
         for _ in writing.read_back(draft, written):
-            bar.update(1 / len(written))
-    return [f"{counted(records.count, 'row')} of {listing(names)}."]
+            bar.update(count / pieces)
 
 
 def _create(
