@@ -15,6 +15,8 @@ from crossfeed.cli.terminal import RefusalError
 LIMIT_VARIABLE = "CROSSFEED_STALL_SECONDS"
 TICK_SECONDS = 0.1
 _DEFAULT_LIMIT_SECONDS = 15
+_PATIENCE_IF_IDLE = 20  # Times the limit.
+_IDLE_SHARE = 0.02  # Of one CPU.
 _SLOWEST_BYTES_PER_SECOND = 2e6  # That of bzip2, or of a poor network file system.
 _MAX_FILE_BYTES, _MAX_KEY_BYTES = 4096, 200
 
@@ -58,7 +60,8 @@ class Watchdog:
     def __init__(self) -> None:
         self.status = Status.from_buffer(mmap.mmap(-1, ctypes.sizeof(Status)))
         self._limit, self._parent = _limit(), os.getpid()
-        self._beats = self._silent_ticks = 0
+        self._beats = self._silent_ticks = 0  # As the parent counts them.
+        self._ticks_waited, self._cpu_at_beat = 0, 0.0  # As the child does.
 
     def start_beating(self) -> None:
         """Starts the heartbeat. The child calls it."""
@@ -80,6 +83,13 @@ class Watchdog:
 
     def _beat(self, *_: object) -> None:
         self.status.beats += 1
+        self._ticks_waited, self._cpu_at_beat = 0, time.process_time()
+
+    def _is_only_waiting(self) -> bool:
+        """Tells whether the child is idle, as when a server asks for a pause, and still may be."""
+        self._ticks_waited += 1
+        waited, busy = self._ticks_waited * TICK_SECONDS, time.process_time() - self._cpu_at_beat
+        return busy < _IDLE_SHARE * (1 + waited) and waited < _PATIENCE_IF_IDLE * self._limit
 
     def _ask_for_beats(self) -> None:
         while os.getppid() == self._parent:
@@ -87,6 +97,7 @@ class Watchdog:
             # same, but would also interrupt reads from FUSE and network file systems.
             _thread.interrupt_main(signal.SIGUSR1)
             time.sleep(TICK_SECONDS)
+            self.status.beats += self._is_only_waiting()
         os._exit(1)
 
 

@@ -57,7 +57,7 @@ class Hdf5Data(Data):
             "keys": [_dataset(key) for key in keys],
             "attributes": contents.attributes,
             "differences": differences,
-            "problems": problems + [*map(str, gaps)],
+            "problems": [*problems, *map(str, gaps)],
             "notes": notes if contents.keys else ["There is no dataset that can be loaded."],
             "call": call,
             **({"unwritten": [each.as_json() for each in gaps]} if gaps else {}),
@@ -118,7 +118,7 @@ class Hdf5Data(Data):
         return dataclasses.replace(self, paths=paths)
 
     def _warn_of_unread(self, contents: Contents) -> None:
-        if unread := [*self.stopped, *contents.unopened]:
+        for unread in filter(None, [self.stopped, contents.unopened]):
             warnings.warn(str(report_all(unread)), DataWarning, stacklevel=2)
 
     @staticmethod

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import h5py
 
@@ -27,9 +28,22 @@ def linked_files(sources: Sequence[SourceFile]) -> Iterator[tuple[str, str]]:
                 yield holder, path
 
 
-def link_target(name: str, holder: str) -> str:
+def _link_target(name: str, holder: str) -> str:
     """Returns the path at which HDF5 finds the file that an external link in `holder` names."""
     return linked.locate(name, holder, "HDF5_EXT_PREFIX")
+
+
+def relinked(source: SourceFile, final: Path, copies: Mapping[str, Path], link: str) -> str:
+    """Points an external link at its target's copy if there is one, and else at the target."""
+    if source.local_path != source.name:  # What a remote file names is no file of this machine.
+        return link
+    target = os.path.realpath(_link_target(link, source.name))
+    if copy := copies.get(target):
+        # The copy's own name is not resolved: a symlink there is about to be replaced.
+        target = os.path.join(os.path.realpath(copy.parent), copy.name)
+    elif not os.path.exists(target) or (os.path.isabs(link) and os.path.exists(link)):
+        return link
+    return os.path.relpath(target, os.path.realpath(final.parent))
 
 
 def _place(path: str) -> tuple[str, str]:
@@ -54,7 +68,7 @@ def _paths_in(item: h5py.HLObject) -> Iterator[str]:
     if isinstance(item, h5py.Group):
         for child in item.id:
             if item.id.links.get_info(child).type == h5py.h5l.TYPE_EXTERNAL:
-                yield link_target(os.fsdecode(item.id.links.get_val(child)[0]), holder)
+                yield _link_target(os.fsdecode(item.id.links.get_val(child)[0]), holder)
     elif isinstance(item, h5py.Dataset):
         for name in {mapping.file_name for mapping in linked.mappings(item)} - {"."}:
             yield linked.locate(name, holder)

@@ -4,7 +4,7 @@ import functools
 import os
 import posixpath
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
-from crossfeed.cli.hdf5.linked_files import link_target
+from crossfeed.cli.hdf5.linked_files import relinked
 from crossfeed.cli.hdf5.metadata import MetadataCopier, holds_references, is_variable
 from crossfeed.cli.hdf5.mirror import Mirror
 from crossfeed.cli.hdf5.reading import DatasetReader, pieces
@@ -52,7 +52,7 @@ def plan(data: Data, request: Request) -> Plan:
 
     def write(folder: Path) -> list[str]:
         def copy(file: SourceFile) -> tuple[int, float]:
-            relink = functools.partial(_relink, file, mirror.finals[file.name], copies)
+            relink = functools.partial(relinked, file, mirror.finals[file.name], copies)
             options = Rechunking(chosen, data.axis, request.compression, relink, bar.update)
             draft = folder / drafts[file.name]
             draft.unlink(missing_ok=True)  # That of a child that crashed.
@@ -79,24 +79,14 @@ def _chosen_names(data: Data) -> set[str]:
     return {member.name for key in keys for member in key.members}
 
 
-def _relink(source: SourceFile, final: Path, copies: Mapping[str, Path], link: str) -> str:
-    """Points an external link at its target's copy if there is one, and else at the target."""
-    if source.local_path != source.name:  # What a remote file names is no file of this machine.
-        return link
-    target = os.path.realpath(link_target(link, source.name))
-    if copy := copies.get(target):
-        # The copy's own name is not resolved: a symlink there is about to be replaced.
-        target = os.path.join(os.path.realpath(copy.parent), copy.name)
-    elif not os.path.exists(target) or (os.path.isabs(link) and os.path.exists(link)):
-        return link
-    return os.path.relpath(target, os.path.realpath(final.parent))
-
-
 def _rechunk(source: SourceFile, draft: Path, origin: str, options: Rechunking) -> int:
     """Writes and verifies the draft, and returns how many datasets were rechunked."""
     with opened(source) as old:
         writing.check_mark(old, source.name)
-        block, is_ordered = old.userblock_size, _tracks_order(old["/"])
+        try:
+            block, is_ordered = old.userblock_size, _tracks_order(old["/"])
+        except H5PY_ERRORS as error:
+            raise _not_copied("", source, error) from error
         with writing.created(draft, userblock_size=block or None, track_order=is_ordered) as new:
             copy = _Copy(source, old, new, options)
             copy.run()
@@ -133,12 +123,7 @@ class _Copy:
                     whole = tuple(map(range, old.shape))
                     writing.write(new, whole, copier.remap_references(old[...]))
         except H5PY_ERRORS as error:
-            if isinstance(error, OSError) and error.errno:  # The disk is full, say.
-                raise
-            raise DamageError(
-                f"{self._current or '/'!r} in {self._source.name!r} cannot be copied: "
-                f"{printable(error)}. Check the file with `crossfeed verify`."
-            ) from error
+            raise _not_copied(self._current, self._source, error) from error
 
     def _copy_children(self, group: str) -> Iterator[str]:
         """Copies a group's children, and yields the names of those that are groups."""
@@ -235,6 +220,13 @@ class _Copy:
             "shuffle": "shuffle" in used and codec != "none",
             "fletcher32": "fletcher32" in used,
         }
+
+
+def _not_copied(name: str, source: SourceFile, error: Exception) -> DamageError:
+    return DamageError(
+        f"{name or '/'!r} in {source.name!r} cannot be copied: {printable(error)}. "
+        "Check the file with `crossfeed verify`."
+    )
 
 
 def _copy_as_it_is(old: h5py.Group, new: h5py.Group, link: bytes) -> None:

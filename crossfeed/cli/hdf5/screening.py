@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,7 +14,8 @@ from crossfeed.cli.hdf5.checker import Checker
 from crossfeed.cli.hdf5.contents import Contents, read_contents
 from crossfeed.cli.hdf5.reading import DatasetReader
 from crossfeed.cli.isolation import StoppedError, each_file, isolated, reconnected
-from crossfeed.errors import DataError, report_all
+from crossfeed.cli.terminal import RefusalError
+from crossfeed.errors import DataError, DataWarning, report_all
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.progress import hidden_bars
 
@@ -28,7 +30,11 @@ def past_crashes(data: D, work: Callable[[D], T]) -> T:
             return isolated(functools.partial(_reconnect_and_run, work, data))
         except StoppedError as error:
             if not (culprits := _culprits(data, error)):
+                _warn_of_stopped(data, error)
                 raise
+        except (DataError, RefusalError) as error:
+            _warn_of_stopped(data, error)
+            raise
         data = _with_files(data, [file for file in data.files if file.name not in culprits])
         data = dataclasses.replace(data, stopped=[*data.stopped, *map(str, culprits.values())])
     raise report_all(data.stopped)
@@ -49,6 +55,12 @@ def tried_contents(data: Data, files: Sequence[SourceFile]) -> Contents:
                 with contextlib.suppress(DataError):  # Whoever needs the value reports it.
                     DatasetReader(member.stored, member.holder).read((range(1),) * len(shape))
     return contents
+
+
+def _warn_of_stopped(data: Data, error: Exception) -> None:
+    """Names the files that were taken out, since their absence may be the error's cause."""
+    if data.stopped and data.stopped[0] not in str(error):
+        warnings.warn(str(report_all(data.stopped)), DataWarning, stacklevel=2)
 
 
 def _reconnect_and_run(work: Callable[[D], T], data: D) -> T:

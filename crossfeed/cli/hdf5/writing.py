@@ -20,7 +20,7 @@ from crossfeed.cli.digests import digest_of, mismatch
 from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader, Piece
 from crossfeed.cli.hdf5.walk import encoded
 from crossfeed.cli.watchdog import working_on
-from crossfeed.errors import DataError
+from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import NEGLIGIBLE_BYTES
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
@@ -123,6 +123,8 @@ def check_mark(file: h5py.File, name: str) -> None:
         version = json.loads(file.attrs[MARK])["version"] if MARK in file.attrs else VERSION
     except (KeyError, TypeError, ValueError):
         version = "unknown"
+    except H5PY_ERRORS as error:
+        raise DamageError(f"The attributes of {name!r} are damaged: {printable(error)}") from error
     if version != VERSION:
         raise DataError(
             f"{name!r} is in version {version!r} of crossfeed's format, and this release knows "
