@@ -68,8 +68,10 @@ def _set_up() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if not os.isatty(_STDERR):  # A terminal has progress bars to show.
         os.dup2(os.open(os.devnull, os.O_WRONLY), _STDERR)
-    sys.excepthook = sys.unraisablehook = lambda *_: None  # Both print errors of finalizers.
-    for bar in (tqdm, *tqdm.__subclasses__()):  # A killed child would keep a shared lock.
+    sys.excepthook = lambda *_: None  # Both of these print the errors of finalizers.
+    sys.unraisablehook = lambda _: None
+    bars: list[Any] = [tqdm, *tqdm.__subclasses__()]
+    for bar in bars:  # A killed child would keep a shared lock.
         bar.set_lock(threading.RLock())
     warnings.showwarning = _warn
 
