@@ -16,6 +16,7 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.core.drawn_source import DrawnSource
 from crossfeed.loaders.core.order import ENDLESS, Order, Seed, Shuffle
 from crossfeed.loaders.core.python.objects import as_source
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 
 
 class Batches(LoaderBase):
@@ -40,6 +41,7 @@ class Batches(LoaderBase):
 
     _LENGTH_HINTS = "Count your own steps, or pass a number as repeat.", "It skips damaged samples."
 
+    @translating_torch_keywords
     def __init__(
         self,
         source: Any,
@@ -57,9 +59,7 @@ class Batches(LoaderBase):
         last_batch: str = "keep",
         channels_first: Any = False,
         even: bool | None = None,
-        **others: object,
     ) -> None:
-        arguments.refuse_others("Batches", others)
         source = source if isinstance(source, DrawnSource) else as_source(source)
         order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
         repeats = arguments.optional_integer("repeat", repeat, 1) or ENDLESS

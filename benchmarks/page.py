@@ -24,6 +24,7 @@ PROGRAMS = {
         for name, parts in {
             "hdf5_scale": ("reopening", "index", "growth", "blocks", "mixing"),
             "tfrecord": ("tiny", "memory"),
+            "sources": ("chosen", "python", "orders"),
             "adapters": ("batches", "fit", "waiting"),
         }.items()
         for part in parts

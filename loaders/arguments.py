@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,24 +10,6 @@ import numpy as np
 T = TypeVar("T")
 
 _INFINITE_CARDINALITY = -1
-_SAMPLERS = (
-    "Choose samples with a source's subset, weighted or balanced, and shards with num_shards."
-)
-_MAP = "Use source.map(function) for your own code."
-_FROM_TORCH = {
-    "drop_last": "Write drop_remainder= instead.",
-    "num_workers": "Reading needs no workers, as it runs on threads. To run your own code in "
-    "processes, use source.map(function, workers=n).",
-    "persistent_workers": "Leave it out: the workers of source.map stay by themselves.",
-    "worker_init_fn": "Leave it out: the workers of source.map are seeded for each sample.",
-    "pin_memory": "Pass device= to Batches or Loader, which then pin what they copy.",
-    "prefetch_factor": "Pass prefetch= to Batches or Loader.",
-    "generator": "Write seed= instead.",
-    "sampler": _SAMPLERS,
-    "batch_sampler": _SAMPLERS,
-    "collate_fn": f"{_MAP} For samples of varying size, pass shapes='pad' or shapes='ragged'.",
-    "transform": _MAP,
-}
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
@@ -82,15 +64,6 @@ def choice(name: str, value: T, options: Sequence[Any]) -> T:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
     return value
-
-
-def refuse_others(function: str, others: Mapping[str, object]) -> None:
-    """Refuses unknown keywords, and says what to write for those of torch's `DataLoader`."""
-    for name in others:
-        remedy = _FROM_TORCH.get(name, "")
-        raise TypeError(
-            f"{function}() got an unexpected keyword argument {name!r}. {remedy}".strip()
-        )
 
 
 def is_endless(values: Any) -> bool:

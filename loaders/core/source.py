@@ -26,6 +26,7 @@ from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.provenance import Frames, Series, Spans
 from crossfeed.loaders.core.reader import ColumnReader, PickedReader
 from crossfeed.loaders.core.rescaling import Rescaling
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -254,6 +255,7 @@ class Source(abc.ABC):
         leaves = field_paths.real_leaves(self.spec, fields)
         return self._rescaled(Rescaling.of(from_range, to_range, outside, leaves))
 
+    @translating_torch_keywords
     def dataset(
         self,
         *,
@@ -263,10 +265,8 @@ class Source(abc.ABC):
         seed: int | None = None,
         num_shards: int = 1,
         shard_index: int = 0,
-        **others: object,
     ) -> "tf.data.Dataset":
         """Returns the samples as a `tf.data.Dataset`. The keywords are those of `load_hdf5`."""
-        arguments.refuse_others("dataset", others)
         order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
         return self._dataset(order)
 

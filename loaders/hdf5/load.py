@@ -13,8 +13,10 @@ from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.source import open_hdf5
 from crossfeed.loaders.limits import Limits
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 
 
+@translating_torch_keywords
 def load_hdf5(
     paths: Paths,
     key: Any,
@@ -55,8 +57,8 @@ def load_hdf5(
         batch_size: None yields single samples.
         drop_remainder: Leave out a short last batch.
         shuffle: True is a uniform shuffle, new for each pass. "blocks" keeps samples that share
-            a chunk near each other, for data far larger than the cache.
-        seed: Makes the order reproducible.
+            a chunk near each other, for data far larger than the cache. "lazy" needs no table.
+        seed: Makes the order reproducible. All ranks must pass the same one.
         num_shards, shard_index: Read only one of several disjoint parts.
     """
     order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)

@@ -13,12 +13,14 @@ from crossfeed.loaders.images.tfds_records import SplitRecords
 from crossfeed.loaders.limits import Limits, checked_limits
 from crossfeed.loaders.tfdata import annotations
 from crossfeed.loaders.tfdata.dataset import plan_dataset
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 
 _NEEDS_PYTHON = annotations.Indivisible(
     "reads ArrayRecord files, which needs Python. Prepare the dataset with file_format='tfrecord'"
 )
 
 
+@translating_torch_keywords
 def load_tfds(
     source: Location,
     split: str = "train",

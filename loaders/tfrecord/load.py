@@ -8,8 +8,10 @@ from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits, checked_limits
 from crossfeed.loaders.tfrecord.records import ReadOptions, Records
 from crossfeed.loaders.tfrecord.source import Features
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 
 
+@translating_torch_keywords
 def load_tfrecord(
     paths: Paths,
     *,
