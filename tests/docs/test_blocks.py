@@ -53,6 +53,6 @@ def test_page(page, blocks, tmp_path, monkeypatch, capsys):
             # AutoGraph reads functions from their file. Its lines are numbered as the page's.
             path = tmp_path / f"{page.stem}_{block.line}.py"
             path.write_text("\n" * block.line + block.text)
-            names = runpy.run_path(str(path), names)
+            names = runpy.run_path(str(path), names, "__main__")
             if expected := re.findall(r"# -> (.*)", block.text):
                 assert capsys.readouterr().out.splitlines()[-len(expected) :] == expected
