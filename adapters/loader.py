@@ -1,7 +1,6 @@
 """`Loader`: any `tf.data.Dataset`, iterated as any framework's batches."""
 
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -23,7 +22,8 @@ from crossfeed.adapters.iteration.loader_base import LoaderBase
 from crossfeed.adapters.iteration.plan_pipeline import PlanPipeline
 from crossfeed.adapters.iteration.tensor_feed import TensorFeed
 from crossfeed.loaders.core.source import Source
-from crossfeed.loaders.tfdata import annotations, exceptions, lineage
+from crossfeed.loaders.tfdata import annotations, checked, exceptions, lineage
+from crossfeed.loaders.tfdata.analysis import mistakes
 from crossfeed.loaders.tfdata.analysis.pipeline import DatasetPipeline
 from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, find_epoch_variables
@@ -83,11 +83,12 @@ class Loader(LoaderBase, lineage.Wrapper):
         if isinstance(dataset, Loader):
             dataset, clock = dataset.dataset, dataset._passes.clock.copy()
         self._configure(backend, device, prefetch, last_batch)
+        mistakes.check_before_reading(dataset)
         if service is not None:
             dataset = through_service(dataset, service, last_batch)
         structure, counts = structure_of(dataset.element_spec), shard_counts(dataset)
         options = self._settle_options(structure, counts, last_batch, channels_first, even)
-        self._wrap(with_options(dataset, options, _read_once), Passes(clock))
+        self._wrap(mistakes.trust(with_options(dataset, options, _read_once)), Passes(clock))
         planned = lineage.annotation(dataset, annotations.Planned)
         # Weights for an unknown number of rows have just cost a pass, which is not read twice.
         counted = last_batch == "pad_weighted" and planned and planned.plan.total is None
@@ -101,6 +102,7 @@ class Loader(LoaderBase, lineage.Wrapper):
     def _chain(self, dataset: tf.data.Dataset, passes: Passes | None = None) -> Self:
         """Returns a loader like this one over another dataset."""
         chained, plain = self._twin(), dataset.dataset if isinstance(dataset, Loader) else dataset
+        mistakes.check(plain)
         chained._wrap(plain, passes or self._passes)
         chained._on_threads = self._on_threads if plain is self.dataset else None
         return chained
@@ -109,6 +111,11 @@ class Loader(LoaderBase, lineage.Wrapper):
     def dataset(self) -> tf.data.Dataset:
         """The plain dataset, with `last_batch` and `channels_first` applied."""
         return self._wrapped
+
+    @property
+    def element_spec(self) -> Any:
+        checked.notice_zip(sys._getframe(1))
+        return self._wrapped.element_spec
 
     def shard(self, num_shards: int, index: int, name: str | None = None) -> Self:
         self._check_process()
@@ -134,12 +141,14 @@ class Loader(LoaderBase, lineage.Wrapper):
 
     @functools.cached_property
     def _tensor_feed(self) -> TensorFeed:
+        mistakes.check_before_reading(self.dataset)
         # Only tf.data gives ragged tensors the static sizes that their spec promises.
         direct = self._on_threads is not None and self._on_threads.structure.is_dense
         on_threads = self._host_feed("tensorflow") if direct else None
         return TensorFeed(self._planner, self._depth, on_threads)
 
     def _layout(self) -> tuple[Structure, int]:
+        mistakes.check_before_reading(self.dataset)
         return structure_of(self.element_spec), max(shard_counts(self.dataset), default=1)
 
     def _arrays(self, structure: Structure, writable: bool) -> OpenArrays:
@@ -175,7 +184,8 @@ def _delegate(name: str) -> Callable[..., Any]:
     def method(self: Loader, *args: Any, **kwargs: Any) -> Any:
         self._check_process()
         try:
-            result = getattr(self.dataset, name)(*args, **kwargs)
+            with checked.explaining_symbolic_tensors():
+                result = getattr(self.dataset, name)(*args, **kwargs)
         except tf.errors.OpError as error:
             found = exceptions.original(error)
             raise found from found.__cause__
@@ -184,7 +194,7 @@ def _delegate(name: str) -> Callable[..., Any]:
     return method
 
 
-# Inherited methods would return plain datasets. Listing them here also covers future ones.
-for _name, _member in vars(tf.data.Dataset).items():
-    if inspect.isfunction(_member) and not _name.startswith("_") and _name not in vars(Loader):
+# Inherited methods would return plain datasets.
+for _name in checked.METHODS:
+    if _name not in vars(Loader):
         setattr(Loader, _name, _delegate(_name))

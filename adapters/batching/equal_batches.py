@@ -11,6 +11,7 @@ from crossfeed.adapters.batching.options import PADDING, check_ranks, round_up, 
 from crossfeed.adapters.batching.rows import Rows
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import ownership
+from crossfeed.loaders.tfdata.analysis.arrangement import arrangement
 from crossfeed.loaders.tfdata.analysis.shard_sizes import Size, UnknownSize, size_on
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function, start_of
 from crossfeed.loaders.tfdata.length import with_length_unchecked
@@ -62,6 +63,9 @@ def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
     """Cuts this rank to the rows of the smallest one, so that even the last batches agree."""
     size, rows_of = fewest.per_batch, Rows(dataset.element_spec)
 
+    index = arrangement(dataset).shard_index
+    own_rows = int(size_on(dataset, index).rows)
+
     def whole(rows: Any) -> Any:
         return rows - rows % size if fewest.only_full else rows
 
@@ -70,11 +74,17 @@ def _cut(dataset: tf.data.Dataset, ranks: int, fewest: Size) -> tf.data.Dataset:
         entry = start_of(element)
         usual = tf.constant(int(fewest.rows), tf.int64)
         rows = tf.where(entry.samples_left < 0, usual, entry.samples_left // ranks)
-        return tf.data.Dataset.range(whole(rows) - entry.position * size, 0, -size)
+        resharded = (entry.samples_left - index + ranks - 1) // ranks
+        excess = tf.where(entry.samples_left < 0, tf.constant(own_rows, tf.int64), resharded) - rows
+        to_come = tf.data.Dataset.range(whole(rows) - entry.position * size, 0, -size)
+        return tf.data.Dataset.zip(to_come, tf.data.Dataset.from_tensors(excess).repeat())
 
     @plain_function
-    def trimmed(to_come: tf.Tensor, batch: Any) -> Any:
-        return batch if fewest.only_full else rows_of.cut(batch, to_come, size)
+    def trimmed(counts: tuple[tf.Tensor, tf.Tensor], batch: Any) -> Any:
+        if fewest.only_full:
+            return batch
+        to_come, excess = counts
+        return rows_of.cut(batch, tf.minimum(to_come, size), tf.minimum(to_come + excess, size))
 
     variable = EpochVariable(0, random=False)
     steps = variable.dataset(with_start=True).flat_map(rows_to_come)

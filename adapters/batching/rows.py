@@ -57,9 +57,14 @@ class Rows:
         leaves = [fill(leaf) if has_rows else leaf for leaf, has_rows in pairs]
         return tf.nest.pack_sequence_as(batch, leaves), tf.range(full) < count
 
-    def cut(self, batch: Any, rows: tf.Tensor, size: int) -> Any:
-        """Keeps only the first `rows` rows, if those are fewer than a full batch's `size`."""
-        stop = tf.where(rows < size, rows, tf.int32.max)
+    def cut(self, batch: Any, rows: tf.Tensor, samples: tf.Tensor) -> Any:
+        """Keeps the first `rows` of a batch of `samples`, provided that each sample is one row.
+
+        If a `map` has changed the rows, nothing tells whose they are, so they all stay.
+        """
+        pairs = list(zip(tf.nest.flatten(batch), self.present, strict=True))
+        lengths = tf.cast([_length(leaf) for leaf, has_rows in pairs if has_rows], tf.int64)
+        stop = tf.where(tf.reduce_all(lengths == samples), rows, tf.int32.max)
 
         def first_rows(leaf: Any) -> Any:
             if not isinstance(leaf, tf.SparseTensor):
@@ -67,7 +72,6 @@ class Rows:
             shape = tf.concat([[tf.minimum(stop, leaf.dense_shape[0])], leaf.dense_shape[1:]], 0)
             return tf.sparse.slice(leaf, tf.zeros_like(shape), shape)
 
-        pairs = zip(tf.nest.flatten(batch), self.present, strict=True)
         leaves = [first_rows(leaf) if has_rows else leaf for leaf, has_rows in pairs]
         return tf.nest.pack_sequence_as(batch, leaves)
 

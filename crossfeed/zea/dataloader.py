@@ -13,15 +13,16 @@ from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.order import ENDLESS, Order, Shuffle
 from crossfeed.loaders.files.find import Paths
-from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps.resize import METHODS, Resizer
+from crossfeed.loaders.tfdata.checked import explaining_symbolic_tensors, with_checks
 from crossfeed.zea import conventions
+from crossfeed.zea.frames import FrameOpener
 from crossfeed.zea.image_stages import ImageStages
 
 _EXTRA_KEYWORDS = ("directory_splits", "file_handle_cache_capacity", "search_file_tree_kwargs")
@@ -116,17 +117,18 @@ def make_dataloader(
     limits = Limits(open_files=_unless_zero(_EXTRA_KEYWORDS[1], kwargs.get(_EXTRA_KEYWORDS[1])))
 
     resources = Resources(limits, keep_samples=bool(cache))
-    splits, lookups = kwargs.get("directory_splits"), conventions.lookups(key)
+    splits = kwargs.get("directory_splits")
     sources = conventions.select_files(file_paths, splits, sort_files, resources.open_files)
-    files, problems = index_files(sources, lookups, resources.open_files)
-    problems += conventions.scan_problems(files) if validate else []
-    table = SampleTable(files, lookups, [(field, 0)], windows, problems)
-    remedy = None if resizer else "Pass image_size to even them out."
-    frames = FrameReader(table, 0, resources, remedy)
+
+    def check_resize(frames: FrameReader) -> None:
+        if resizer:
+            ImageStages(frames, order, False).check_resize(resizer, resize_axes is not None)
+
+    opener = FrameOpener(key, field, windows, resources, validate, resizer and check_resize)
+    (table, frames, dtype), listed = opener.open(sources, max_samples)
 
     # Without a resize in between, normalising is done while reading.
     fused_target = None if resizer else target_range
-    dtype = conventions.delivered_dtype(frames, table)
     if dtype.kind == "c" and (source_range or resizer):
         raise DataError(
             f"{frames.describe(0)} is complex, so it has no range and cannot be resized."
@@ -141,10 +143,8 @@ def make_dataloader(
     stages = ImageStages(frames, order, bool(return_filename))
     ranges = (source_range, target_range) if source_range and target_range else None
     clips = None
-    if resizer:
-        stages.check_resize(resizer, resize_axes is not None)
-        if overlapping_blocks and n_frames > 1:
-            clips = stages.resized_clips(resizer, ranges)
+    if resizer and overlapping_blocks and n_frames > 1:
+        clips = stages.resized_clips(resizer, ranges)
     images = clips or stages.column()
     columns = (images, conventions.InfoColumn(table)) if return_filename else images
     reader = ArrayReader(table, columns, resources, max_samples=max_samples)
@@ -162,15 +162,17 @@ def make_dataloader(
     given |= {"return_filename": bool(return_filename), "resize": resizer and resizing}
     selected = field, windows.in_version_1(), max_samples, repeats, bool(return_filename)
     version_1 = "make_dataloader", selected, tuple(values.values()), resizing
-    fingerprint = reader.fingerprint(order, Call("make_dataloader", given), version_1)
+    named = reader if listed is table else ArrayReader(listed, columns, resources)
+    fingerprint = named.fingerprint(order, Call("make_dataloader", given), version_1)
     dataset = stages.read(reader, fingerprint, repeats, None if clips else resizer, ranges)
     if augmentation is not None:
-        dataset = stages.augment(dataset, augmentation, limits.thread_count)
+        with explaining_symbolic_tensors():
+            dataset = stages.augment(dataset, augmentation, limits.thread_count)
 
     depth = _PREFETCHED_BATCHES if prefetch else 0
     if wrap_in_keras:
         return Loader(dataset, prefetch=depth)
-    return dataset.prefetch(depth) if depth else dataset
+    return with_checks(dataset.prefetch(depth) if depth else dataset)
 
 
 def _unless_zero(name: str, value: Any) -> int | None:

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from crossfeed.loaders import arguments
 from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import history, mistakes
+from crossfeed.loaders.tfdata.checked import explaining_symbolic_tensors, with_checks
 from crossfeed.loaders.tfdata.epoch_variable import plain_function, with_draw_numbers
 from crossfeed.loaders.tfdata.raw_ops import check, is_dense, map_directly
 from crossfeed.loaders.tfdata.stateless_random import Stream
@@ -23,8 +25,14 @@ def step(function: Step) -> Step:
     def through_apply(ds: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         if not isinstance(ds, tf.data.Dataset):
             raise TypeError(f"ds must be a tf.data.Dataset or a Loader, got {type(ds).__name__}")
-        with tf.device("CPU:0"):
-            return ds.apply(lambda plain: function(plain, *args, **kwargs))
+
+        def run(plain: tf.data.Dataset) -> tf.data.Dataset:
+            mistakes.check(plain)
+            result = mistakes.trust(function(plain, *args, **kwargs))
+            return result if result is plain else with_checks(result)
+
+        with tf.device("CPU:0"), explaining_symbolic_tensors():
+            return ds.apply(run)
 
     return cast(Step, through_apply)
 
@@ -67,15 +75,7 @@ def map_with_draws(
 
 def stream_after(ds: tf.data.Dataset, stream: Stream) -> tuple[int, ...]:
     """Returns numbers that differ between any two steps of a pipeline, and between its shards."""
-    earlier, shards = 0, []
-    for node in lineage.ancestors(ds):
-        earlier += lineage.annotation(node, annotations.RandomStep) is not None
-        if shard := lineage.annotation(node, annotations.Shard):
-            shards.append(shard.index)
-        if plan := lineage.plan_of(node):
-            shards.append(plan.order.shard_index)
-    # Shard 0 draws like unsharded data, and so like the same values from any other source.
-    return int(stream), earlier, *filter(None, shards)
+    return int(stream), *history.draw_stream(ds)
 
 
 def checked(value: Any, holds: tf.Tensor, *message: Any) -> Any:

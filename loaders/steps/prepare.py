@@ -19,7 +19,8 @@ from crossfeed.loaders.steps.caching.cache_store import Directory
 from crossfeed.loaders.steps.grouping import by_length, padding
 from crossfeed.loaders.steps.image_axes import has_batch_axis
 from crossfeed.loaders.tfdata import annotations, lineage
-from crossfeed.loaders.tfdata.analysis import history
+from crossfeed.loaders.tfdata.analysis import history, mistakes
+from crossfeed.loaders.tfdata.analysis.arrangement import arrangement
 from crossfeed.loaders.tfdata.analysis.batching import stated_batching
 from crossfeed.loaders.tfdata.dataset import sharded_once
 from crossfeed.loaders.tfdata.length import with_length_unchecked
@@ -61,7 +62,7 @@ def prepare(
 
     Args:
         batch_size: One per bucket is possible with `boundaries`. None leaves out batching.
-        seed: Makes the shuffle and the augmentation reproducible.
+        seed: Makes the shuffle and the augmentation reproducible. All ranks pass the same one.
         preprocess: Functions as for `Dataset.map`, or Keras layers, which get the first part of a
             tuple. They must not be random.
         cache, cache_key: True for memory or a folder, and the `key`, as in `steps.cache`.
@@ -110,6 +111,8 @@ def prepare(
         ds, samples = ds.repeat(repeat), _length_after(samples, lambda like: like.repeat(repeat))
 
     size = None if batch_size is None else min(filter(None, sizes))
+    if drop and size:
+        mistakes.refuse_empty_epochs(samples, size)
     if prefetch is None:
         prefetch = _default_prefetch(ds.element_spec, size)
     if pads and training:
@@ -169,11 +172,14 @@ def _check_evaluation(ds: tf.data.Dataset, take: int | None) -> None:
 def _sharded(ds: tf.data.Dataset, count: int, index: int) -> tf.data.Dataset:
     if count == 1:
         return ds
-    if history.positions_vary(ds):
+    before = arrangement(ds)
+    varies = any(move.per_pass or move.per_run for move in before.moves)
+    if varies or ds.options().deterministic is False:
         raise ValueError(
             "The pipeline's order varies, so its shards would overlap. Give num_shards and "
             "shard_index to the loader, or leave the shuffling to prepare."
         )
+    mistakes.check_shards(before)
     return lineage.annotate(sharded_once(ds.shard(count, index)), annotations.Shard(index, count))
 
 

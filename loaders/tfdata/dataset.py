@@ -11,6 +11,7 @@ from crossfeed.loaders.core.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Plan
 from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.tfdata import annotations, lineage, transport
+from crossfeed.loaders.tfdata.checked import with_checks
 from crossfeed.loaders.tfdata.epoch_variable import (
     find_epoch_variables,
     plain_function,
@@ -78,7 +79,7 @@ def with_plan(
     if plan.order.num_shards > 1:
         dataset = sharded_once(dataset)
     planned = annotations.Planned(plan, variables, only_reads, division, draws_per_element)
-    return lineage.annotate(dataset, planned)
+    return lineage.annotate(with_checks(dataset), planned)
 
 
 def _read(plan: Plan) -> tf.data.Dataset:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from crossfeed.loaders.core.order import Seed, Start
 from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.epoch_watch import EpochWatch
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly
 from crossfeed.loaders.tfdata.stateless_random import fold_in, key_from
 
@@ -74,6 +75,7 @@ class EpochVariable(Seed):
     def __init__(self, seed: int | None, *, random: bool = True) -> None:
         super().__init__(seed, random=random)
         self.starts = [Start()]
+        self.watch = EpochWatch()
         self.lock = threading.RLock()
         """A pass holds this from binding until the pass has its element."""
         self.bound_for: EpochBinding | None = None
@@ -107,6 +109,7 @@ class EpochVariable(Seed):
                 other.conflicts.add(binding)
                 binding.conflicts.add(other)
         self._bindings.add(binding)
+        self.watch.exempt(readers if binding.live else 0)
         seed, start = self.value if binding.seed is None else binding.seed, binding.start
         if start not in self.starts:
             self.starts.append(start)

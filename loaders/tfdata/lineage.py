@@ -6,7 +6,7 @@ of its private attributes and class names; test_lineage.py pins each of them.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
@@ -115,6 +115,11 @@ def argument(dataset: tf.data.Dataset, name: str) -> int:
     return int(getattr(dataset, f"_{name}"))
 
 
+def name(dataset: tf.data.Dataset) -> str | None:
+    """Returns the `name` that a "Zip" was given."""
+    return cast(str | None, dataset._name)
+
+
 def functions(dataset: tf.data.Dataset) -> list[Any]:
     """Lists the traced functions that the dataset's last operation calls."""
     if isinstance(dataset, RawCall):
@@ -142,5 +147,9 @@ def annotate(dataset: tf.data.Dataset, fact: object) -> tf.data.Dataset:
     return dataset
 
 
+def annotations_of(dataset: tf.data.Dataset) -> list[object]:
+    return _annotations.get(dataset, [])
+
+
 def annotation(dataset: tf.data.Dataset, kind: type[T]) -> T | None:
-    return next((fact for fact in _annotations.get(dataset, ()) if isinstance(fact, kind)), None)
+    return next((fact for fact in annotations_of(dataset) if isinstance(fact, kind)), None)

@@ -6,8 +6,11 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from crossfeed.loaders import arguments
+from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.analysis import mistakes
+from crossfeed.loaders.tfdata.analysis.arrangement import arrangement
 from crossfeed.loaders.tfdata.length import with_length
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, scan_directly
 
@@ -15,6 +18,8 @@ from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, scan_directly
 _SMALL_ELEMENT_BYTES = 2048
 _BLOCK_BYTES = 2**20
 _MAX_BLOCK_ELEMENTS = 1024
+_MIN_ELEMENT_BYTES = 16  # The places of a window's entries take memory too.
+_MAX_SHIFT = 2**30  # Places are int32, and one shift is added to a span.
 
 
 @base.step
@@ -28,7 +33,7 @@ def windows(
 ) -> tf.data.Dataset:
     """Stacks windows of `size` elements on a new first axis. A short tail is left out.
 
-    The source is read once, so all fields and the targets stay paired even if it reshuffles.
+    The source is read once, so fields and targets stay paired. Shuffle and shard afterwards.
 
         pairs = windows(series, 24, targets="next")  # 24 values, and the one after them
 
@@ -45,13 +50,16 @@ def windows(
     entries = size + (targets is not None)
     span = (entries - 1) * stride + 1
 
+    weight = base.element_bytes(ds.element_spec)
+    _check_size(weight, size, span, shift)
+    _check_order(ds)
+
     def split(take: Callable[[int | slice], Any]) -> Any:
         window = take(slice(size))
         if targets is None:
             return window
         return window, take(size if targets == "next" else slice(1, None))
 
-    weight = base.element_bytes(ds.element_spec)
     if weight is not None and weight <= _SMALL_ELEMENT_BYTES:
         block = min(_BLOCK_BYTES * shift // (max(weight, 1) * entries), _MAX_BLOCK_ELEMENTS)
         result = _by_blocks(ds, tf.range(0, span, stride), span, shift, max(block, 1), split)
@@ -64,6 +72,28 @@ def windows(
     lineage.annotate(result, annotations.Grouping("windows", (entries, shift, stride)))
     length = int(ds.cardinality())
     return with_length(result, length if length < 0 else max((length - span) // shift + 1, 0))
+
+
+def _check_size(weight: int | None, size: int, span: int, shift: int) -> None:
+    """Refuses a window whose elements, which are all held at once, cannot fit into memory."""
+    limit = Limits().item_bytes
+    if span * max(weight or 0, _MIN_ELEMENT_BYTES) > limit:
+        raise ValueError(
+            f"A window of size {size:,} spans {span:,} elements, which would take more than "
+            f"{limit:,} bytes. Use a smaller size or stride."
+        )
+    if shift > _MAX_SHIFT:
+        raise ValueError(f"shift must be at most {_MAX_SHIFT:,}, got {shift:,}")
+
+
+def _check_order(ds: tf.data.Dataset) -> None:
+    moves = arrangement(ds).moves if tf.executing_eagerly() else ()
+    if scattered := next((move for move in moves if move.scatters), None):
+        mistakes.warn(
+            f"The dataset is {scattered.text}, so a window would join samples that are not "
+            "neighbours. Make the windows first, and shuffle and shard them with steps.prepare; "
+            "or let the loader cut them, as with load_hdf5(frames=)."
+        )
 
 
 def _by_blocks(

@@ -46,12 +46,13 @@ def is_stateless(node: tf.data.Dataset) -> bool:
 def users_nodes(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """Yields the stages that the user chained, last first, without this package's inner ones."""
     hidden = annotations.StatedLength, annotations.ByPosition
-    for node in lineage.ancestors(dataset, _users_inputs):
+    for node in lineage.ancestors(dataset, users_inputs):
         if not any(lineage.annotation(node, kind) for kind in hidden):
             yield node
 
 
-def _users_inputs(node: tf.data.Dataset) -> list[tf.data.Dataset]:
+def users_inputs(node: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Lists a stage's inputs, last first, passing over this package's inner stages."""
     if inner := (
         lineage.annotation(node, annotations.StatedLength)
         or lineage.annotation(node, annotations.EqualBatches)

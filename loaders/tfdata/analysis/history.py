@@ -1,7 +1,7 @@
 """Tell from a pipeline's stages whether its passes end, and whether they differ."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -30,16 +30,17 @@ def variations(ds: tf.data.Dataset) -> set[Variation]:
     return set(_variations(ds))
 
 
-def positions_vary(ds: tf.data.Dataset) -> bool:
-    """Says whether two runs are known to put different elements at the same position."""
-    if "order" in variations(ds) or ds.options().deterministic is False:
-        return True
-    return any(
-        lineage.races(node)
-        or (lineage.operation(node) == "Filter" and "values" in own_variations(node))
-        or (has(node, Property.FLATTENS) and graph_reorders(node))
-        for node in lineage.ancestors(ds)
-    )
+def draw_stream(ds: tf.data.Dataset) -> tuple[int, ...]:
+    """Returns numbers that differ between any two steps of a pipeline, and between its shards."""
+    earlier, shards = 0, []
+    for node in lineage.ancestors(ds):
+        earlier += lineage.annotation(node, annotations.RandomStep) is not None
+        if shard := lineage.annotation(node, annotations.Shard):
+            shards.append(shard.index)
+        if plan := lineage.plan_of(node):
+            shards.append(plan.order.shard_index)
+    # Shard 0 draws like unsharded data, and so like the same values from any other source.
+    return earlier, *filter(None, shards)
 
 
 def is_shuffled_by_its_loader(ds: tf.data.Dataset) -> bool:
@@ -87,7 +88,19 @@ def _variations(ds: tf.data.Dataset) -> Iterator[Variation]:
 
 def graph_reorders(ds: tf.data.Dataset) -> bool:
     """Says whether the graph shuffles or races, which covers interleaves and captured datasets."""
-    graph = graphs.dataset_graph(ds)
+    return _reorders(graphs.dataset_graph(ds))
+
+
+def function_reorders(ds: tf.data.Dataset) -> bool:
+    """Says whether the last operation, or the datasets that its function makes, shuffle or race."""
+    functions = lineage.functions(ds)
+    captures = any(t.dtype == tf.variant for each in functions for t in each.captured_inputs)
+    if captures or lineage.operation(ds) == "Interleave":  # Only the whole graph shows those.
+        return graph_reorders(ds) and not graph_reorders(lineage.inputs(ds)[0])
+    return any(_reorders(function.graph.as_graph_def()) for function in functions)
+
+
+def _reorders(graph: Any) -> bool:
     attributes = (node.attr for node in graphs.all_nodes(graph)) if graph else ()
     return any(
         found["deterministic"].s == b"false" or found["reshuffle_each_iteration"].b

@@ -155,3 +155,13 @@ def test_shuffled_batches_are_not_cut(tmp_path):
             assert sorted(map(len, batches(rank))) == [1, 5, 5]
     with pytest.raises(ValueError, match="drop_remainder=True"):
         ranks(shuffled, 2, even=True, last_batch="drop")
+
+
+@pytest.mark.parametrize("total", [60, 61])
+def test_rows_that_a_map_has_made_are_not_cut(tmp_path, total):
+    def doubled(**shard):
+        return hdf5(tmp_path, total, batch_size=8, **shard).map(lambda n: tf.concat([n, n], 0))
+
+    passes = list(map(batches, ranks(doubled, 2, even=True)))
+    assert list(map(len, passes)) == [4, 4]
+    assert sorted(flat(passes[0] + passes[1])) == sorted([*range(total)] * 2)

@@ -64,3 +64,12 @@ def test_endless_and_unknown_lengths_carry_over():
 
 def test_elements_whose_shape_is_not_static():
     assert elements(cf.steps.windows(sequences([2, 2]), 2)) == [[[1, 1], [2, 2]]]
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("element", [1, "text", np.zeros(600)])
+def test_a_window_that_no_memory_holds_is_refused(element):
+    endless = Dataset.from_tensors(element).repeat()
+    for options in {"size": 10**9}, {"size": 2, "stride": 10**10}, {"size": 2, "shift": 10**10}:
+        with pytest.raises(ValueError, match=r"smaller size|shift must be at most"):
+            cf.steps.windows(endless, **options)
