@@ -221,7 +221,8 @@ def test_keras_may_not_shard_a_shard_again(data, backend):
     loader = cf.Loader(numbers(data, num_shards=2), backend)
     with pytest.raises(ValueError, match="auto_shard_dataset=False"):
         called_from("keras.distribution", "x.shard(2, 0)", x=loader)
-    assert len(loader.shard(2, 0)) == 2
+    with pytest.warns(cf.DataWarning, match="shard 0 of 2 already"):
+        assert len(loader.shard(2, 0)) == 2
 
 
 def test_keras_predicts_from_one_whole_epoch_at_a_time(data, backend, epoch):

@@ -15,12 +15,14 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from crossfeed.errors import DataWarning
+from crossfeed.loaders.empty_epochs import refuse_empty_epochs
 from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis import history, zips
 from crossfeed.loaders.tfdata.analysis.arrangement import Arrangement, arrangement
 from crossfeed.loaders.tfdata.analysis.determinism import users_inputs
 from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
+_LIBRARIES = "crossfeed.", "tensorflow."
 _SPLIT = "Split before shuffling: train, validation = source.split([0.9, 0.1])."
 _SHARD_ONCE = "Give num_shards and shard_index to the loader alone"
 
@@ -65,7 +67,7 @@ def check_before_reading(dataset: tf.data.Dataset) -> None:
     check(dataset)
     if not tf.executing_eagerly():
         return
-    _refuse_empty_epochs(dataset)
+    _check_dropping(dataset)
     if arrangement(dataset).is_frozen:
         caches = [node for node in lineage.ancestors(dataset) if lineage.operation(node) == "Cache"]
         if not any(lineage.annotation(cache, _FreezeReported) for cache in caches):
@@ -107,12 +109,9 @@ def check_zip(sides: list[tf.data.Dataset], name: str | None) -> None:
 
 def warn(message: str) -> None:
     """Points a warning at the user's line, which may lie beyond a call of TensorFlow's."""
-    modules = (
-        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    inner = itertools.takewhile(
-        lambda name: name.startswith(("crossfeed.", "tensorflow.")), modules
-    )
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    inner = itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules)
     warnings.warn(message, DataWarning, stacklevel=len(list(inner)) + 1)
 
 
@@ -134,22 +133,13 @@ def _mark_checked(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return found
 
 
-def _refuse_empty_epochs(dataset: tf.data.Dataset) -> None:
+def _check_dropping(dataset: tf.data.Dataset) -> None:
     node = dataset
     while int(node.cardinality()) == 0 and (inputs := users_inputs(node)):
         size = lineage.batch_size(node) if has(node, Property.BATCHES) else None
         node = inputs[0]
         if size:
             refuse_empty_epochs(int(node.cardinality()), size)
-
-
-def refuse_empty_epochs(samples: int, batch_size: int) -> None:
-    """Raises if dropping the short batch would drop all of these samples."""
-    if 0 < samples < batch_size:
-        raise ValueError(
-            f"Every epoch would be empty: {samples} samples do not fill a batch of {batch_size}, "
-            "and a short batch is dropped. Use a smaller batch_size, or keep the short batch."
-        )
 
 
 def _of_take(node: tf.data.Dataset) -> None:

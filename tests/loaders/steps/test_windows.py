@@ -44,7 +44,8 @@ def test_against_slices(count, size, shift, stride, targets, width):
 @pytest.mark.parametrize("label", [tf.negative, tf.as_string])
 def test_fields_and_targets_stay_paired_when_the_source_reshuffles(label):
     ds = Dataset.range(30).shuffle(30).map(lambda x: {"x": x, "more": (label(x),)})
-    first, second = epochs(cf.steps.windows(ds, 4, targets="shifted"))
+    with pytest.warns(cf.DataWarning, match="not neighbours"):
+        first, second = epochs(cf.steps.windows(ds, 4, targets="shifted"))
     assert first != second
     for window, target in first + second:
         assert [abs(int(y)) for y in window["more"][0]] == window["x"]

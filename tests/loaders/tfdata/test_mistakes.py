@@ -301,6 +301,7 @@ def test_epochs_that_dropping_would_empty_are_refused(data):
         lambda: prepared(data(), batch_size=61, drop_remainder=True),
         lambda: list(data().batch(61, drop_remainder=True).map(tf.negative)),
         lambda: cf.Loader(arrays().batch(61, drop_remainder=True).repeat()),
+        lambda: cf.Loader(arrays().batch(61), last_batch="drop"),
     ):
         with pytest.raises(ValueError, match="60 samples do not fill a batch of 61"):
             build()
@@ -314,7 +315,7 @@ def test_epochs_that_dropping_would_empty_are_refused(data):
         lambda d: d().map(lambda n: n.numpy()),
         lambda d: cf.steps.map_fields(Dataset.zip((arrays(),)), {0: lambda n: np.sqrt(n)}),
         lambda d: prepared(arrays(), preprocess=lambda n: n.astype("float32")),
-        lambda d: prepared(arrays(), augment=lambda n: np.flip(n)),
+        lambda d: prepared(arrays(), augment=lambda n: np.sqrt(n)),
         lambda d: d.frames(augmentation=lambda n: n.numpy()),
     ],
 )
