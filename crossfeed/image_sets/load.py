@@ -117,7 +117,8 @@ def load_images(
             None leaves the blocks to the preset.
         cache: Keep the fitted preprocessing and the processed splits in the cache folder.
         batch_size, num_shards, shard_index: As in `load_hdf5`, for both splits.
-        drop_remainder, shuffle, seed: Likewise, for the training split alone.
+        drop_remainder, shuffle, seed: Likewise, for the training split alone. All ranks must pass
+            the same seed, or their shards overlap.
         limits: Splits that together fit `cache_bytes` are served from memory.
 
     Raises:

@@ -76,6 +76,7 @@ def make_dataloader(
 
     A call written for zea 0.0.11 gives the same batches here. docs/make_dataloader.md describes
     every parameter. Returns a `Loader`, or with `wrap_in_keras=False` the plain dataset.
+    All ranks must pass the same `seed`, or their shards overlap.
 
         loader = make_dataloader("scans/", 32, image_range=(-60, 0), normalization_range=(0, 1))
     """

@@ -41,7 +41,7 @@ def resize(
         batched: The first axis counts samples, each of which gets a random crop of its own.
             By default a batch is resized as a whole, but never along its first axis.
         fields: By default the element, or the first part of a tuple. Fields share one crop.
-        seed: Makes "random_crop" reproducible.
+        seed: Makes "random_crop" reproducible. All ranks pass the same one.
         options: Those of Keras's `Resizing`, such as `interpolation`; or for "crop_or_pad",
             `mode` and `constant_values`.
     """

@@ -32,7 +32,7 @@ def mix(
     Args:
         mixup_alpha, cutmix_alpha: 0 turns the method off. With both on, each batch gets one, with
             equal chances. With both off, only the dtypes and the labels' encoding change.
-        seed: Makes the draws reproducible.
+        seed: Makes the draws reproducible. All ranks pass the same one.
         num_classes: Needed for integer labels, which are one-hot encoded.
     """
     mixup = base.number_between("mixup_alpha", mixup_alpha, 0, _MAX_ALPHA)

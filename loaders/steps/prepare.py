@@ -173,15 +173,15 @@ def _check_evaluation(ds: tf.data.Dataset, take: int | None) -> None:
 def _sharded(ds: tf.data.Dataset, count: int, index: int) -> tf.data.Dataset:
     if count == 1:
         return ds
-    before = arrangement(ds)
-    varies = any(move.per_pass or move.per_run for move in before.moves)
+    varies = any(move.per_pass or move.per_run for move in arrangement(ds).moves)
     if varies or ds.options().deterministic is False:
         raise ValueError(
             "The pipeline's order varies, so its shards would overlap. Give num_shards and "
             "shard_index to the loader, or leave the shuffling to prepare."
         )
-    mistakes.check_shards(before)
-    return lineage.annotate(sharded_once(ds.shard(count, index)), annotations.Shard(index, count))
+    shard = ds.shard(count, index)
+    mistakes.check(shard)
+    return lineage.annotate(sharded_once(shard), annotations.Shard(index, count))
 
 
 def _preprocessed(ds: tf.data.Dataset, function: Any) -> tf.data.Dataset:

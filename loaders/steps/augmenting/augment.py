@@ -51,6 +51,7 @@ def augment(
         probability: Drawn for each function and each element, so for a whole batch if the
             elements are batches.
         seed: Makes the draws reproducible. By default the first seed given to a layer, if any.
+            All ranks pass the same one.
         fields: What to transform, all with the same draw. By default the element, or the first
             part of a tuple.
         mask: A segmentation mask, which follows the image's geometry and keeps its classes and

@@ -57,6 +57,11 @@ class Arrangement:
         return math.prod(self.batch_sizes)
 
     @property
+    def varies(self) -> bool:
+        """Whether one pass has other samples in some places than the next."""
+        return any(move.per_pass for move in self.moves)
+
+    @property
     def shard_index(self) -> int:
         return next((move.shard_index for move in self.moves if move.kind == "shard"), 0)
 
@@ -96,7 +101,7 @@ def _after(node: tf.data.Dataset, inputs: list[Arrangement]) -> Arrangement:
     if shuffling := lineage.annotation(node, annotations.Shuffling):
         return inputs[0].then(_buffered(node, shuffling, inputs[0]))
     if lineage.annotation(node, annotations.Frozen):
-        return inputs[0].with_each_move(per_pass=False, per_reader=False)
+        return _cached(inputs[0]).with_each_move(per_pass=False, per_reader=False)
     if users_inputs(node)[::-1] != lineage.inputs(node):  # It stands for its source.
         return inputs[0]
     before = _joined(node, inputs)
@@ -176,6 +181,11 @@ def _shard(count: int, index: int, per_element: int) -> Move:
     )
 
 
+def _cached(before: Arrangement) -> Arrangement:
+    fixed = Move("selection", ("cache",), "cached", scatters=False)
+    return before.then(fixed) if before.varies else before
+
+
 def _joined(node: tf.data.Dataset, inputs: list[Arrangement]) -> Arrangement:
     if len(inputs) == 1:
         return inputs[0]
@@ -204,7 +214,7 @@ def _regrouped(node: tf.data.Dataset, before: Arrangement) -> Arrangement:
         count = lineage.argument(node, "count")
         return before.but(repeats=before.repeats * (math.inf if count < 0 else count))
     if operation == "Cache":
-        return before.but(is_frozen=any(move.per_pass for move in before.moves))
+        return _cached(before).but(is_frozen=before.varies)
     if operation == "Shard" or has(node, Property.KEEPS_COUNT):
         return before
     return before.but(samples=None)

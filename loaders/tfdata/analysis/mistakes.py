@@ -18,7 +18,7 @@ from crossfeed.errors import DataWarning
 from crossfeed.loaders.empty_epochs import refuse_empty_epochs
 from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis import history, zips
-from crossfeed.loaders.tfdata.analysis.arrangement import Arrangement, arrangement
+from crossfeed.loaders.tfdata.analysis.arrangement import arrangement
 from crossfeed.loaders.tfdata.analysis.determinism import users_inputs
 from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
@@ -68,28 +68,14 @@ def check_before_reading(dataset: tf.data.Dataset) -> None:
     if not tf.executing_eagerly():
         return
     _check_dropping(dataset)
-    if arrangement(dataset).is_frozen:
-        caches = [node for node in lineage.ancestors(dataset) if lineage.operation(node) == "Cache"]
-        if not any(lineage.annotation(cache, _FreezeReported) for cache in caches):
-            lineage.annotate(caches[0], _FreezeReported())
-            warn(
-                "cache() follows a shuffle, so every epoch gets the order of the first. Cache "
-                "before shuffling, as steps.prepare(cache=True) does. To keep one order, use "
-                "steps.cache(freeze=True)."
-            )
-
-
-def check_shards(before: Arrangement) -> None:
-    """Warns if the shards of a pipeline would not hold each sample once."""
-    if shard := next((move for move in before.moves if move.kind == "shard"), None):
+    caches = [node for node in lineage.ancestors(dataset) if lineage.operation(node) == "Cache"]
+    is_new = caches and not any(lineage.annotation(cache, _FreezeReported) for cache in caches)
+    if is_new and arrangement(dataset).is_frozen:
+        lineage.annotate(caches[0], _FreezeReported())
         warn(
-            f"This shards a dataset that is {shard.text} already. Unless every pair of indices "
-            f"has a rank, some samples are never read. {_SHARD_ONCE}, counting all ranks."
-        )
-    elif varying := next((move for move in before.moves if move.per_run), None):
-        warn(
-            f"This shards a dataset that is {varying.text}, so each rank cuts its share from "
-            f"another order: some samples come twice, and others never. {_SHARD_ONCE}."
+            "cache() follows a shuffle, so every epoch gets the order of the first. Cache before "
+            "shuffling, as steps.prepare(cache=True) does. To keep one order, use "
+            "steps.cache(freeze=True)."
         )
 
 
@@ -176,8 +162,19 @@ def _of_filter(node: tf.data.Dataset) -> None:
 
 
 def _of_shard(node: tf.data.Dataset) -> None:
-    if lineage.argument(node, "num_shards") > 1:
-        check_shards(arrangement(lineage.inputs(node)[0]))
+    if lineage.argument(node, "num_shards") == 1:
+        return
+    before = arrangement(lineage.inputs(node)[0])
+    if shard := next((move for move in before.moves if move.kind == "shard"), None):
+        warn(
+            f"This shards a dataset that is {shard.text} already. Unless every pair of indices "
+            f"has a rank, some samples are never read. {_SHARD_ONCE}, counting all ranks."
+        )
+    elif varying := next((move for move in before.moves if move.per_run), None):
+        warn(
+            f"This shards a dataset that is {varying.text}, so each rank cuts its share from "
+            f"another order: some samples come twice, and others never. {_SHARD_ONCE}."
+        )
 
 
 def _of_cache(node: tf.data.Dataset) -> None:

@@ -38,9 +38,8 @@ def watch_epochs(sides: list[tf.data.Dataset]) -> None:
     """Has the readers of shuffled sides warn if a pass reaches them in different epochs."""
     by_order: dict[tuple[Move, ...], collections.Counter[EpochWatch]] = {}
     for side in sides:
-        moves = arrangement(side).moves
-        if any(move.per_pass for move in moves):
-            by_order.setdefault(moves, collections.Counter()).update(watches_of(side))
+        if (found := arrangement(side)).varies:
+            by_order.setdefault(found.moves, collections.Counter()).update(watches_of(side))
     for watches in by_order.values():
         if watches.total() > 1:
             watch_together(watches, _OUT_OF_STEP)

@@ -62,6 +62,11 @@ def test_every_input_is_found_once_for_each_path():
     assert list(lineage.ancestors(Dataset.zip(first.take(1), first))).count(first) == 2
 
 
+def test_a_zip_has_its_name():
+    assert lineage.name(Dataset.zip(source(), source(), name="both")) == "both"
+    assert lineage.name(Dataset.zip(source(), source())) is None
+
+
 def test_a_dataset_captured_by_a_function_is_not_found():
     captured = source()
     assert captured not in list(lineage.ancestors(Dataset.range(1).flat_map(lambda _: captured)))
@@ -181,6 +186,7 @@ def test_no_private_attribute_is_used_without_a_test_above():
         "_deterministic",
         "_functions",
         "_inputs",
+        "_name",
         "_rerandomize",
         "_reshuffle_each_iteration",
         "_seed",

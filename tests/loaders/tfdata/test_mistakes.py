@@ -79,6 +79,10 @@ def prepared(ds, **options):
     return cf.steps.prepare(ds, **{"batch_size": None, "training": True, **options})
 
 
+def halves(index):
+    return {"num_shards": 2, "shard_index": index}
+
+
 def noisy(ds):
     return cf.steps.augment(ds, lambda n: n + tf.random.uniform([], 0, 999, tf.int64), seed=0)
 
@@ -106,6 +110,7 @@ ZIPS = [
     (lambda d: (d().shuffle(9, seed=1), d("b").shuffle(8, seed=1)), "buffer of 8"),
     (lambda d: branches(d().shuffle(9, seed=1)), "anew for each branch"),
     (lambda d: (prepared(d(), seed=1), prepared(d("b"), seed=2)), "by prepare"),
+    (lambda d: (d(**SEEDED).cache(), d("b", **SEEDED)), "and cached"),
     (lambda d: branches(d(**SEEDED)), "without a Loader"),
     (lambda d: branches(prepared(d(), seed=1)), "without a Loader"),
     (lambda d: (d(), d("wide"), arrays(), d.records("gzip")), None),
@@ -232,15 +237,15 @@ def test_skipping_into_an_endless_pipeline_is_no_split(data):
 @pytest.mark.parametrize(
     ("shard", "warning"),
     [
-        (lambda d, i: d(num_shards=2, shard_index=i).map(tf.identity).shard(2, i), "already"),
-        (lambda d, i: prepared(d(num_shards=2, shard_index=i), num_shards=2, shard_index=i), "alr"),
-        (lambda d, i: prepared(arrays(), num_shards=2, shard_index=i).shard(2, i), "already"),
+        (lambda d, i: d(**halves(i)).map(tf.identity).shard(2, i), "already"),
+        (lambda d, i: prepared(d(**halves(i)), cache=True, **halves(i)), "already"),
+        (lambda d, i: prepared(arrays(), **halves(i)).shard(2, i), "already"),
         (lambda d, i: d(shuffle=True, batch_size=2).shard(2, i), "without a seed"),
         (lambda d, i: d().shuffle(60, reshuffle_each_iteration=False).shard(2, i), "without a"),
         (lambda d, i: prepared(d()).shard(2, i), "without a seed"),
         (lambda d, i: d(**SEEDED).shard(2, i), None),
         (lambda d, i: d().shard(2, i).shuffle(9), None),
-        (lambda d, i: d(shuffle=True, num_shards=2, shard_index=i).shard(1, 0), None),
+        (lambda d, i: d(shuffle=True, **halves(i)).shard(1, 0), None),
     ],
 )
 def test_shards_warn_if_and_only_if_they_miss_samples(data, shard, warning):
