@@ -189,14 +189,13 @@ def _cached(before: Arrangement) -> Arrangement:
 def _joined(node: tf.data.Dataset, inputs: list[Arrangement]) -> Arrangement:
     if len(inputs) == 1:
         return inputs[0]
-    is_zip = lineage.operation(node) == "Zip"
     data = [each for each in inputs if each.is_data]
-    moves = [move for each in (data if is_zip else inputs) for move in each.moves]
-    return (data or inputs)[0].but(
-        moves=tuple(dict.fromkeys(moves) if is_zip else moves),
-        is_frozen=any(each.is_frozen for each in inputs),
-        **({} if is_zip else {"samples": None}),
-    )
+    joined = (data or inputs)[0].but(is_frozen=any(each.is_frozen for each in inputs))
+    if lineage.operation(node) == "Zip":
+        return joined.but(moves=tuple(dict.fromkeys(move for each in data for move in each.moves)))
+    counts = [each.samples for each in inputs if each.samples is not None and each.repeats == 1]
+    moves = tuple(move for each in inputs for move in each.moves)
+    return joined.but(moves=moves, samples=sum(counts) if len(counts) == len(inputs) else None)
 
 
 def _regrouped(node: tf.data.Dataset, before: Arrangement) -> Arrangement:
@@ -215,7 +214,7 @@ def _regrouped(node: tf.data.Dataset, before: Arrangement) -> Arrangement:
         return before.but(repeats=before.repeats * (math.inf if count < 0 else count))
     if operation == "Cache":
         return _cached(before).but(is_frozen=before.varies)
-    if operation == "Shard" or has(node, Property.KEEPS_COUNT):
+    if operation in ("Concatenate", "Shard") or has(node, Property.KEEPS_COUNT):
         return before
     return before.but(samples=None)
 

@@ -28,9 +28,13 @@ def test_policies_against_arithmetic(count, size, how):
     dataset = BATCHINGS[how](Dataset.range(count), size)
     known = dataset.cardinality() >= 0
 
-    dropped = cf.Loader(dataset, "numpy", last_batch="drop")
-    assert sorted(flat(dropped)) == list(range(count - count % size))
-    assert not known or len(dropped) == count // size
+    if known and 0 < count < size:
+        with pytest.raises(ValueError, match="would be empty"):
+            cf.Loader(dataset, "numpy", last_batch="drop")
+    else:
+        dropped = cf.Loader(dataset, "numpy", last_batch="drop")
+        assert sorted(flat(dropped)) == list(range(count - count % size))
+        assert not known or len(dropped) == count // size
 
     padded = cf.Loader(dataset, "numpy", last_batch="pad")
     assert [len(batch) for batch, _ in padded] == [size] * -(-count // size)

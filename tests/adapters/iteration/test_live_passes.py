@@ -87,7 +87,8 @@ def test_parity_of_a_concatenation_that_reads_ahead(folder):
 
 def test_a_cached_pass_is_not_blamed_for_its_sources_other_passes(folder, orders):
     source = numbers(folder)
-    cached = cf.Loader(source.concatenate(source.map(tf.negative)).cache(), "numpy")
+    with pytest.warns(cf.DataWarning, match="follows a shuffle"):
+        cached = cf.Loader(source.concatenate(source.map(tf.negative)).cache(), "numpy")
     stored = flat(cached)
     outer = iter(cached)
     first = next(outer)

@@ -23,7 +23,7 @@ def state_of(dataset, count=4):
         (lambda f: hdf5(f, seed=None), "seed: 7 in the state, and None here"),
         (lambda f: hdf5(f, shuffle=False), "shuffle: True in the state, and False here"),
         (lambda f: hdf5(f, dtype="int64"), "arguments: .* in the state, and .*int64.* here"),
-        (lambda f: hdf5(f).skip(1), r"operations: absent in the state, and Skip\(1\) here"),
+        (lambda f: hdf5(f).take(9), r"operations: absent in the state, and Take\(9\) here"),
         (records, "arguments: .*hdf5.* in the state, and .*tfrecord.* here"),
     ],
 )
@@ -62,7 +62,7 @@ def test_another_filter(tmp_path):
     ],
 )
 def test_another_grouping(tmp_path, chain, message):
-    sequences = hdf5(tmp_path, batch_size=None).map(tf.range)
+    sequences = hdf5(tmp_path, batch_size=None, shuffle=False).map(tf.range)
     with pytest.raises(ValueError, match=message):
         rest_of(chain(sequences, 3), state_of(chain(sequences, 2)))
 
@@ -92,6 +92,7 @@ def flipped(ds):
         (flipped, "Keras layers|own generator"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:cache.. follows a shuffle")
 def test_pipelines_that_do_not_repeat_themselves(tmp_path, chain, message):
     with pytest.warns(cf.DataWarning, match=message):
         state = state_of(chain(hdf5(tmp_path)))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from keras import layers
 
@@ -34,8 +34,10 @@ def jitter(x):
 def test_counts_and_lengths(count, size, shards, take, repeat, drop, training, cache):
     options = {"take": take, "repeat": repeat, "drop_remainder": drop, "cache": cache}
     sharding = {"num_shards": shards, "shard_index": shards - 1}
+    shard = list(range(shards - 1, count, shards))
+    assume(not (training and drop and 0 < len(shard[:take]) * repeat < size))  # That is refused.
     ds = prepare(Dataset.range(count), batch_size=size, training=training, **options, **sharding)
-    batches, shard = elements(ds), list(range(shards - 1, count, shards))
+    batches = elements(ds)
     assert len(ds) == len(batches)
     assert all(len(batch) == size for batch in batches[:-1])
     if not training:

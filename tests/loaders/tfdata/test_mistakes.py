@@ -101,6 +101,7 @@ ZIPS = [
     (lambda d: (d(**BLOCKS), d("b", **SEEDED)), "blocks"),
     (lambda d: (d(), d("short")), "60 samples, and another 59"),
     (lambda d: (d(batch_size=8), d("short").batch(8)), "60 samples, and another 59"),
+    (lambda d: (d("short").concatenate(d()), d("short")), "119 samples"),
     (lambda d: (d(batch_size=32), d("b", batch_size=40)), "32 samples in an element"),
     (lambda d: (d(**SEEDED), d.records("gzip", **SEEDED)), "as a stream"),
     (lambda d: (d(**SHARD), d.records("gzip", **SHARD)), "of a stream"),
