@@ -37,7 +37,8 @@ def with_checks(dataset: tf.data.Dataset) -> tf.data.Dataset:
     The dataset changes its class, because a wrapper would be one more stage to every analysis.
     """
     if not isinstance(dataset, _Checks):
-        dataset.__class__ = _class_with_checks(type(dataset))
+        kind: type = type(dataset)
+        dataset.__class__ = _class_with_checks(kind)
     return dataset
 
 
