@@ -27,6 +27,7 @@ from crossfeed.loaders.tfdata.analysis import mistakes
 from crossfeed.loaders.tfdata.analysis.pipeline import DatasetPipeline
 from crossfeed.loaders.tfdata.analysis.shard_sizes import shard_counts
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, find_epoch_variables
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 
 
 class Loader(LoaderBase, lineage.Wrapper):
@@ -63,6 +64,7 @@ class Loader(LoaderBase, lineage.Wrapper):
         "If you know it, use .apply(tf.data.experimental.assert_cardinality(n)).",
     )
 
+    @translating_torch_keywords
     def __init__(
         self,
         dataset: tf.data.Dataset,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from crossfeed.adapters.backends.tensorflow import structure_of
 from crossfeed.adapters.batching.options import check_last_batch, round_up
 from crossfeed.adapters.batching.rows import Rows
-from crossfeed.loaders.empty_epochs import refuse_empty_epochs
+from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import batching, ownership
 from crossfeed.loaders.tfdata.analysis.batching import BatchSizes
@@ -73,7 +73,7 @@ def apply_policy(
         kept = kept.map(plain_function(lambda batch, count, full: batch))
         lineage.annotate(kept, annotations.FullBatches(dataset))
         if census and size:
-            refuse_empty_epochs(sum(count * times for count, times in census.items()), size)
+            warn_of_empty_epochs(sum(count * times for count, times in census.items()), size)
             length = sum(times for count, times in census.items() if count >= size)
         return _with_length(kept, length)
     if policy == "pad":

@@ -32,6 +32,7 @@ from crossfeed.loaders.images.splits import InMemory, InRecords, OnDemand, Serve
 from crossfeed.loaders.images.store import Store, digest
 from crossfeed.loaders.images.tfds_builders import Location
 from crossfeed.loaders.limits import Limits, checked_limits
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 from crossfeed.zca.blocks import DEFAULT_MEMORY_BYTES, BlockLayout
 from crossfeed.zca.transform import checked_regularization
 
@@ -79,6 +80,7 @@ class ImageSet:
         return self._served[arguments.choice("split", split, list(self._served))].arrays()
 
 
+@translating_torch_keywords
 def load_images(
     source: Location,
     *,

@@ -25,6 +25,7 @@ from crossfeed.loaders.core.order import (
 from crossfeed.loaders.core.reader import LeafValues, RandomReader, SampleReader
 from crossfeed.loaders.core.resuming import resumed_ids
 from crossfeed.loaders.core.sequences import IdSequence
+from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 
 # Each read has a fixed cost, so small batches are read several at a time. The cap on samples keeps
 # the first batch quick.
@@ -101,6 +102,9 @@ class Plan:
                 f"There are {size:,} samples, past the limit of {MAX_TABLE_SAMPLES:,} for "
                 f"shuffle={self.order.shuffle!r}, which needs a table. Pass shuffle='lazy'."
             )
+        if self.order.drop_remainder:
+            held = self.order.shard_size(size or self.total or 0)
+            warn_of_empty_epochs(held * self.repeats, self.batch_size)
 
     @property
     def batch_size(self) -> int:

@@ -10,7 +10,7 @@ from crossfeed.errors import DataWarning
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core import fields
 from crossfeed.loaders.core.order import Order
-from crossfeed.loaders.empty_epochs import refuse_empty_epochs
+from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 from crossfeed.loaders.steps import base, keras_layers, shuffle
 from crossfeed.loaders.steps.augmenting.augment import Functions, checked_functions
 from crossfeed.loaders.steps.augmenting.augment import augment as augmented
@@ -113,7 +113,7 @@ def prepare(
 
     size = None if batch_size is None else min(filter(None, sizes))
     if drop and size:
-        refuse_empty_epochs(samples, size)
+        warn_of_empty_epochs(samples, size)
     if prefetch is None:
         prefetch = _default_prefetch(ds.element_spec, size)
     if pads and training:

@@ -39,7 +39,7 @@ class _Passes:
     """Keeps the order of a pass from its first piece to its last."""
 
     def __init__(self, plan: Plan, variable: EpochVariable) -> None:
-        self._plan, self._starts = plan, variable.starts
+        self._plan, self._starts, self._watch = plan, variable.starts, variable.watch
         self._kept: dict[tuple[int, ...], Pieces] = {}
         self._lock = threading.Lock()
 
@@ -49,6 +49,8 @@ class _Passes:
 
     def piece(self, element: SampleIds, number: int) -> Group:
         numbers = tuple(element.tolist())
+        if not number and not PassStart(*numbers[KEY_SIZE:]).restarts:
+            self._watch.report(PassKey(*numbers[:KEY_SIZE]).epoch)
         with self._lock:
             pieces = self._pieces(numbers)
             if number + 1 >= len(pieces):

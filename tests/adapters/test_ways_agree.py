@@ -15,7 +15,7 @@ from crossfeed.loaders.core import plan
 from tests.sources import SOURCES, write_files
 from tests.support import KERAS_BACKEND, assert_same, counting, write_h5
 
-pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample")
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample", "ignore:Every epoch will be empty")
 EXAMPLES = settings().max_examples // 20
 # Each backend's session tries other examples.
 own_examples = seed(KERAS_BACKEND)

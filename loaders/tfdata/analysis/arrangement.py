@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 
 from crossfeed.loaders.core.fingerprint import text_of
@@ -149,12 +150,17 @@ def _way_of_shuffling(plan: Plan) -> tuple[object, str]:
         # The files' lengths and the records' bytes count too, so only the same files agree.
         calls = [{**call.arguments, "features": None} for call in plan.fingerprint.calls]
         return text_of(([file.name for file in plan.fingerprint.files], calls)), " as a stream"
+    if plan.reading.is_drawn:
+        draws = (call for call in plan.fingerprint.calls if "weights" in call.arguments)
+        return text_of([{**call.arguments, "sources": None} for call in draws]), " with weights"
     if plan.order.shuffle != "blocks":
         return plan.order.shuffle, "" if plan.order.shuffle is True else f" ({plan.order.shuffle})"
     if (blocks := plan.reading.reader.blocks()) is None:
         return True, ""
     count = len(blocks.starts)
-    return count == 1 or text_of(tuple(blocks)), f" in {count:,} blocks, {blocks.window} at a time,"
+    stored = None if blocks.stored_order is None else np.asarray(blocks.stored_order)
+    key = text_of((blocks.starts, count > 1 and blocks.window, stored))
+    return key, f" in {count:,} blocks, {blocks.window} at a time,"
 
 
 def _seeded(variable: EpochVariable, key: tuple[object, ...], where: str) -> Move:

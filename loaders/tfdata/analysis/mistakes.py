@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from crossfeed.errors import DataWarning
-from crossfeed.loaders.empty_epochs import refuse_empty_epochs
+from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis import history, zips
 from crossfeed.loaders.tfdata.analysis.arrangement import arrangement
@@ -125,7 +125,7 @@ def _check_dropping(dataset: tf.data.Dataset) -> None:
         size = lineage.batch_size(node) if has(node, Property.BATCHES) else None
         node = inputs[0]
         if size:
-            refuse_empty_epochs(int(node.cardinality()), size)
+            warn_of_empty_epochs(int(node.cardinality()), size)
 
 
 def _of_take(node: tf.data.Dataset) -> None:

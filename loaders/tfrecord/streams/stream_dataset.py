@@ -69,13 +69,19 @@ def dataset_from_stream(stream: RecordStream, located: bool, repeats: int) -> tf
         tensors = call_python(read, id_and_key, [tf.string, tf.int64][: 1 + located])
         return tuple(map(tf.ensure_shape, tensors, [[None], [None, 3]]))
 
+    def begin(key: NDArray[np.int64]) -> NDArray[np.int64]:
+        if not (numbers := PassKey(*key.tolist())).repeat:
+            watch.report(numbers.epoch)
+        return passes.new_pass_id(key)
+
     def groups_of_pass(key: tf.Tensor) -> tf.data.Dataset:
-        (pass_id,) = call_python(passes.new_pass_id, [key], [tf.int64])
+        (pass_id,) = call_python(begin, [key], [tf.int64])
         calls = tf.data.Dataset.from_tensors((pass_id, key)).repeat()
         groups = map_directly(calls, read_group)
         return groups.take_while(plain_function(lambda records, *_: tf.size(records) > 0))
 
     variable = EpochVariable(order.seed, random=bool(order.shuffle))
+    watch = variable.watch
     groups = flat_map_directly(variable.dataset().repeat(repeats), groups_of_pass)
     if order.batch_size is None:
         return groups.unbatch()

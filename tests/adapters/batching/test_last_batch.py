@@ -24,17 +24,14 @@ BATCHINGS = {
 
 @settings(max_examples=15)
 @given(st.integers(0, 12), st.integers(1, 5), st.sampled_from(list(BATCHINGS)))
+@pytest.mark.filterwarnings("ignore:Every epoch will be empty")
 def test_policies_against_arithmetic(count, size, how):
     dataset = BATCHINGS[how](Dataset.range(count), size)
     known = dataset.cardinality() >= 0
 
-    if known and 0 < count < size:
-        with pytest.raises(ValueError, match="would be empty"):
-            cf.Loader(dataset, "numpy", last_batch="drop")
-    else:
-        dropped = cf.Loader(dataset, "numpy", last_batch="drop")
-        assert sorted(flat(dropped)) == list(range(count - count % size))
-        assert not known or len(dropped) == count // size
+    dropped = cf.Loader(dataset, "numpy", last_batch="drop")
+    assert sorted(flat(dropped)) == list(range(count - count % size))
+    assert not known or len(dropped) == count // size
 
     padded = cf.Loader(dataset, "numpy", last_batch="pad")
     assert [len(batch) for batch, _ in padded] == [size] * -(-count // size)

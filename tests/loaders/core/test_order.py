@@ -139,6 +139,7 @@ def test_threads_batch_size_process_and_global_seeds_play_no_part(path):
 
 @pytest.mark.parametrize("batch_size", [None, 1, 10, 103, 2000])
 @pytest.mark.parametrize("drop_remainder", [False, True])
+@pytest.mark.filterwarnings("ignore:Every epoch will be empty")
 def test_length_and_static_shape(path, batch_size, drop_remainder):
     dataset = cf.load_hdf5(path, "x", batch_size=batch_size, drop_remainder=drop_remainder)
     expected = tf.data.Dataset.range(SIZE)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
@@ -31,13 +31,12 @@ def jitter(x):
     training=st.booleans(),
     cache=st.booleans(),
 )
+@pytest.mark.filterwarnings("ignore:Every epoch will be empty")
 def test_counts_and_lengths(count, size, shards, take, repeat, drop, training, cache):
     options = {"take": take, "repeat": repeat, "drop_remainder": drop, "cache": cache}
     sharding = {"num_shards": shards, "shard_index": shards - 1}
-    shard = list(range(shards - 1, count, shards))
-    assume(not (training and drop and 0 < len(shard[:take]) * repeat < size))  # That is refused.
     ds = prepare(Dataset.range(count), batch_size=size, training=training, **options, **sharding)
-    batches = elements(ds)
+    batches, shard = elements(ds), list(range(shards - 1, count, shards))
     assert len(ds) == len(batches)
     assert all(len(batch) == size for batch in batches[:-1])
     if not training:

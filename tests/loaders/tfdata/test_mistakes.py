@@ -41,6 +41,10 @@ class Data:
     def records(self, name, **order):
         return cf.load_tfrecord(self.folder / f"{name}.tfrecord", **order).map(lambda r: r["n"])
 
+    def drawn(self, power, name="a"):
+        source = cf.open_hdf5(self.folder / f"{name}.h5", "n")
+        return source.weighted(np.arange(COUNT) ** power).dataset(seed=1)
+
     def frames(self, **options):
         return cf.make_dataloader(self.folder / "frames.h5", 4, **options)
 
@@ -112,6 +116,10 @@ ZIPS = [
     (lambda d: branches(d().shuffle(9, seed=1)), "anew for each branch"),
     (lambda d: (prepared(d(), seed=1), prepared(d("b"), seed=2)), "by prepare"),
     (lambda d: (d(**SEEDED).cache(), d("b", **SEEDED)), "and cached"),
+    (lambda d: (d(shuffle="lazy", seed=1), d("b", **SEEDED)), "lazy"),
+    (lambda d: (d.drawn(1), d.drawn(2)), "with weights"),
+    (lambda d: (d.drawn(1), d.drawn(1, "b")), None),
+    (lambda d: branches(d.records("gzip", **SEEDED)), "without a Loader"),
     (lambda d: branches(d(**SEEDED)), "without a Loader"),
     (lambda d: branches(prepared(d(), seed=1)), "without a Loader"),
     (lambda d: (d(), d("wide"), arrays(), d.records("gzip")), None),
@@ -302,14 +310,17 @@ def test_windows_warn_if_and_only_if_they_join_strangers(data, build, warning):
     assert (np.diff(found) == 1).all() == (warning is None)
 
 
-def test_epochs_that_dropping_would_empty_are_refused(data):
+def test_epochs_that_dropping_empties_get_a_warning(data):
     for build in (
         lambda: prepared(data(), batch_size=61, drop_remainder=True),
         lambda: list(data().batch(61, drop_remainder=True).map(tf.negative)),
         lambda: cf.Loader(arrays().batch(61, drop_remainder=True).repeat()),
         lambda: cf.Loader(arrays().batch(61), last_batch="drop"),
+        lambda: cf.Loader(data(batch_size=61, drop_remainder=True)),
+        lambda: cf.Loader(data(batch_size=61), last_batch="drop"),
+        lambda: cf.Batches(range(60), "numpy", batch_size=61, drop_remainder=True),
     ):
-        with pytest.raises(ValueError, match="60 samples do not fill a batch of 61"):
+        with warns_once("60 samples do not fill a batch of 61"):
             build()
     assert len(batches(prepared(data(), batch_size=61, drop_remainder=True, repeat=2))) == 1
 
