@@ -68,6 +68,7 @@ class Batches(LoaderBase):
         structure = plan_structure(plan)
         options = self._settle_options(structure, [num_shards], last_batch, channels_first, even)
         self._pipeline = PlanPipeline(plan, options, Seed(seed, random=plan.is_random))
+        self._pipeline.warn_if_empty()
         self._attach(self._pipeline, Passes(EpochClock()))
 
     def __iter__(self) -> Iterator[Any]:

@@ -30,7 +30,7 @@ class PlanPipeline:
         self.last_stage, self._seed = plan, seed
         self.links = {plan: Link()}
         self._batching = batching = HostBatching(plan, options, self._count_rows)
-        self.structure = batching.structure
+        self.structure, self.warn_if_empty = batching.structure, batching.plan.warn_if_empty
         unknown = ENDLESS if plan.is_endless else UNKNOWN_LENGTH
         self.cardinality = unknown if batching.length is None else batching.length
 

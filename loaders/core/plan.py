@@ -102,8 +102,12 @@ class Plan:
                 f"There are {size:,} samples, past the limit of {MAX_TABLE_SAMPLES:,} for "
                 f"shuffle={self.order.shuffle!r}, which needs a table. Pass shuffle='lazy'."
             )
+
+    def warn_if_empty(self) -> None:
         if self.order.drop_remainder:
-            held = self.order.shard_size(size or self.total or 0)
+            held = self.order.shard_size(
+                self.reading.reader.size if self.reading else self.total or 0
+            )
             warn_of_empty_epochs(held * self.repeats, self.batch_size)
 
     @property

@@ -63,6 +63,7 @@ def with_plan(
     draws_per_element: int = 1,
 ) -> tf.data.Dataset:
     """Gives a dataset that yields the plan's elements its length, options and annotation."""
+    plan.warn_if_empty()
     variables = tuple(find_epoch_variables(dataset))
     if plan.is_endless:
         dataset = with_length(dataset, tf.data.INFINITE_CARDINALITY)

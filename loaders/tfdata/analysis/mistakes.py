@@ -33,8 +33,8 @@ class _Checked:
 
 
 @dataclass(frozen=True)
-class _FreezeReported:
-    """The user knows that this dataset's order is frozen."""
+class _Reported:
+    """The user has been told that this cache freezes, or that this batching drops everything."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ def check_before_reading(dataset: tf.data.Dataset) -> None:
         return
     _check_dropping(dataset)
     caches = [node for node in lineage.ancestors(dataset) if lineage.operation(node) == "Cache"]
-    is_new = caches and not any(lineage.annotation(cache, _FreezeReported) for cache in caches)
+    is_new = caches and not any(lineage.annotation(cache, _Reported) for cache in caches)
     if is_new and arrangement(dataset).is_frozen:
-        lineage.annotate(caches[0], _FreezeReported())
+        lineage.annotate(caches[0], _Reported())
         warn(
             "cache() follows a shuffle, so every epoch gets the order of the first. Cache before "
             "shuffling, as steps.prepare(cache=True) does. To keep one order, use "
@@ -123,9 +123,10 @@ def _check_dropping(dataset: tf.data.Dataset) -> None:
     node = dataset
     while int(node.cardinality()) == 0 and (inputs := users_inputs(node)):
         size = lineage.batch_size(node) if has(node, Property.BATCHES) else None
+        if size and not lineage.annotation(node, _Reported):
+            lineage.annotate(node, _Reported())
+            warn_of_empty_epochs(int(inputs[0].cardinality()), size)
         node = inputs[0]
-        if size:
-            warn_of_empty_epochs(int(node.cardinality()), size)
 
 
 def _of_take(node: tf.data.Dataset) -> None:
@@ -179,7 +180,7 @@ def _of_shard(node: tf.data.Dataset) -> None:
 
 def _of_cache(node: tf.data.Dataset) -> None:
     if "values" in history.variations(lineage.inputs(node)[0]):
-        lineage.annotate(node, _FreezeReported())
+        lineage.annotate(node, _Reported())
         warn(
             "cache() follows a random step, so every epoch gets the draws of the first. Augment "
             "after the cache, as steps.prepare does. To keep one draw, use "
