@@ -1,5 +1,6 @@
 """`auto_shard`: this process's shard, as its distributed engine knows it."""
 
+import json
 import os
 import sys
 from typing import Any, TypedDict
@@ -7,6 +8,20 @@ from typing import Any, TypedDict
 from crossfeed.loaders.core.order import EngineShards
 
 ENGINES = ("torch", "jax")
+
+# SLURM_NTASKS is left out: a batch script has it too, though only `srun` starts that many.
+_SIZES: tuple[str, ...] = (
+    *("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+    *("MV2_COMM_WORLD_SIZE", "HOROVOD_SIZE"),
+)
+_RANKS = (
+    *("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"),
+    *("MV2_COMM_WORLD_RANK", "HOROVOD_RANK"),
+)
+
+
+class _Alone(EngineShards):
+    """The single shard of a process that had no engine when it asked."""
 
 
 class Shard(TypedDict):
@@ -17,7 +32,8 @@ class Shard(TypedDict):
 def auto_shard(source: Any = None) -> Shard:
     """Returns the `num_shards` and `shard_index` of this process, as keywords for any loader.
 
-    A `Loader` over such a shard gives every rank the same number of batches.
+    A `Loader` over such a shard gives every rank the same number of batches. All ranks must pass
+    the same `seed`: with `seed=rank`, the shards overlap.
 
         dataset = load_hdf5("train/", "x", batch_size=32, shuffle=True, seed=0, **auto_shard())
 
@@ -28,22 +44,55 @@ def auto_shard(source: Any = None) -> Shard:
             or the batches' JAX `NamedSharding`. For `tf.distribute`, pass the `InputContext`.
 
     Raises:
-        RuntimeError: If the engine has not been started, though it is named or was launched.
+        RuntimeError: If the engine has not been started, though it is named, or though a
+            launcher such as torchrun, srun or mpirun has started several processes.
     """
-    count, index = _running() if source is None else _of(source)
-    return Shard(num_shards=EngineShards(count), shard_index=int(index))
+    if (shard := _running() if source is None else _of(source)) is not None:
+        return Shard(num_shards=EngineShards(shard[0]), shard_index=int(shard[1]))
+    if sign := _sign_of_other_ranks():
+        raise RuntimeError(
+            f"{sign}, but no engine is running, so every rank would read all the data. Call "
+            "torch.distributed.init_process_group or jax.distributed.initialize first; under "
+            "Lightning, build the loader in train_dataloader. For tf.distribute, pass the "
+            "InputContext. With Horovod or plain MPI, pass num_shards, shard_index and even=True "
+            "yourself. If the processes are independent, leave auto_shard out."
+        )
+    return Shard(num_shards=_Alone(1), shard_index=0)
 
 
-def _running() -> tuple[int, int]:
+def check_still_alone(num_shards: int) -> None:
+    """Raises if `auto_shard` was called too early, where no launcher gave that away."""
+    if isinstance(num_shards, _Alone) and any((_of_engine(n) or (1, 0))[0] > 1 for n in ENGINES):
+        raise RuntimeError(
+            "auto_shard() was called before the distributed engine started, so every rank would "
+            "read all the data. Build the loader afterwards."
+        )
+
+
+def _sign_of_other_ranks() -> str | None:
+    """Returns what in the environment says that this process is one of several."""
+    sizes = _SIZES
+    if "SLURM_STEP_ID" in os.environ and "SLURM_STEP_NUM_TASKS" not in os.environ:
+        sizes += ("SLURM_NTASKS",)
+    for names, alone in ((sizes, ("", "0", "1")), (_RANKS, ("", "0"))):
+        for name in names:
+            if (value := os.environ.get(name, "")) not in alone:
+                return f"{name} is {value!r}"
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        jobs = [job for job in ("chief", "master", "worker") if job in config.get("cluster", {})]
+        workers = sum(len(config["cluster"][job]) for job in jobs)
+        is_worker = config.get("task", {}).get("type", "worker") != "evaluator"
+    except (AttributeError, TypeError, ValueError):
+        raise RuntimeError("TF_CONFIG is no JSON description of a cluster. Unset it.") from None
+    return f"TF_CONFIG has {workers} workers" if is_worker and workers > 1 else None
+
+
+def _running() -> tuple[int, int] | None:
     found = {name: shard for name in ENGINES if (shard := _of_engine(name))}
     if len(set(found.values())) > 1:
         raise RuntimeError(f"The engines disagree: {found}. Name one, as in auto_shard('jax').")
-    if not found and os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1"):
-        raise RuntimeError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']!r}, but no engine is running. Call "
-            "torch.distributed.init_process_group or jax.distributed.initialize first."
-        )
-    return next(iter(found.values()), (1, 0))
+    return next(iter(found.values()), None)
 
 
 def _of(source: Any) -> tuple[int, int]:

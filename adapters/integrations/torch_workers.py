@@ -11,18 +11,20 @@ import torch.utils.data
 from crossfeed.adapters.backends.torch import to_tensor
 from crossfeed.loaders.core import worker_server
 
-_PREFETCH_FACTOR = 2  # torch's default. A worker cannot learn the real one.
-
 _begun: set[int] = set()
 """The loaders from which the latest iterator in this worker has fetched."""
 
 
 class WorkerDataset(torch.utils.data.IterableDataset[Any]):
-    def __init__(self, ticket: worker_server.Ticket, length: int | None, as_tensors: bool) -> None:
-        self._ticket, self._length, self._as_tensors = ticket, length, as_tensors
+    def __init__(
+        self, ticket: worker_server.Ticket, callers: int, length: int | None, as_tensors: bool
+    ) -> None:
+        """`callers` is the parent's number for the `DataLoader` that has started this worker."""
+        self._ticket, self._callers = ticket, callers
+        self._length, self._as_tensors = length, as_tensors
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerDataset, (self._ticket, self._length, self._as_tensors)
+        return WorkerDataset, (self._ticket, self._callers, self._length, self._as_tensors)
 
     def __len__(self) -> int:
         if self._length is None:
@@ -60,7 +62,7 @@ class WorkerDataset(torch.utils.data.IterableDataset[Any]):
         if worker.id != 0:
             return
         _begun.add(self._ticket.number)
-        for batch in worker_server.fetch_pass(self._ticket, _PREFETCH_FACTOR * worker.num_workers):
+        for batch in worker_server.fetch_pass(self._ticket, self._callers):
             yield optree.tree_map(_as_tensor, batch) if self._as_tensors else batch
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from crossfeed.adapters.iteration.epoch_bindings import EpochBindings
-from crossfeed.adapters.iteration.epochs import PassRecord
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.tfdata import exceptions
 from crossfeed.loaders.tfdata.analysis.fingerprint import checksum
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.iteration.cursor import Cursor
-from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.adapters.iteration.host_feed import Arrays
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.tfdata.analysis import ownership
 from crossfeed.loaders.tfdata.analysis.ownership import Owner

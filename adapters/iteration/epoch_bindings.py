@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from crossfeed.adapters.iteration.epochs import PassRecord
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.order import Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes

@@ -1,99 +1,68 @@
 """Tracks a loader's deal and epoch, which passes count, and where a restored one goes on."""
 
 import threading
-import weakref
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-from crossfeed.loaders.core.order import Resharding, Start
+from crossfeed.adapters.iteration.current_pass import Current, RecentPasses
+from crossfeed.adapters.iteration.pass_record import EpochProgress, PassRecord, Resume
 
-PEEK_BATCHES = 3
-"""A first pass that is dropped after at most this many batches was only a peek."""
+__all__ = ["EpochClock", "PassRecord"]
 
-
-class EpochProgress(NamedTuple):
-    """Says how far a loader has come in which epoch."""
-
-    deal: int
-    epoch: int
-    batches: int = 0
-    """How many were delivered in this epoch, or since its last resharding."""
-    reshardings: tuple[Resharding, ...] = ()
-    first_batch: str | None = None
-    """The checksum of the epoch's first batch, where a replay has nothing else to go by."""
-
-
-class Resume(NamedTuple):
-    """The rest of an epoch, for the next pass over a `Pipeline` or over one chained from it."""
-
-    pipeline: Any
-    place: EpochProgress
-
-
-@dataclass(eq=False)
-class PassRecord:
-    """Says where one pass begins, and records how far it has come."""
-
-    deal: int
-    epoch: int
-    seeds: Mapping[Any, int]
-    """The restored value of each `Seed` that was not given."""
-    resume: Resume | None = None
-    starts: Mapping[Any, Start] = field(default_factory=dict)
-    replay: int = 0
-    """How many batches to read and throw away first."""
-    first_batch: str | None = None
-    checks_first_batch: bool = False
-    length: int | None = None
-    """How many batches the pass will deliver, if that is known."""
-    received: int = 0
-    """Batches that the caller has taken; prefetched ones are not among them."""
-    abandoned: bool = False
-    """Whether it was dropped or closed before its end."""
-    read_ahead: int = 0
-    """How many of those received the caller may be holding back from the user."""
-    stops_at_length: bool = False
-    """The caller takes `length` batches, and never asks for the end."""
-    saw_end: bool = False
-    read_in_graph: bool = False
-    """Whether a `tf.function` reads it, so that `received` is unknown."""
-
-    @property
-    def was_a_peek(self) -> bool:
-        return self.abandoned and self.received <= PEEK_BATCHES + self.read_ahead
-
-    @property
-    def finished(self) -> bool:
-        return self.saw_end or (self.stops_at_length and self.received == self.length)
+Choice = Literal["set_epoch", "state"]
 
 
 class EpochClock:
     """Hands out one epoch per pass. A loader shares its clock with those chained from it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.latest: weakref.WeakKeyDictionary[Any, tuple[PassRecord, Any]]
-        """For each stage, the last pass that read it, and that pass's link to it."""
-        self.restore(0, 0, {}, None)
+        self._lock = threading.RLock()
+        self._recent = RecentPasses()
+        self._set(0, 0, {}, None, None)
+
+    def _set(
+        self,
+        deal: int,
+        epoch: int,
+        seeds: Mapping[Any, int],
+        resume: Resume | None,
+        choice: Choice | None,
+    ) -> None:
+        with self._lock:
+            self.deal, self._epoch, self.seeds, self._resume = deal, epoch, seeds, resume
+            self._choice, self._peek_is_free = choice, True
+            self._first: PassRecord | None = None
 
     def restore(
         self, deal: int, epoch: int, seeds: Mapping[Any, int], resume: Resume | None
     ) -> None:
         """`epoch` is that of the pass after the resumed one, if there is such a one."""
         with self._lock:
-            self.deal, self._epoch, self.seeds, self._resume = deal, epoch, seeds, resume
-            self._peek_is_free = True
-            self._first: PassRecord | None = None
-            self.latest = weakref.WeakKeyDictionary()
+            self._set(deal, epoch, seeds, resume, "state")
+            self._recent.outdate()
 
     def set_epoch(self, epoch: int) -> None:
+        with self._lock:
+            self.go_to(epoch, epoch, "set_epoch")
+            self._recent.pause()
+
+    def go_to(self, deal: int, epoch: int, choice: Choice | None = None) -> None:
         """A loop that sets each epoch must not lose the restored place in its first one."""
         resume = self.resume
         if resume is not None and resume.place.epoch == epoch:
-            self.restore(epoch, epoch + 1, self.seeds, resume)
+            self._set(deal, epoch + 1, self.seeds, resume, choice)
         else:
-            self.restore(epoch, epoch, self.seeds, None)
+            self._set(deal, epoch, self.seeds, None, choice)
+
+    def enter(self, pipeline: Any, place: EpochProgress) -> None:
+        """Lets the next pass begin at a place that a trainer has counted."""
+        self._set(place.deal, place.epoch + 1, self.seeds, Resume(pipeline, place), None)
+
+    @property
+    def choice(self) -> Choice | None:
+        """How the user has chosen the next pass, if at all."""
+        is_unused = self._peek_is_free or (self._first is not None and self._first.was_a_peek)
+        return self._choice if is_unused else None
 
     @property
     def next_epoch(self) -> int:
@@ -129,16 +98,19 @@ class EpochClock:
                 self._epoch, self._resume = self.next_epoch, None
             self._first = record if self._peek_is_free else None
             self._peek_is_free = False
-            self.latest.update({stage: (record, link) for stage, link in links.items()})
+            self._recent.add(record, links)
             return True
 
-    def forget_latest(self, stages: Iterable[Any]) -> None:
+    def current(self, stage: Any) -> Current:
         with self._lock:
-            for stage in stages:
-                self.latest.pop(stage, None)
+            return self._recent.current(stage)
+
+    def pause(self, stages: Iterable[Any], iterator: object) -> None:
+        with self._lock:
+            self._recent.pause(stages, iterator)
 
     def copy(self) -> "EpochClock":
         twin = EpochClock()
-        twin.restore(self.deal, self.next_epoch, self.seeds, self.resume)
+        twin._set(self.deal, self.next_epoch, self.seeds, self.resume, self.choice)
         twin._peek_is_free = self._peek_is_free
         return twin

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from crossfeed.adapters.backends.placement import Converter, Placement, Wrap
 from crossfeed.adapters.backends.structure import Structure
-from crossfeed.adapters.iteration.epochs import PassRecord
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.parallel import OrderedMap, prefetched
 
 

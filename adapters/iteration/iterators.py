@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
-from crossfeed.adapters.iteration.epochs import EpochClock, PassRecord
+from crossfeed.adapters.integrations.consumers import TrainerEpochs
+from crossfeed.adapters.iteration.epochs import EpochClock
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.adapters.iteration.stats import Stats
 
@@ -38,6 +40,7 @@ class Passes:
 
     def __init__(self, clock: EpochClock) -> None:
         self.clock = clock
+        self.trainer_epochs = TrainerEpochs()
         self.stats = Stats()
         self.peek: Peek | None = None
         self._live: weakref.WeakSet[PassIterator] = weakref.WeakSet()
@@ -68,20 +71,18 @@ class PassIterator:
         open_stream: Callable[[PassRecord], Stream],
         planner: ResumePlanner,
         counts: bool = True,
-        read_ahead: int = 0,
     ) -> None:
         self._passes = passes
         self._open_stream = open_stream
         self._planner = planner
         self._counts = counts
-        self._read_ahead = read_ahead
         self._stream: Any = None
         self._closed = False
         self.stops_at_length = False
         """Set by a caller that takes `len` batches, and so never sees the end of a whole pass."""
         passes._live.add(self)
         if counts:
-            planner.forget_latest()
+            planner.forget_latest(self)
 
     def __iter__(self) -> Self:
         return self
@@ -116,7 +117,7 @@ class PassIterator:
             stats.first_batch_seconds = now - asked
             self._first_received: float = now
         stats.batches += 1
-        self._record.received += 1
+        self._record.count_batch()
         return batch
 
     def _begin(self) -> Any:
@@ -124,7 +125,6 @@ class PassIterator:
         passes.peek = None
         passes.settle()
         self._record = self._planner.begin(self._counts)
-        self._record.read_ahead = self._read_ahead
         self._record.stops_at_length = self.stops_at_length
         self._stats = passes.stats = Stats()
         self._stream = self._open_stream(self._record)
@@ -166,6 +166,7 @@ class _Ending:
         if os.getpid() != self._process:  # A forked child has none of the threads to wait for.
             _inherited.append(self._stream)
             return
+        self._record.closed = True
         # Keras takes exactly `len` batches, and so never sees the end of a complete pass.
         self._record.abandoned = self._record.received != self._record.length
         if aside:

@@ -4,8 +4,8 @@ import abc
 import multiprocessing.context
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from types import FrameType
 from typing import Any, Self, cast
 
@@ -14,8 +14,13 @@ import optree
 from crossfeed.adapters.backends.placement import Placement, make_placement, resolve_backend
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.batching.options import PADDING, POLICIES, BatchOptions
+from crossfeed.adapters.integrations import consumers
+from crossfeed.adapters.integrations.accelerate_loader import Prepared
+from crossfeed.adapters.integrations.call_stack import module_of
+from crossfeed.adapters.integrations.ranks import check_still_alone
 from crossfeed.adapters.iteration.host_feed import HostFeed, OpenArrays
-from crossfeed.adapters.iteration.iterators import Passes, PassIterator
+from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Stream
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.adapters.iteration.resume_planner import Pipeline, ResumePlanner
 from crossfeed.adapters.iteration.state import States
 from crossfeed.adapters.iteration.stats import Stats
@@ -100,21 +105,31 @@ class LoaderBase(abc.ABC):
         return self._passes.stats
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. With a seed, this also deals the shards anew."""
+        """Choose the next pass's epoch. With a seed, this also deals the shards anew.
+
+        All ranks must have passed the same seed, and must set the same epoch.
+        """
         epoch = arguments.integer("epoch", epoch, 0)
         self._check_process()
         self._passes.settle()
-        self._passes.clock.set_epoch(epoch)
+        caller = sys._getframe(1)
+        if prepared := Prepared.calling(caller):
+            self._check_division(prepared)
+            self._passes.trainer_epochs.follow_accelerate(prepared, self._planner.clock)
+        else:
+            self._planner.set_epoch(epoch)
         self._epoch_changed()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batches that the latest iterator has delivered, fit for JSON.
+        """The place after the batches that your loop has had, fit for JSON.
 
+        Batches that workers, Lightning or accelerate have read ahead are not among them.
         It warns if the pipeline could not be restored exactly.
         """
         if os.getpid() != self._process:
             return cast(dict[str, Any], self._for_worker(forked=True).state_dict())
-        return self._states.save(self._planner.place())
+        as_delivered = consumers.allows_for_read_ahead(sys._getframe(1))
+        return self._states.save(self._planner.place(as_delivered=as_delivered))
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Let the next pass finish the state's epoch, and later ones follow as they would have.
@@ -145,22 +160,52 @@ class LoaderBase(abc.ABC):
     def _iterate(self, caller: FrameType) -> Iterator[Any]:
         if os.getpid() != self._process:
             return cast(Iterator[Any], self._for_worker(forked=True).batches(self))
-        iterator = self._open_on_host(self._backend, 0)
-        iterator.stops_at_length = str(caller.f_globals.get("__name__")).startswith(_STOP_AT_LENGTH)
-        return iterator
+        stops_at_length = module_of(caller).startswith(_STOP_AT_LENGTH)
+        return self._open_for(consumers.Callers.of(caller), self._backend, stops_at_length)
 
     def _answer_worker(self, request: worker_server.Request, argument: Any) -> Any:
         if request == "pass":
-            return self._open_on_host("numpy", argument)
+            return self._open_for(consumers.workers_callers(argument), "numpy")
         if request == "load":
             return self.load_state_dict(argument)
         if argument:
             self._planner.forget_latest()
-        return self.state_dict()
+        return self._states.save(self._planner.place(as_delivered=True))
 
-    def _open_on_host(self, backend: str, read_ahead: int) -> PassIterator:
-        feed = self._host_feed(backend)
-        return PassIterator(self._passes, feed.open, self._planner, read_ahead=read_ahead)
+    def _open_for(
+        self, callers: consumers.Callers, backend: str, stops_at_length: bool = False
+    ) -> Iterator[Any]:
+        """Returns a pass that follows the frameworks between this loader and the user's loop."""
+        check_still_alone(self._num_shards)
+        epochs, feed, fit = self._passes.trainer_epochs, self._host_feed(backend), callers.lightning
+        consumer = consumers.FrameworkConsumer(callers, self) if callers else None
+        if callers.accelerate:
+            self._check_division(callers.accelerate)
+        if fit and consumer:
+            self._passes.settle()
+            is_idle = epochs.follow_lightning(fit, self, self._planner, consumer.batches_per_step)
+            if is_idle:
+                return _no_batches()
+
+        def open_stream(record: PassRecord) -> Stream:
+            record.consumer, record.read_ahead = consumer, callers.read_ahead
+            epochs.note(callers, record)
+            return feed.open(record)
+
+        iterator = PassIterator(self._passes, open_stream, self._planner)
+        iterator.stops_at_length = stops_at_length
+        return iterator
+
+    def _open_on_host(self, backend: str, _: int = 0) -> Iterator[Any]:
+        return self._open_for(consumers.Callers(), backend)
+
+    @cached_property
+    def _num_shards(self) -> int:
+        return self._layout()[1]
+
+    def _check_division(self, prepared: Prepared) -> None:
+        is_unseeded = any(seed.given is None for seed in self._planner.pipeline.seeds())
+        prepared.check_division(self._num_shards, is_unseeded)
 
     def _host_feed(self, backend: str) -> HostFeed:
         if backend not in self._host_feeds:
@@ -237,4 +282,9 @@ class LoaderBase(abc.ABC):
         from crossfeed.adapters.integrations.torch_workers import WorkerDataset
 
         ticket = worker_server.ticket(self._worker_number, forked)
-        return WorkerDataset(ticket, self._planner.length, self._backend == "torch")
+        callers = consumers.number_at_fork() if forked else consumers.note_workers_callers()
+        return WorkerDataset(ticket, callers, self._planner.length, self._backend == "torch")
+
+
+def _no_batches() -> Generator[Any, None, None]:
+    yield from ()

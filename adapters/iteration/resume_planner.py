@@ -1,15 +1,23 @@
 """Works out where a loader's next pass begins, and how far its latest one has come."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from crossfeed.adapters.iteration.epochs import EpochClock, EpochProgress, PassRecord, Resume
+from crossfeed.adapters.iteration.epochs import EpochClock
+from crossfeed.adapters.iteration.pass_record import EpochProgress, PassRecord, Resume
+from crossfeed.errors import DataWarning, callers_level
 from crossfeed.loaders.core.fingerprint import Fact
 from crossfeed.loaders.core.order import Resharding, Seed
 from crossfeed.loaders.core.seeking import Link, Seek
 
 _ON_THE_LAST = "Call state_dict and load_state_dict on the loader that you iterate."
+_RIVALS = (
+    "The state is that of the pass that was read last, but another iterator of this loader is in "
+    "the middle of its own. Close that one if you are done with it, or else make extra passes over "
+    "copy.copy(loader)."
+)
 _ITSELF = Link()
 
 
@@ -57,6 +65,7 @@ class ResumePlanner:
     def __init__(self, pipeline: Pipeline, clock: EpochClock) -> None:
         self.pipeline, self.clock = pipeline, clock
         self.length = pipeline.cardinality if pipeline.cardinality >= 0 else None
+        self._warned: set[str] = set()
 
     @functools.cached_property
     def _links(self) -> dict[Any, Link | None]:
@@ -78,21 +87,57 @@ class ResumePlanner:
     def adopt(self, record: PassRecord) -> bool:
         return self.clock.adopt(record, self._links)
 
-    def forget_latest(self) -> None:
+    def forget_latest(self, iterator: object = None) -> None:
         """Notes that there is a new iterator, which has delivered nothing yet."""
-        self.clock.forget_latest(self._links)
+        self.clock.pause(self._links, iterator)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next epoch, and warns if that throws a restored place away."""
+        clock = self.clock
+        if clock.resume is not None:
+            pipeline, place = clock.resume
+            is_over = not place.reshardings and 0 <= pipeline.cardinality <= place.batches
+            is_lost = epoch != place.epoch and not (is_over and epoch > place.epoch)
+        else:
+            # Extra passes can put the count ahead of a loop that sets each epoch, but not the deal.
+            place = EpochProgress(clock.deal, clock.next_epoch)
+            is_lost = clock.choice == "state" and clock.deal + 1 != epoch < place.epoch
+        if is_lost:
+            warnings.warn(
+                f"set_epoch({epoch}) drops the restored place, which is after {place.batches} "
+                f"batches of epoch {place.epoch}. Start your loop at state['epoch']. If you end "
+                "epochs early on purpose, call set_epoch for the next one before you save.",
+                DataWarning,
+                stacklevel=callers_level(),
+            )
+        clock.set_epoch(epoch)
 
     def has_begun(self) -> bool:
-        return self.pipeline.last_stage in self.clock.latest
+        return self.clock.current(self.pipeline.last_stage).record is not None
 
-    def place(self, *, at_start: bool = False) -> EpochProgress:
-        """Returns the progress of the latest iterator, or with `at_start` where it began."""
-        record, link = self.clock.latest.get(self.pipeline.last_stage, (None, None))
-        if record is None or (record.finished and not at_start and (link is None or link.whole)):
+    def place(self, *, at_start: bool = False, as_delivered: bool = False) -> EpochProgress:
+        """Returns how far the user's loop has come.
+
+        Args:
+            at_start: Return where its pass began.
+            as_delivered: Count the batches that a framework holds back too, since it is the one
+                that asks, and allows for them.
+        """
+        record, link, rival = self.clock.current(self.pipeline.last_stage)
+        if record is None:
             return self._start_of(self.clock.preview_pass(self._links))
-        start = self._start_of(record)
         if at_start:
-            return start
+            return self._start_of(record)
+        progress = record.delivered() if as_delivered else record.progress()
+        if rival is not None:
+            self._warn_once(_RIVALS)
+        if progress.finished and (link is None or link.whole):
+            if record.is_training and not self.clock.choice:
+                return EpochProgress(record.deal + 1, record.epoch + 1)
+            return self._start_of(self.clock.preview_pass(self._links))
+        if record.consumer and record.consumer.doubt and not as_delivered:
+            self._warn_once(record.consumer.doubt)
+        start = self._start_of(record)
         if record.read_in_graph:
             raise RuntimeError(
                 "The latest pass is read inside a tf.function, where the loader cannot count its "
@@ -103,9 +148,14 @@ class ResumePlanner:
                 f"The latest pass was of a chained loader with other batches. {_ON_THE_LAST}"
             )
         return start._replace(
-            batches=start.batches + record.received * link.factor,
+            batches=start.batches + progress.batches * link.factor,
             first_batch=record.first_batch if link is _ITSELF else start.first_batch,
         )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, DataWarning, stacklevel=callers_level())
 
     def _start_of(self, record: PassRecord) -> EpochProgress:
         if record.resume is None:

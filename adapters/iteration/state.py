@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from crossfeed.adapters.iteration.epochs import EpochProgress, Resume
+from crossfeed.adapters.iteration.pass_record import EpochProgress, Resume
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner, seek
 from crossfeed.errors import DataWarning, listing, printable
 from crossfeed.loaders import arguments

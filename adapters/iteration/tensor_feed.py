@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from crossfeed.adapters.backends.tensorflow import structure_of
 from crossfeed.adapters.iteration.cursor import Cursor
-from crossfeed.adapters.iteration.epochs import PEEK_BATCHES, PassRecord
 from crossfeed.adapters.iteration.host_feed import HostFeed
 from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Stream
+from crossfeed.adapters.iteration.pass_record import PEEK_BATCHES, PassRecord
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.loaders.tfdata.analysis.ownership import detached
 from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables

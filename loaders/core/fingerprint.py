@@ -16,6 +16,7 @@ import numpy as np
 
 from crossfeed.loaders.core.order import Order, Seed
 from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.names import distinct_names
 
 VERSION = 2
 DIVISION = (
@@ -70,7 +71,7 @@ class Fingerprint:
 
     def facts(self, order: Order, total: int | None, version: int) -> Iterator[Fact]:
         yield "samples", total
-        yield "data", Verbatim(_of_files(self.files))
+        yield "data", Verbatim(_of_files(self.files, version))
         if version == 1 and self.version_1 is not None:
             yield "arguments", self.version_1
         else:
@@ -130,9 +131,10 @@ def _given_fields(value: Any) -> Iterator[str]:
             yield f"{field.name}={text}"
 
 
-def _of_files(files: Sequence[SourceFile]) -> str:
+def _of_files(files: Sequence[SourceFile], version: int) -> str:
     """Hashes all names, and the size and some bytes of some files. The folder plays no part."""
-    names = [posixpath.basename(file.name.partition("?")[0]) for file in files]
+    paths = [file.name.partition("?")[0] for file in files]
+    names = distinct_names(paths) if version > 1 else list(map(posixpath.basename, paths))
     parts: list[str | bytes] = [*names] if len(files) > 1 else []
     for file in (files[index] for index in _spread(len(files) - 1, _PROBED_FILES) if files):
         size = file.identity().size

@@ -1,8 +1,10 @@
 """Decide what a file's name says of it, and how names sort."""
 
+import os
 import re
 import urllib.parse
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any
 
 PARTIAL_ENDINGS = (".part", ".partial", ".filepart", ".crdownload", ".download", ".incomplete")
@@ -34,6 +36,15 @@ def natural_key(path: str) -> tuple[Any, ...]:
     parts: list[Any] = _DIGITS.split(path.replace("/", "\0"))
     parts[1::2] = map(int, parts[1::2])
     return parts, path
+
+
+def distinct_names(paths: Sequence[str]) -> list[str]:
+    """Return each file's name, with its folders below the one that holds all files of that name."""
+    namesakes = defaultdict(list)
+    for path in paths:
+        namesakes[path.rpartition("/")[2]].append(path)
+    starts = {name: os.path.commonprefix(same).rfind("/") + 1 for name, same in namesakes.items()}
+    return [path[starts[path.rpartition("/")[2]] :] for path in paths]
 
 
 def is_hidden(name: str) -> bool:
