@@ -57,11 +57,9 @@ class FrameworkConsumer:
         self.batches_per_step = _batches_per_step(callers, loader)
         self.is_training = fit is not None
         self._fit = fit if fit and fit.counts_batches else None
-        self._first_step = 0
-        if fit:
-            # Where Lightning reads ahead, it starts a short loader again a step early.
-            early = fit.reads_ahead and not (fit.starts_epoch or self._has_workers)
-            self._first_step = fit.steps + early
+        self._opened_at = self._first_step = fit.steps if fit else 0
+        if fit and fit.reads_ahead and not fit.starts_epoch and len(fit.loader_ids) > 1:
+            self._first_step += 1  # Lightning starts the shorter loader again a step early.
         self._epoch = self._prepared.epoch if self._prepared else 0
 
         self.doubt: str | None = None
@@ -79,33 +77,31 @@ class FrameworkConsumer:
     def progress(self, delivered: Progress) -> Progress:
         if self.batches_per_step is None:
             return delivered
-        found = self._in_steps(delivered)
+        found = self._in_steps(delivered, self.batches_per_step)
         if found is None:
             return delivered
         return found._replace(batches=min(found.batches * self.batches_per_step, delivered.batches))
 
-    def _in_steps(self, delivered: Progress) -> Progress | None:
+    def _in_steps(self, delivered: Progress, per_step: int) -> Progress | None:
         torch, found = self._torch, None
         if torch and self._has_workers:
             finished = torch.is_replaced or torch.has_told_of_the_end
             found = Progress(torch.steps, finished, torch.is_alive and not finished)
         elif torch and not self._is_stateful:
             # To fill a short last batch, a DataLoader reads the end before the loop is told of it.
-            is_short = delivered.batches % (self.batches_per_step or 1)
+            is_short = delivered.batches % per_step
             waits = bool(delivered.finished and is_short and torch.is_alive)
             found = Progress(torch.steps, delivered.finished and not waits, delivered.live or waits)
         elif torch and self._prepared:  # A restored StatefulDataLoader does not count from zero.
-            found = delivered._replace(
-                batches=-(-delivered.batches // (self.batches_per_step or 1))
-            )
+            found = delivered._replace(batches=-(-delivered.batches // per_step))
         if self._prepared and torch and found:
             live = torch.is_alive and not torch.is_replaced
             return self._prepared.progress(found._replace(live=live), self._epoch)
         if self._fit:
             steps = max(self._fit.steps - self._first_step, 0)
             inner = found or delivered
-            has_more = steps * (self.batches_per_step or 1) < delivered.batches
-            finished = bool(steps) and self._fit.has_finished_epoch
+            has_more = steps * per_step < delivered.batches
+            finished = self._fit.has_finished_epoch(self._opened_at)
             return Progress(steps, finished, not finished and (inner.live or has_more))
         return found
 
@@ -178,9 +174,10 @@ class TrainerEpochs:
             if planner.clock.choice == "state":
                 fit.settle_restored_place(planner, batches_per_step, was_missed)
         elif latest and latest.trainer is fit.batch_progress and fit.epoch >= latest.epoch:
-            step = int(fit.epoch > latest.epoch)
-            if step or (fit.starts_epoch and not latest.record.progress().batches):
-                planner.clock.go_to(latest.record.deal + step, latest.record.epoch + step)
+            if fit.epoch > latest.epoch:
+                planner.clock.go_to(*latest.record.following()[:2])
+            elif fit.starts_epoch and latest.record.is_unused:
+                planner.clock.go_to(latest.record.deal, latest.record.epoch)
         elif not is_idle:
             fit.go_to_own_place(planner, loader, batches_per_step)
         fit.reuse()

@@ -16,7 +16,6 @@ from crossfeed.adapters.integrations.call_stack import methods_in
 from crossfeed.adapters.iteration.pass_record import EpochProgress
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.errors import DataWarning, callers_level
-from crossfeed.loaders.core.order import ENDLESS
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _FETCHERS = [f"{package}.loops.fetchers" for package in _PACKAGES]
@@ -28,10 +27,8 @@ class Fit:
 
     def __init__(self, loop: Any, starts_epoch: bool) -> None:
         fetcher = loop._data_fetcher
-        self.batch_progress, self._epoch_progress = (
-            loop.epoch_loop.batch_progress,
-            loop.epoch_progress,
-        )
+        self.batch_progress = loop.epoch_loop.batch_progress
+        self._epoch_progress = loop.epoch_progress
         self.starts_epoch = starts_epoch
         """False if a loader that has run out is started again within the epoch."""
         self.counts_batches = not hasattr(fetcher, "_batch_idx")
@@ -47,7 +44,8 @@ class Fit:
         loop = _restored(loop)
         batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
         self._steps, self._epoch = int(batches.total.processed), int(epochs.processed)
-        self._unloaded_states = list(getattr(loop, "_combined_loader_states_to_load", ()))
+        is_resuming = starts_epoch and getattr(loop.epoch_loop, "is_resuming", False)
+        self._unloaded_states = loop._combined_loader_states_to_load if is_resuming else []
         self._was_complete = _is_complete(batches)
         restarting = loop.epoch_loop.restarting
         self._done = batches.current.processed if restarting and not self._was_complete else 0
@@ -76,9 +74,12 @@ class Fit:
         """The batches that were trained on, in all epochs."""
         return max(self._steps, int(self.batch_progress.total.processed))
 
-    @property
-    def has_finished_epoch(self) -> bool:
-        return _is_complete(self.batch_progress)
+    def has_finished_epoch(self, step: int) -> bool:
+        """Tells whether the epoch that holds this step is over, however many batches it had."""
+        if self.steps - self.batch_progress.current.processed > step:
+            return True
+        # After a restart, the flag can be left over from the epoch before.
+        return self.steps > step and _is_complete(self.batch_progress)
 
     def reuse(self) -> None:
         """Notes that a pass was opened, since persistent workers ask again for later ones."""
@@ -118,10 +119,8 @@ class Fit:
         """Takes a loader that has no state to where the trainer's counts say that it was."""
         # Lightning's own number runs ahead once `max_steps` has ended a run within an epoch.
         before = self.steps - self._done
-        is_regular = 0 < self._length < math.inf and before % self._length == 0
-        epoch = int(before // self._length) if is_regular else self.epoch
-        if planner.pipeline.cardinality == ENDLESS and self._length == math.inf:
-            epoch, is_regular = (0, True) if not before else (epoch, False)
+        epochs, rest = divmod(before, self._length or math.inf)
+        epoch = self.epoch if rest else int(epochs)
         if not self._done:
             # Passes before the fit may count only if a state will bring them to the next run.
             own = planner.clock.next_epoch if id(loader) in self.loader_ids else 0
@@ -129,11 +128,10 @@ class Fit:
             return
         pipeline = planner.pipeline
         if batches_per_step and self.counts_batches and len(self.loader_ids) == 1:
-            planner.clock.enter(
-                pipeline, EpochProgress(epoch, epoch, self._done * batches_per_step)
-            )
+            place = EpochProgress(epoch, epoch, self._done * batches_per_step)
+            planner.clock.enter(pipeline, place)
             is_seeded = all(seed.given is not None for seed in pipeline.seeds())
-            if (is_regular or not before) and is_seeded and not pipeline.obstacles():
+            if not rest and is_seeded and not pipeline.obstacles():
                 return
         else:
             planner.clock.go_to(epoch, epoch)

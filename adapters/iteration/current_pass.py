@@ -65,6 +65,8 @@ class RecentPasses:
         """Sets the passes over these stages, or over all, aside until they are read again."""
         for stage in list(self._entries) if stages is None else stages:
             for entry in self._entries.get(stage, ()):
+                if entry.record.is_training and stages is not None:
+                    continue  # A trainer's place is not changed by anyone's new iterator.
                 if iterator is None or entry.paused_by is not None or not entry.is_paused:
                     entry.paused_at = entry.record.progress().batches
                     entry.paused_by = None if iterator is None else weakref.ref(iterator)

@@ -170,7 +170,7 @@ class LoaderBase(abc.ABC):
             return self.load_state_dict(argument)
         if argument:
             self._planner.forget_latest()
-        return self._states.save(self._planner.place(as_delivered=True))
+        return self._states.save(self._planner.place(as_delivered=not argument))
 
     def _open_for(
         self, callers: consumers.Callers, backend: str, stops_at_length: bool = False

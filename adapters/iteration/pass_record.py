@@ -113,9 +113,18 @@ class PassRecord:
         return self.consumer is not None and self.consumer.is_training
 
     @property
+    def is_unused(self) -> bool:
+        """Whether a framework has only read ahead in it."""
+        return bool(self.received) and not self.progress().batches
+
+    def following(self) -> EpochProgress:
+        """Returns the start of a trainer's next epoch, which extra passes do not move."""
+        return EpochProgress(self.deal + 1, self.epoch + (not self.is_unused))
+
+    @property
     def was_a_peek(self) -> bool:
         if self.is_training:
-            return self.closed and not self.progress().batches
+            return self.abandoned and self.is_unused
         return self.abandoned and self.received <= PEEK_BATCHES + self.read_ahead
 
     def count_batch(self) -> None:

@@ -133,7 +133,7 @@ class ResumePlanner:
             self._warn_once(_RIVALS)
         if progress.finished and (link is None or link.whole):
             if record.is_training and not self.clock.choice:
-                return EpochProgress(record.deal + 1, record.epoch + 1)
+                return record.following()
             return self._start_of(self.clock.preview_pass(self._links))
         if record.consumer and record.consumer.doubt and not as_delivered:
             self._warn_once(record.consumer.doubt)

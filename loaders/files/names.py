@@ -1,9 +1,7 @@
 """Decide what a file's name says of it, and how names sort."""
 
-import os
 import re
 import urllib.parse
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -40,11 +38,13 @@ def natural_key(path: str) -> tuple[Any, ...]:
 
 def distinct_names(paths: Sequence[str]) -> list[str]:
     """Return each file's name, with its folders below the one that holds all files of that name."""
-    namesakes = defaultdict(list)
-    for path in paths:
-        namesakes[path.rpartition("/")[2]].append(path)
-    starts = {name: os.path.commonprefix(same).rfind("/") + 1 for name, same in namesakes.items()}
-    return [path[starts[path.rpartition("/")[2]] :] for path in paths]
+    split = [path.split("/") for path in paths]
+    shared: dict[str, list[str]] = {}
+    for *folders, name in split:
+        known = shared.setdefault(name, folders)
+        while known != folders[: len(known)]:
+            known.pop()
+    return ["/".join(parts[len(shared[parts[-1]]) :]) for parts in split]
 
 
 def is_hidden(name: str) -> bool:
