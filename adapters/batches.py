@@ -34,6 +34,7 @@ class Batches(LoaderBase):
         source: A `Source` or a `DrawnSource`, or anything that `as_source` takes.
         backend: "jax", "torch", "tensorflow" or "numpy".
         batch_size, drop_remainder, shuffle, seed, num_shards, shard_index: As in `load_hdf5`.
+            All ranks must pass the same `seed`, or their shards overlap.
         repeat: How often one pass reads its shard, in a new order each time. None is endless.
             Batches run on across the repeats, so only the very last can be short.
         device, prefetch, last_batch, channels_first, even: As in `Loader`.

@@ -5,13 +5,12 @@ with a count of its own, which starts at 0 in a resumed run too.
 """
 
 import sys
-import warnings
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from crossfeed.adapters.integrations.call_stack import Watch, methods_in
 from crossfeed.adapters.iteration.pass_record import Progress
-from crossfeed.errors import DataWarning, callers_level
 from crossfeed.loaders.core.order import EngineShards
 
 _MODULE = "accelerate.data_loader"
@@ -25,7 +24,8 @@ class Prepared:
     """What a prepared `DataLoader` does with its dataset."""
 
     def __init__(self, prepared: Any) -> None:
-        self._watch = Watch(prepared, "iteration", "end_of_dataloader")
+        self._watch = Watch(prepared, "end_of_dataloader")
+        self.epoch: int = prepared.iteration
         self._dispatches = hasattr(prepared, "slice_fn")
         self.skips = bool(prepared.skip_batches)
         if self._dispatches:  # Process 0 reads for all.
@@ -45,30 +45,26 @@ class Prepared:
                 return cls(caller)
         return None
 
-    @property
-    def epoch(self) -> int:
-        return int(self._watch.values["iteration"])
-
-    def check_division(self, num_shards: int, is_unseeded: bool) -> None:
+    def check_division(
+        self, num_shards: int, is_unseeded: bool, warn: Callable[[str], None]
+    ) -> None:
         if self._processes == 1:
             return
         if num_shards > 1:
             if isinstance(num_shards, EngineShards) or num_shards == self._processes:
                 raise ValueError(_TWICE.format(self._processes))
-            warnings.warn(_TWICE.format(self._processes), DataWarning, stacklevel=callers_level())
+            warn(_TWICE.format(self._processes))
         if is_unseeded and not self._dispatches:
-            warnings.warn(
+            warn(
                 "With dispatch_batches=False, accelerate divides the samples by position, so an "
-                "unseeded shuffle doubles some and loses others. Give every process the same seed.",
-                DataWarning,
-                stacklevel=callers_level(),
+                "unseeded shuffle doubles some and loses others. Give every process the same seed."
             )
 
-    def progress(self, fetched: Progress, epoch: int) -> Progress:
+    def progress(self, fetched: Progress) -> Progress:
         """Takes the step that is held back from what the inner `DataLoader` has handed over."""
         if self._watch.values["end_of_dataloader"]:
-            finished = self.epoch != epoch
-            return Progress(fetched.batches, finished, fetched.live and not finished)
+            # The last step ends the epoch, since accelerate fails on a pass that is empty.
+            return Progress(fetched.batches, finished=True, live=False)
         steps = -(-fetched.batches // self._fetches_per_step)
         return Progress(max(steps - 1, 0) * self._fetches_per_step, False, fetched.live)
 

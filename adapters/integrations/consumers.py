@@ -18,7 +18,6 @@ from crossfeed.adapters.integrations.accelerate_loader import Prepared, unwrappe
 from crossfeed.adapters.integrations.call_stack import module_of
 from crossfeed.adapters.integrations.lightning_fit import Fit
 from crossfeed.adapters.integrations.torch_iterator import TorchIterator
-from crossfeed.adapters.iteration.epochs import EpochClock
 from crossfeed.adapters.iteration.pass_record import PassRecord, Progress
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.errors import DataWarning, callers_level
@@ -60,7 +59,6 @@ class FrameworkConsumer:
         self._opened_at = self._first_step = fit.steps if fit else 0
         if fit and fit.reads_ahead and not fit.starts_epoch and len(fit.loader_ids) > 1:
             self._first_step += 1  # Lightning starts the shorter loader again a step early.
-        self._epoch = self._prepared.epoch if self._prepared else 0
 
         self.doubt: str | None = None
         if self._has_workers or self._prepared or (self._fit and self._fit.reads_ahead):
@@ -96,13 +94,14 @@ class FrameworkConsumer:
             found = delivered._replace(batches=-(-delivered.batches // per_step))
         if self._prepared and torch and found:
             live = torch.is_alive and not torch.is_replaced
-            return self._prepared.progress(found._replace(live=live), self._epoch)
+            return self._prepared.progress(found._replace(live=live))
         if self._fit:
             steps = max(self._fit.steps - self._first_step, 0)
             inner = found or delivered
             has_more = steps * per_step < delivered.batches
             finished = self._fit.has_finished_epoch(self._opened_at)
-            return Progress(steps, finished, not finished and (inner.live or has_more))
+            live = self._fit.is_running and not finished and (inner.live or has_more)
+            return Progress(steps, finished, live)
         return found
 
 
@@ -151,10 +150,12 @@ class TrainerEpochs:
                     stacklevel=callers_level(),
                 )
 
-    def follow_accelerate(self, prepared: Prepared, clock: EpochClock) -> None:
-        latest = self._latest
+    def follow_accelerate(self, prepared: Prepared, planner: ResumePlanner) -> None:
+        clock, latest = planner.clock, self._latest
         if clock.choice and prepared.is_reader:
-            epoch = clock.resume.place.epoch if clock.resume else clock.next_epoch
+            epoch = clock.next_epoch
+            if clock.resume and not clock.resume.is_empty:
+                epoch = clock.resume.place.epoch
             clock.go_to(epoch, epoch, clock.choice)
             return
         epoch = prepared.epoch
@@ -175,6 +176,7 @@ class TrainerEpochs:
                 fit.settle_restored_place(planner, batches_per_step, was_missed)
         elif latest and latest.trainer is fit.batch_progress and fit.epoch >= latest.epoch:
             if fit.epoch > latest.epoch:
+                fit.check_resharded_epoch(latest.record, planner, batches_per_step)
                 planner.clock.go_to(*latest.record.following()[:2])
             elif fit.starts_epoch and latest.record.is_unused:
                 planner.clock.go_to(latest.record.deal, latest.record.epoch)

@@ -7,15 +7,14 @@ attributes. The tests run the real one, and fail if those change.
 
 import contextlib
 import math
-import warnings
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from crossfeed.adapters.integrations.call_stack import methods_in
-from crossfeed.adapters.iteration.pass_record import EpochProgress
+from crossfeed.adapters.iteration.pass_record import EpochProgress, PassRecord
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
-from crossfeed.errors import DataWarning, callers_level
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _FETCHERS = [f"{package}.loops.fetchers" for package in _PACKAGES]
@@ -27,6 +26,7 @@ class Fit:
 
     def __init__(self, loop: Any, starts_epoch: bool) -> None:
         fetcher = loop._data_fetcher
+        self._fetcher = weakref.ref(fetcher)
         self.batch_progress = loop.epoch_loop.batch_progress
         self._epoch_progress = loop.epoch_progress
         self.starts_epoch = starts_epoch
@@ -64,6 +64,10 @@ class Fit:
             if any(fetcher is loop._data_fetcher for fetcher, _ in fetching):
                 return cls(loop, fetching[-1][1].f_code.co_name == "__iter__")
         return None
+
+    @property
+    def is_running(self) -> bool:
+        return self._fetcher() is not None
 
     @property
     def epoch(self) -> int:
@@ -135,12 +139,21 @@ class Fit:
                 return
         else:
             planner.clock.go_to(epoch, epoch)
-        warnings.warn(
+        planner.warn_once(
             "Lightning resumes in the middle of an epoch, but its checkpoint has no state of this "
-            "loader, so samples may be repeated or left out. Give the Trainer the loader itself.",
-            DataWarning,
-            stacklevel=callers_level(),
+            "loader, so samples may be repeated or left out. Give the Trainer the loader itself."
         )
+
+    def check_resharded_epoch(
+        self, ended: PassRecord, planner: ResumePlanner, batches_per_step: int | None
+    ) -> None:
+        """Warns if Lightning's count of steps has cut the rest of an epoch short."""
+        is_unlimited = self._length * (batches_per_step or 1) >= (planner.length or math.inf)
+        if ended.resume and ended.resume.place.reshardings and not ended.saw_end and is_unlimited:
+            planner.warn_once(
+                "Lightning has ended the resumed epoch by its count of steps, which left samples "
+                "out. Change the number of ranks or the batch size between epochs."
+            )
 
 
 def _is_complete(batches: Any) -> bool:

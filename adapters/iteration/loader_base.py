@@ -115,7 +115,7 @@ class LoaderBase(abc.ABC):
         caller = sys._getframe(1)
         if prepared := Prepared.calling(caller):
             self._check_division(prepared)
-            self._passes.trainer_epochs.follow_accelerate(prepared, self._planner.clock)
+            self._passes.trainer_epochs.follow_accelerate(prepared, self._planner)
         else:
             self._planner.set_epoch(epoch)
         self._epoch_changed()
@@ -205,7 +205,7 @@ class LoaderBase(abc.ABC):
 
     def _check_division(self, prepared: Prepared) -> None:
         is_unseeded = any(seed.given is None for seed in self._planner.pipeline.seeds())
-        prepared.check_division(self._num_shards, is_unseeded)
+        prepared.check_division(self._num_shards, is_unseeded, self._planner.warn_once)
 
     def _host_feed(self, backend: str) -> HostFeed:
         if backend not in self._host_feeds:

@@ -33,6 +33,10 @@ class Resume(NamedTuple):
     pipeline: Any
     place: EpochProgress
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.place.reshardings and 0 <= self.pipeline.cardinality <= self.place.batches
+
 
 class Progress(NamedTuple):
     """Says what the user's loop has had of one pass."""

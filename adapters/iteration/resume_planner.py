@@ -95,9 +95,8 @@ class ResumePlanner:
         """Chooses the next epoch, and warns if that throws a restored place away."""
         clock = self.clock
         if clock.resume is not None:
-            pipeline, place = clock.resume
-            is_over = not place.reshardings and 0 <= pipeline.cardinality <= place.batches
-            is_lost = epoch != place.epoch and not (is_over and epoch > place.epoch)
+            place = clock.resume.place
+            is_lost = epoch < place.epoch or (epoch > place.epoch and not clock.resume.is_empty)
         else:
             # Extra passes can put the count ahead of a loop that sets each epoch, but not the deal.
             place = EpochProgress(clock.deal, clock.next_epoch)
@@ -130,13 +129,13 @@ class ResumePlanner:
             return self._start_of(record)
         progress = record.delivered() if as_delivered else record.progress()
         if rival is not None:
-            self._warn_once(_RIVALS)
+            self.warn_once(_RIVALS)
         if progress.finished and (link is None or link.whole):
             if record.is_training and not self.clock.choice:
                 return record.following()
             return self._start_of(self.clock.preview_pass(self._links))
         if record.consumer and record.consumer.doubt and not as_delivered:
-            self._warn_once(record.consumer.doubt)
+            self.warn_once(record.consumer.doubt)
         start = self._start_of(record)
         if record.read_in_graph:
             raise RuntimeError(
@@ -152,7 +151,7 @@ class ResumePlanner:
             first_batch=record.first_batch if link is _ITSELF else start.first_batch,
         )
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, DataWarning, stacklevel=callers_level())

@@ -1,7 +1,9 @@
 """One of two ranks: `python -m ... ENGINE RANK PORT FOLDER` prints what it saw, as JSON."""
 
 import json
+import os
 import sys
+import warnings
 from pathlib import Path
 
 import crossfeed as cf
@@ -40,6 +42,92 @@ def on_torch(rank, port, folder):
         totals += step
     distributed.destroy_process_group()
     return {"epochs": epochs, "weight": model.module.weight.item(), "totals": totals.tolist()}
+
+
+def shard_of(folder, **options):
+    return cf.Batches(cf.open_hdf5(folder / "n.h5", "n"), "torch", **{**ORDER, **options})
+
+
+def on_trainers(rank, port, folder):
+    """Runs accelerate and then Lightning, which share one start of torch."""
+    import torch.distributed as distributed
+
+    too_early = shard_of(folder, **cf.auto_shard())
+    launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    launched |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "HF_HUB_OFFLINE": 1}
+    os.environ.update({name: str(value) for name, value in launched.items()})
+    store = f"file://{folder}/store"
+    distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    warnings.simplefilter("error", cf.DataWarning)
+    seen = {"too early": error_of(too_early), **with_accelerate(folder), **with_lightning(folder)}
+    distributed.destroy_process_group()
+    return seen
+
+
+def error_of(loader):
+    try:
+        return [batch.tolist() for batch in loader]
+    except (RuntimeError, ValueError, cf.DataWarning) as error:
+        return str(error)
+
+
+def with_accelerate(folder):
+    import accelerate
+    from torch.utils.data import DataLoader
+
+    def prepared(dispatches, **order):
+        loader = shard_of(folder, batch_size=None, **order)
+        config = accelerate.DataLoaderConfiguration(dispatch_batches=dispatches)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        return loader, accelerator.prepare(DataLoader(loader, batch_size=2, drop_last=True))
+
+    seen = {"unseeded": error_of(prepared(False, seed=None)[1])}
+    for dispatches in (True, False):
+        loader, data = prepared(dispatches)
+        list(data)
+        steps = [(batch.tolist(), loader.state_dict()) for batch in data]
+        unbroken = [batch for batch, _ in steps] + [batch.tolist() for batch in data]
+        (state,) = accelerate.utils.broadcast_object_list([steps[0][1]])
+        loader, data = prepared(dispatches)
+        loader.load_state_dict(state)
+        seen[f"dispatches {dispatches}"] = {
+            "unbroken": unbroken,
+            "resumed": [batch.tolist() for _ in range(2) for batch in data],
+            "twice": error_of(prepared(dispatches, **cf.auto_shard())[1]),
+        }
+    return seen
+
+
+def with_lightning(folder):
+    import lightning
+    import torch
+
+    class Recorder(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+        def train_dataloader(self):
+            return shard_of(folder, **cf.auto_shard())
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return self.weight * 0
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 3:
+                self.trainer.save_checkpoint(folder / "a.ckpt")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def fit(restored=None):
+        model = Recorder()
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "barebones": True}
+        lightning.Trainer(max_epochs=3, **options).fit(model, ckpt_path=restored)
+        return model.seen
+
+    return {"lightning": fit(), "lightning resumed": fit(folder / "a.ckpt")}
 
 
 def on_jax(rank, port, folder):
@@ -87,5 +175,5 @@ def on_jax(rank, port, folder):
 
 if __name__ == "__main__":
     engine, rank, port, folder = sys.argv[1:]
-    program = {"torch": on_torch, "jax": on_jax}[engine]
+    program = {"torch": on_torch, "trainers": on_trainers, "jax": on_jax}[engine]
     print("\n" + json.dumps(program(int(rank), int(port), Path(folder))))

@@ -1,4 +1,4 @@
-"""Two real ranks of torch DDP, and two of `jax.distributed`, on loopback."""
+"""Two real ranks of torch DDP, accelerate, Lightning and `jax.distributed`, on loopback."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def two_ranks(engine, folder):
         port = free.getsockname()[1]
     environment = {
         **{name: value for name, value in os.environ.items() if "proxy" not in name.lower()},
-        "KERAS_BACKEND": engine,
+        "KERAS_BACKEND": "jax" if engine == "jax" else "torch",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
     }
@@ -55,6 +55,24 @@ def test_torch_ddp_on_gloo(tmp_path):
         assert len({*one, *other}) == 16
     assert set(second["epochs"][0]) != set(second["epochs"][1])
     assert first["totals"] == second["totals"] == [17, sum(range(17))]
+
+
+@needs("accelerate")
+@needs("lightning")
+def test_accelerate_and_lightning_on_gloo(tmp_path):
+    first, second = two_ranks("trainers", tmp_path)
+    for seen in (first, second):
+        assert "before the distributed engine started" in seen["too early"]
+        assert "the same seed" in seen["unseeded"]
+        assert seen["lightning resumed"] == seen["lightning"][3:]
+    for name in ("dispatches True", "dispatches False"):
+        assert len(np.unique([first[name]["unbroken"][:4], second[name]["unbroken"][:4]])) == 16
+        for seen in (first[name], second[name]):
+            assert seen["resumed"] == seen["unbroken"][1:]
+            assert "reads one shard already" in seen["twice"]
+    shards = np.reshape([first["lightning"], second["lightning"]], (2, 3, 8))
+    assert [len(np.unique(shards[:, epoch])) for epoch in range(3)] == [16] * 3
+    assert len({frozenset(shard) for shard in shards[1]}) == 3
 
 
 @needs("jax")

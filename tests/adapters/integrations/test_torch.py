@@ -61,7 +61,13 @@ def test_workers_give_the_batches_of_no_workers(tmp_path, method, persistent):
     offset = 100  # A closure, which no worker could unpickle.
     loader = cf.Loader(numbers(tmp_path), "torch").map(lambda n: n + offset)
     data = with_workers(loader, method, persistent_workers=persistent)
-    assert [flat(data), flat(data)] == (np.array(epochs_of(numbers(tmp_path), 2)) + 100).tolist()
+    orders = (np.array(epochs_of(numbers(tmp_path), 2)) + 100).tolist()
+    assert flat(data) == orders[0]
+    batches = iter(data)
+    first = flat(itertools.islice(batches, 2))
+    eventually(lambda: loader.stats.batches > 2)
+    assert loader.state_dict()["batches"] == 2
+    assert first + flat(batches) == orders[1]
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -69,7 +69,7 @@ def test_lightning(tmp_path, steps):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-        # Lightning restores a loader by itself only in the middle of an epoch.
+        # These hooks are not needed, but must do no harm.
         def on_save_checkpoint(self, checkpoint):
             checkpoint["loader"] = self.loader.state_dict()
 

@@ -193,7 +193,8 @@ def test_set_epoch_and_a_look_keep_the_restored_place(tmp_path):
     assert_same(batches(copy.copy(resumed)), rest)
     assert_same(batches(resumed), rest)
     resumed.load_state_dict(state)
-    resumed.set_epoch(2)
+    with pytest.warns(cf.DataWarning, match="drops the restored place"):
+        resumed.set_epoch(2)
     unbroken.set_epoch(2)
     assert_same(batches(resumed), batches(unbroken))
 
