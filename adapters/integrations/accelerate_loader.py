@@ -5,12 +5,12 @@ with a count of its own, which starts at 0 in a resumed run too.
 """
 
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from crossfeed.adapters.integrations.call_stack import Watch, methods_in
 from crossfeed.adapters.iteration.pass_record import Progress
+from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.loaders.core.order import EngineShards
 
 _MODULE = "accelerate.data_loader"
@@ -31,7 +31,7 @@ class Prepared:
         if self._dispatches:  # Process 0 reads for all.
             self._processes: int = prepared.state.num_processes
             self.is_reader = bool(prepared.state.process_index == 0)
-            reads_for_each = not (prepared.split_batches or prepared.submesh_tp)
+            reads_for_each = not (prepared.split_batches or getattr(prepared, "submesh_tp", None))
             self._fetches_per_step = self._processes if reads_for_each else 1
         else:
             self._processes = unwrapped(prepared.dataset)[1]
@@ -45,17 +45,17 @@ class Prepared:
                 return cls(caller)
         return None
 
-    def check_division(
-        self, num_shards: int, is_unseeded: bool, warn: Callable[[str], None]
-    ) -> None:
+    def check_division(self, num_shards: int, planner: ResumePlanner) -> None:
+        """Raises or warns if dividing these batches among the processes would lose samples."""
         if self._processes == 1:
             return
         if num_shards > 1:
             if isinstance(num_shards, EngineShards) or num_shards == self._processes:
                 raise ValueError(_TWICE.format(self._processes))
-            warn(_TWICE.format(self._processes))
+            planner.warn_once(_TWICE.format(self._processes))
+        is_unseeded = any(seed.given is None for seed in planner.pipeline.seeds())
         if is_unseeded and not self._dispatches:
-            warn(
+            planner.warn_once(
                 "With dispatch_batches=False, accelerate divides the samples by position, so an "
                 "unseeded shuffle doubles some and loses others. Give every process the same seed."
             )

@@ -213,8 +213,7 @@ def number_at_fork() -> int:
 
 
 def _before_fork() -> None:
-    if "torch" in sys.modules:
-        _forking.number = note_workers_callers()
+    _forking.number = note_workers_callers()
 
 
 os.register_at_fork(before=_before_fork)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from crossfeed.adapters.iteration.pass_record import PEEK_BATCHES, PassRecord
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.seeking import Link
 
 
@@ -35,14 +35,9 @@ class _Entry:
 
     @property
     def was_a_look(self) -> bool:
-        whole = self.record.finished and self.link is not None and self.link.whole
-        return not (whole or self.record.is_live) and self.record.progress().batches <= self._few
-
-    @property
-    def _few(self) -> int:
-        # A look through a DataLoader that batches takes many of the loader's elements.
-        consumer = self.record.consumer
-        return PEEK_BATCHES * ((consumer and consumer.batches_per_step) or 1)
+        batches, finished, live = self.record.progress()
+        is_whole = finished and self.link is not None and self.link.whole
+        return not (is_whole or live) and batches <= self.record.peek_batches
 
 
 class RecentPasses:
@@ -94,7 +89,9 @@ class RecentPasses:
         others_count = other.record.progress().batches
         if latest.was_a_look and other is entries[1] and count <= others_count:
             return Current(other.record, other.link)
-        rivals = others_count > PEEK_BATCHES and (others_count > count or latest not in live)
+        rivals = others_count > other.record.peek_batches and (
+            others_count > count or latest not in live
+        )
         return Current(latest.record, latest.link, other.record if rivals else None)
 
     def _latest_first(self, stage: Any) -> list[_Entry]:

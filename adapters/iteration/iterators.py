@@ -5,10 +5,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
-from crossfeed.adapters.integrations.consumers import TrainerEpochs
+from crossfeed.adapters.integrations.consumers import Callers, FrameworkConsumer, TrainerEpochs
 from crossfeed.adapters.iteration.epochs import EpochClock
 from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
@@ -45,6 +45,34 @@ class Passes:
         self.peek: Peek | None = None
         self._live: weakref.WeakSet[PassIterator] = weakref.WeakSet()
         self._stopping: list[Stream | threading.Thread] = []
+
+    def open_for(
+        self,
+        callers: Callers,
+        loader: object,
+        planner: ResumePlanner,
+        open_stream: Callable[[PassRecord], Stream],
+        stops_at_length: bool,
+    ) -> Iterator[Any]:
+        """Returns a pass that follows the frameworks between a loader and the user's loop."""
+        consumer = FrameworkConsumer(callers, loader) if callers else None
+        is_idle = False
+        if callers.lightning and consumer:
+            self.settle()
+            is_idle = self.trainer_epochs.follow_lightning(
+                callers.lightning, loader, planner, consumer.batches_per_step
+            )
+
+        def begin(record: PassRecord) -> Stream:
+            record.consumer, record.read_ahead = consumer, callers.read_ahead
+            self.trainer_epochs.note(callers, record)
+            return open_stream(record)
+
+        iterator = PassIterator(self, begin, planner)
+        iterator.stops_at_length = stops_at_length
+        if is_idle:
+            iterator.close()
+        return iterator
 
     def settle(self) -> None:
         """Wait for dropped passes, whose read-ahead could take the epoch pinned for a new one."""

@@ -4,7 +4,7 @@ import abc
 import multiprocessing.context
 import os
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from types import FrameType
 from typing import Any, Self, cast
@@ -19,8 +19,7 @@ from crossfeed.adapters.integrations.accelerate_loader import Prepared
 from crossfeed.adapters.integrations.call_stack import module_of
 from crossfeed.adapters.integrations.ranks import check_still_alone
 from crossfeed.adapters.iteration.host_feed import HostFeed, OpenArrays
-from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Stream
-from crossfeed.adapters.iteration.pass_record import PassRecord
+from crossfeed.adapters.iteration.iterators import Passes
 from crossfeed.adapters.iteration.resume_planner import Pipeline, ResumePlanner
 from crossfeed.adapters.iteration.state import States
 from crossfeed.adapters.iteration.stats import Stats
@@ -114,7 +113,7 @@ class LoaderBase(abc.ABC):
         self._passes.settle()
         caller = sys._getframe(1)
         if prepared := Prepared.calling(caller):
-            self._check_division(prepared)
+            prepared.check_division(self._num_shards, self._planner)
             self._passes.trainer_epochs.follow_accelerate(prepared, self._planner)
         else:
             self._planner.set_epoch(epoch)
@@ -175,26 +174,11 @@ class LoaderBase(abc.ABC):
     def _open_for(
         self, callers: consumers.Callers, backend: str, stops_at_length: bool = False
     ) -> Iterator[Any]:
-        """Returns a pass that follows the frameworks between this loader and the user's loop."""
         check_still_alone(self._num_shards)
-        epochs, feed, fit = self._passes.trainer_epochs, self._host_feed(backend), callers.lightning
-        consumer = consumers.FrameworkConsumer(callers, self) if callers else None
         if callers.accelerate:
-            self._check_division(callers.accelerate)
-        if fit and consumer:
-            self._passes.settle()
-            is_idle = epochs.follow_lightning(fit, self, self._planner, consumer.batches_per_step)
-            if is_idle:
-                return _no_batches()
-
-        def open_stream(record: PassRecord) -> Stream:
-            record.consumer, record.read_ahead = consumer, callers.read_ahead
-            epochs.note(callers, record)
-            return feed.open(record)
-
-        iterator = PassIterator(self._passes, open_stream, self._planner)
-        iterator.stops_at_length = stops_at_length
-        return iterator
+            callers.accelerate.check_division(self._num_shards, self._planner)
+        feed = self._host_feed(backend)
+        return self._passes.open_for(callers, self, self._planner, feed.open, stops_at_length)
 
     def _open_on_host(self, backend: str, _: int = 0) -> Iterator[Any]:
         return self._open_for(consumers.Callers(), backend)
@@ -202,10 +186,6 @@ class LoaderBase(abc.ABC):
     @cached_property
     def _num_shards(self) -> int:
         return self._layout()[1]
-
-    def _check_division(self, prepared: Prepared) -> None:
-        is_unseeded = any(seed.given is None for seed in self._planner.pipeline.seeds())
-        prepared.check_division(self._num_shards, is_unseeded, self._planner.warn_once)
 
     def _host_feed(self, backend: str) -> HostFeed:
         if backend not in self._host_feeds:
@@ -284,7 +264,3 @@ class LoaderBase(abc.ABC):
         ticket = worker_server.ticket(self._worker_number, forked)
         callers = consumers.number_at_fork() if forked else consumers.note_workers_callers()
         return WorkerDataset(ticket, callers, self._planner.length, self._backend == "torch")
-
-
-def _no_batches() -> Generator[Any, None, None]:
-    yield from ()

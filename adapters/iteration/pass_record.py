@@ -126,9 +126,18 @@ class PassRecord:
         return EpochProgress(self.deal + 1, self.epoch + (not self.is_unused))
 
     @property
+    def peek_batches(self) -> int:
+        """The most that a look takes, which is more through a `DataLoader` that batches."""
+        return PEEK_BATCHES * ((self.consumer and self.consumer.batches_per_step) or 1)
+
+    @property
     def was_a_peek(self) -> bool:
         if self.is_training:
             return self.abandoned and self.is_unused
+        if self.resume and self.consumer:  # However much a look reads, it keeps a restored place.
+            batches, finished, live = self.progress()
+            if not (finished or live) and batches <= self.peek_batches:
+                return True
         return self.abandoned and self.received <= PEEK_BATCHES + self.read_ahead
 
     def count_batch(self) -> None:

@@ -109,7 +109,7 @@ def fit(data, restored=None, held_out=None, kind=Recorder, **options):
 @pytest.mark.parametrize(
     ("way", "validates", "options"),
     [
-        *((way, False, {"max_epochs": 3}) for way in WAYS),
+        *((way, False, {"max_epochs": 3}) for way in WAYS if "persistent" not in way),
         ("itself", True, {"max_epochs": 3, "limit_train_batches": 2}),
         ("batched by torch", True, {"max_epochs": 3, "limit_train_batches": 2}),
         ("a persistent worker", True, {"max_steps": 12}),

@@ -7,6 +7,7 @@ import pytest
 
 import crossfeed as cf
 from tests.adapters.common import flat
+from tests.adapters.iteration.common import state_after
 from tests.support import eventually, needs, write_h5
 
 torch = pytest.importorskip("torch")
@@ -67,6 +68,14 @@ def test_a_look_through_workers_in_mid_epoch(make, epochs):
     eventually(lambda: loader.stats.batches == 7)
     next(iter(data))
     assert rest(make(), loader.state_dict()) == epochs[0][15:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_look_through_a_data_loader_keeps_a_restored_place(make, epochs, workers):
+    loader = make(None)
+    loader.load_state_dict(state_after(make(None), 15))
+    next(iter(DataLoader(loader, batch_size=5, num_workers=workers)))
+    assert flat(loader) == epochs[0][15:]
 
 
 def test_a_wrapper_hides_the_count_only_where_something_reads_ahead(make):
