@@ -24,7 +24,7 @@ class Prepared:
     """What a prepared `DataLoader` does with its dataset."""
 
     def __init__(self, prepared: Any) -> None:
-        self._watch = Watch(prepared, "end_of_dataloader")
+        self._watch = Watch(prepared, "iteration", "end_of_dataloader")
         self.epoch: int = prepared.iteration
         self._dispatches = hasattr(prepared, "slice_fn")
         self.skips = bool(prepared.skip_batches)
@@ -62,7 +62,8 @@ class Prepared:
 
     def progress(self, fetched: Progress) -> Progress:
         """Takes the step that is held back from what the inner `DataLoader` has handed over."""
-        if self._watch.values["end_of_dataloader"]:
+        values = self._watch.values
+        if values["end_of_dataloader"] or values["iteration"] != self.epoch:
             # The last step ends the epoch, since accelerate fails on a pass that is empty.
             return Progress(fetched.batches, finished=True, live=False)
         steps = -(-fetched.batches // self._fetches_per_step)

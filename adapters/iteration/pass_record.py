@@ -136,7 +136,7 @@ class PassRecord:
             return self.abandoned and self.is_unused
         if self.resume and self.consumer:  # However much a look reads, it keeps a restored place.
             batches, finished, live = self.progress()
-            if not (finished or live) and batches <= self.peek_batches:
+            if not (finished or live or batches == self.length) and batches <= self.peek_batches:
                 return True
         return self.abandoned and self.received <= PEEK_BATCHES + self.read_ahead
 
