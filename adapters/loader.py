@@ -15,10 +15,11 @@ from crossfeed.adapters.integrations import keras_trainer
 from crossfeed.adapters.integrations.service import Service, through_service
 from crossfeed.adapters.iteration.dataset_arrays import DatasetArrays
 from crossfeed.adapters.iteration.epoch_bindings import bind_for_graphs
-from crossfeed.adapters.iteration.epochs import EpochClock, PassRecord
+from crossfeed.adapters.iteration.epochs import EpochClock
 from crossfeed.adapters.iteration.host_feed import Arrays, OpenArrays
 from crossfeed.adapters.iteration.iterators import Passes
 from crossfeed.adapters.iteration.loader_base import LoaderBase
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.adapters.iteration.plan_pipeline import PlanPipeline
 from crossfeed.adapters.iteration.tensor_feed import TensorFeed
 from crossfeed.loaders.core.source import Source
@@ -128,7 +129,7 @@ class Loader(LoaderBase, lineage.Wrapper):
     def as_numpy_iterator(self) -> Iterator[Any]:
         """One pass of NumPy batches, whatever the backend."""
         self._check_process()
-        return self._open_on_host("numpy", 0)
+        return self._open_on_host("numpy")
 
     def __iter__(self) -> Iterator[Any]:
         caller = sys._getframe(1)

@@ -7,8 +7,6 @@ from typing import Any, Literal
 from crossfeed.adapters.iteration.current_pass import Current, RecentPasses
 from crossfeed.adapters.iteration.pass_record import EpochProgress, PassRecord, Resume
 
-__all__ = ["EpochClock", "PassRecord"]
-
 Choice = Literal["set_epoch", "state"]
 
 

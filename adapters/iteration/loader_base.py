@@ -180,7 +180,7 @@ class LoaderBase(abc.ABC):
         feed = self._host_feed(backend)
         return self._passes.open_for(callers, self, self._planner, feed.open, stops_at_length)
 
-    def _open_on_host(self, backend: str, _: int = 0) -> Iterator[Any]:
+    def _open_on_host(self, backend: str) -> Iterator[Any]:
         return self._open_for(consumers.Callers(), backend)
 
     @cached_property

@@ -8,8 +8,8 @@ from typing import Any
 from crossfeed.adapters.backends.structure import components
 from crossfeed.adapters.batching.on_host import HostBatching, count_rows
 from crossfeed.adapters.batching.options import BatchOptions
-from crossfeed.adapters.iteration.epochs import PassRecord
 from crossfeed.adapters.iteration.host_feed import Arrays
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.execution import execute
 from crossfeed.loaders.core.fingerprint import Fact, Verbatim

@@ -21,6 +21,7 @@ from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps.resize import METHODS, Resizer
 from crossfeed.loaders.tfdata.checked import explaining_symbolic_tensors, with_checks
+from crossfeed.loaders.torch_keywords import translating_torch_keywords
 from crossfeed.zea import conventions
 from crossfeed.zea.frames import FrameOpener
 from crossfeed.zea.image_stages import ImageStages
@@ -36,6 +37,7 @@ _RANGE_CHECK = RangeCheck(
 Range = tuple[float, float]
 
 
+@translating_torch_keywords
 def make_dataloader(
     file_paths: Paths,
     batch_size: int | None,

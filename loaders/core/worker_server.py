@@ -29,8 +29,8 @@ _HANG_UP_SECONDS = 10.0
 
 Request = Literal["pass", "state", "load", "read"]
 Answer = Callable[[Request, Any], Any]
-"""Answers a request. "pass" opens a pass of NumPy batches, given how many may be fetched ahead;
-"state" returns the state, given whether the worker's iterator is new; "load" loads a state; and
+"""Answers a request. "pass" opens a pass of NumPy batches, given the number that names its
+callers; "state" returns the state, given whether the worker's iterator is new; "load" loads a state; and
 "read" reads samples of a source that needs TensorFlow."""
 
 
@@ -43,10 +43,10 @@ class Ticket(NamedTuple):
     number: int
 
 
-def fetch_pass(ticket: Ticket, read_ahead: int) -> Iterator[Any]:
+def fetch_pass(ticket: Ticket, callers: int) -> Iterator[Any]:
     """Yields the batches of one pass, which a worker fetches from its parent process."""
     with connection.Client(ticket.address, authkey=ticket.secret) as server:
-        server.send((ticket.number, "pass", read_ahead))
+        server.send((ticket.number, "pass", callers))
         while True:
             server.send_bytes(b"next")
             kind, payload = server.recv()
