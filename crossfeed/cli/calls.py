@@ -8,6 +8,7 @@ from typing import Any
 import optree
 
 import crossfeed as cf
+from crossfeed.errors import printable
 
 _LINE = 100
 _INDENT = "    "
@@ -18,6 +19,7 @@ class Call:
     name: str  # A public name of crossfeed.
     arguments: Sequence[Any] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    doubts: Sequence[str] = ()  # Why it may not be the call that the user wants.
 
     def with_options(self, **options: Any) -> "Call":
         return dataclasses.replace(self, options=self.options | options)
@@ -67,8 +69,9 @@ def source(value: Any, indent: str = "", taken: int = 0) -> str:
 def program(call: Call) -> str:
     """Returns a whole script that makes the call and loops over its batches."""
     head = "dataset = "
+    doubts = "".join(f"# Unsure: {printable(doubt)}\n" for doubt in call.doubts)
     return (
-        f"import crossfeed as cf\n\n{head}{source(call, taken=len(head))}\n"
+        f"import crossfeed as cf\n\n{doubts}{head}{source(call, taken=len(head))}\n"
         'for batch in cf.Loader(dataset, "numpy"):  # or "jax", "torch", "tensorflow"\n'
         f"{_INDENT}...\n"
     )

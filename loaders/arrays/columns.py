@@ -2,7 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable
+import threading
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,9 +12,9 @@ import numpy as np
 import optree
 from numpy.typing import NDArray
 
-from crossfeed.errors import DamageError, DataError, printable
+from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, printable
 from crossfeed.loaders.arrays import agreement, dtypes
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
 from crossfeed.loaders.arrays.fields import Attribute, is_number
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.table import Places, SampleTable
@@ -47,8 +49,12 @@ class _Member:
 class FieldColumn:
     """Reads a dataset's numbers, text or variable-length rows, or a compound of those."""
 
-    def __init__(self, frames: FrameReader) -> None:
+    def __init__(self, frames: FrameReader, categories: Mapping[int, Any] | None = None) -> None:
         self.frames = frames
+        self.categories = categories
+        """The name of each code, if the values are codes. Any other value, such as -1, is no class.
+
+        The names are None where files number them differently and `conventions` is not on."""
         self.sample_bytes = frames.sample_bytes
         wanted = frames.field.dtype
         self._cast = None if wanted is None else Cast(dtypes.native(np.dtype(wanted)))
@@ -180,8 +186,12 @@ def _checked_padding(frames: FrameReader, dtype: np.dtype[Any]) -> Any:
 class ImageColumn:
     """Decodes JPEG or PNG bytes. The first sound image in `firsts` sets the type and shape."""
 
-    def __init__(self, frames: FrameReader, firsts: Places, may_vary: bool, limit: int) -> None:
+    def __init__(
+        self, frames: FrameReader, firsts: Places, may_vary: bool, limit: int, warn: bool
+    ) -> None:
         self.frames, self._limit = frames, limit
+        # Whichever thread first meets a palette takes this for good, and warns.
+        self._unwarned = threading.Lock() if warn and frames.field.channels == 1 else None
         self._rows_of_bytes = frames.dtype == np.uint8 and bool(frames.shape)
         leading = frames.shape[:-1] if self._rows_of_bytes else frames.shape
         holds_bytes = dtypes.is_text(frames.dtype) or dtypes.row_dtype(frames.dtype) == np.uint8
@@ -229,11 +239,9 @@ class ImageColumn:
     def _decoded(self, encoded: LeafValues, places: Places, index: int) -> NDArray[Any]:
         sample = encoded[index] if isinstance(encoded, list) else encoded[index, ...]
         leading = sample.shape[:-1] if self._rows_of_bytes else sample.shape
+        files = [bytes(sample[place]) for place in np.ndindex(leading)]
         try:
-            images = [
-                decode_image(bytes(sample[place]), self.frames.field.channels, self._limit)
-                for place in np.ndindex(leading)
-            ]
+            images = [decode_image(each, self.frames.field.channels, self._limit) for each in files]
         except ImageError as error:
             problem = Exception(f"cannot be decoded: {printable(error)}. Check the key, or pass "
                                 "skip_damaged='samples'.")  # fmt: skip
@@ -241,6 +249,13 @@ class ImageColumn:
         if len({image.shape for image in images}) != 1:
             problem = Exception("holds images of several sizes, or none. Load one frame a sample.")
             raise self.frames.unfit(places, index, problem)
+        if self._unwarned and any(map(has_palette, files)) and self._unwarned.acquire(False):
+            message = (
+                f"{self.frames.locate(places, index)} has a palette, and channels=1 gives the "
+                "brightness of its colours. Pass channels='index' for the classes of a mask, or "
+                "conventions=False to get the brightness without this warning."
+            )
+            warnings.warn(message, DataWarning, stacklevel=callers_level())
         return np.stack(images).reshape(*leading, *images[0].shape)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import imagecodecs
 import numpy as np
@@ -16,6 +16,7 @@ _FAULTS = (EOFError, OSError, RuntimeError, SyntaxError, ValueError, struct.erro
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 _PNG_DEPTH_BYTE = 24
+_PNG_KIND_BYTE, _PNG_WITH_PALETTE = 25, b"\x03"
 _MAX_BYTES_PER_PIXEL = 8
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 
@@ -26,7 +27,7 @@ class ImageError(Exception):
 
 def decode_image(
     data: bytes,
-    channels: int | None,
+    channels: int | Literal["index"] | None,
     most_bytes: int,
     formats: tuple[str, ...] = _JPEG_AND_PNG,
     upright: bool = False,
@@ -34,11 +35,18 @@ def decode_image(
     """Decode an image in one of Pillow's `formats`, and turn it as its EXIF says if `upright`.
 
     `channels` is 1 or 3 to convert it and drop alpha, or None to keep what it has. A 16-bit grey
-    TIFF or PGM keeps its one channel in any case.
+    TIFF or PGM keeps its one channel in any case. "index" gives the one number that each pixel
+    stores, such as its place in a palette.
     """
     with _opened(data, most_bytes, formats) as image:
         orientation = _orientation(image, data) if upright else 1
-        return _turned(_pixels(image, data, channels), orientation)
+        pixels = _indices(image, data) if channels == "index" else _pixels(image, data, channels)
+        return _turned(pixels, orientation)
+
+
+def has_palette(data: bytes) -> bool:
+    """Says whether this is a PNG whose pixels are indices into a palette."""
+    return data[1:4] == b"PNG" and data[_PNG_KIND_BYTE : _PNG_KIND_BYTE + 1] == _PNG_WITH_PALETTE
 
 
 def image_shape(
@@ -89,6 +97,17 @@ def _pixels(image: Image.Image, data: bytes, channels: int | None) -> NDArray[An
     if image.mode == "P" and channels:  # Pillow warns if it must drop a palette's alpha itself.
         image = image.convert("RGBA")
     return np.atleast_3d(np.asarray(image.convert(_mode(image, channels))))
+
+
+def _indices(image: Image.Image, data: bytes) -> NDArray[Any]:
+    if len(image.getbands()) > 1:
+        raise ImageError(f"it is {image.mode}, and so has no indices")
+    if image.mode == "P":
+        return np.atleast_3d(np.asarray(image))
+    grey = _pixels(image, data, None)[..., :1]
+    # Pillow stretches a grey PNG of fewer than 8 bits to 255.
+    depth = data[_PNG_DEPTH_BYTE] if image.format == "PNG" else 8
+    return grey // np.uint8(255 // (2**depth - 1)) if depth < 8 else grey
 
 
 def _mode(image: Image.Image, channels: int | None) -> str:

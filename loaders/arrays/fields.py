@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from crossfeed.loaders import arguments
 
 Selector = int | slice | Sequence[int]
+Channels = Literal[1, 3, "index"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Field:
         select: For other axes of the dataset: an index, a slice or a list of indices to read.
         dtype: The type to deliver. A value that would be cut or overflow is a `DataError`.
         decode: The values are JPEG or PNG bytes. They become (height, width, channels).
-        channels: With `decode`, 3 converts to RGB and 1 to grey. None keeps what is stored.
+        channels: With `decode`, 3 converts to RGB and 1 to grey. None keeps what is stored, and
+            gives a palette's colours. "index" gives its indices, which in a mask are the classes.
         pad_value: The filler for `shapes="pad"`.
     """
 
@@ -48,7 +50,7 @@ class Field:
     select: Mapping[int, Selector] = field(default_factory=dict)
     dtype: DTypeLike | None = None
     decode: bool = False
-    channels: Literal[1, 3] | None = None
+    channels: Channels | None = None
     pad_value: Any = 0
 
     def __post_init__(self) -> None:
@@ -60,9 +62,11 @@ class Field:
         arguments.integer("stack_axis", self.stack_axis)
         arguments.flag("concatenate", self.concatenate)
         arguments.flag("decode", self.decode)
-        channels = arguments.optional_integer("channels", self.channels)
-        if arguments.choice("channels", channels, (None, 1, 3)) and not self.decode:
-            raise ValueError(f"channels={channels} converts decoded images: pass decode=True too.")
+        channels: Any = self.channels
+        if not isinstance(channels, str):
+            channels = arguments.optional_integer("channels", channels)
+        if arguments.choice("channels", channels, (None, 1, 3, "index")) and not self.decode:
+            raise ValueError(f"channels={channels!r} is for decoded images: pass decode=True too.")
         object.__setattr__(self, "iterate", arguments.integers("iterate", self.iterate))
         object.__setattr__(self, "select", _checked_selection(self.select))
         if self.dtype is not None and not is_number(np.dtype(self.dtype)):

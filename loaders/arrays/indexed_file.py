@@ -45,7 +45,7 @@ class IndexedFile(abc.ABC):
         """Returns the format's own reader, for a dataset that cannot be read directly."""
 
     def meaning(self, layout: DatasetLayout) -> Meaning:
-        """Returns how a dataset is delivered. Formats with conventions override this."""
+        """Returns the shape that a dataset has for the user. A convention may change it."""
         return Meaning(layout.shape, layout.dtype)
 
     def source_of(self, layout: DatasetLayout) -> SourceFile:
@@ -96,7 +96,7 @@ def _outline(record: FileRecord) -> list[Any]:
     def outline(found: Any) -> Any:
         if isinstance(found, np.ndarray):
             return repr(found.tolist())
-        return found.shape, dtypes.to_text(found.dtype), repr(found.convention), found.holder
+        return found.shape, dtypes.to_text(found.dtype), found.convention, found.holder
 
     return [[(match.group, outline(match.found)) for match in matches] for matches in record]
 

@@ -9,6 +9,7 @@ import optree
 from crossfeed.loaders.arrays import columns
 from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
 from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.meanings.reordering import ReorderingReader
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import Lookup
@@ -60,9 +61,17 @@ class Keys:
         return next(n for n, lookup in enumerate(self.lookups) if lookup == _lookup(entry))
 
     def reader(
-        self, table: SampleTable, resources: Resources, vary: bool, may_skip: bool
+        self,
+        table: SampleTable,
+        resources: Resources,
+        vary: bool,
+        may_skip: bool,
+        warn: bool = True,
     ) -> ArrayReader:
-        """Returns a reader of samples structured like the key. With `vary`, shapes may differ."""
+        """Returns a reader of samples structured like the key. With `vary`, shapes may differ.
+
+        With `warn`, it says so if the brightness of a palette takes the place of its indices.
+        """
         made: list[columns.Column] = []
         numbers = iter(range(len(self.fields)))
         for entry in self._entries:
@@ -74,14 +83,18 @@ class Keys:
             else:
                 # Encoded images differ in length even when they agree in size.
                 remedy = None if vary or entry.decode else columns.VARYING_REMEDY
-                frames = FrameReader(table, next(numbers), resources, remedy)
+                index = next(numbers)
+                meanings = [segment.parts[index].meaning for segment in table.segments]
+                kind = ReorderingReader if any(m.cell_order for m in meanings) else FrameReader
+                frames = kind(table, index, resources, remedy)
                 if entry.decode:
                     tried = min(table.size, _MAX_BAD_FIRST_IMAGES) if may_skip else 1
                     firsts = table.locate(np.arange(tried))
                     limit = resources.limits.item_bytes
-                    made.append(columns.ImageColumn(frames, firsts, vary, limit))
+                    made.append(columns.ImageColumn(frames, firsts, vary, limit, warn))
                 else:
-                    made.append(columns.FieldColumn(frames))
+                    categories = next((m.categories for m in meanings if m.categories), None)
+                    made.append(columns.FieldColumn(frames, categories))
         return ArrayReader(table, self._structure.unflatten(made), resources, may_skip=may_skip)
 
 

@@ -1,27 +1,23 @@
-"""Interpret the conventions that other programs follow in the HDF5 files that they write."""
+"""Recognise the conventions that other programs follow in the HDF5 files that they write."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
-from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Meaning
+from crossfeed.errors import printable
+from crossfeed.loaders.arrays.conventions import anndata, cf, loom, matlab, nodes, nwb, pandas
+from crossfeed.loaders.arrays.conventions.convention import Convention, pack
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS
 
-_MATLAB = ("MATLAB_class", "MATLAB_empty")
-_FACTORS = ("scale_factor", "add_offset")
-_NETCDF = (*_FACTORS, "_FillValue", "missing_value", "_Unsigned")
 # Some writers keep each recording in a group of a collection, and name keys without that group.
 # A row holds the root attribute that marks such a file, the collection, and how those keys begin.
 _COLLECTIONS = [("zea_version", "tracks", ("data/", "scan/"))]
-
-EFFECTS = {
-    "MATLAB": "get MATLAB's order of axes, complex numbers and logicals",
-    "netCDF": "apply scale_factor and add_offset, and turn _FillValue into NaN",
-}
+# netCDF keeps each dimension as a dataset, and renames a variable that would clash with one.
+_BARE_DIMENSION, _RENAMED = "This is a netCDF dimension but not", "_nc4_non_coord_"
+_NETCDF_MARKS = {"_Netcdf4Coordinates", "_Netcdf4Dimid"}
 
 
 def implied_groups(file: h5py.File, paths: Sequence[str]) -> tuple[str, list[str]]:
@@ -33,104 +29,84 @@ def implied_groups(file: h5py.File, paths: Sequence[str]) -> tuple[str, list[str
     return "", []
 
 
-def read_attributes(dataset: h5py.Dataset) -> dict[str, Any]:
-    """Returns the attributes that change a dataset's meaning, as JSON values."""
-    found: dict[str, Any] = {}
-    for name in set(dataset.attrs).intersection(_MATLAB + _NETCDF):
-        try:
-            value = np.asarray(dataset.attrs[name])
-        except H5PY_ERRORS:
-            continue
-        if value.dtype.kind in "SU" and value.size == 1:
-            text = value.item()
-            found[name] = text.decode(errors="replace") if isinstance(text, bytes) else text
-        elif value.dtype.kind in "iuf" and value.dtype.itemsize <= 8 and value.size:
-            # NaN as the marker of gaps means what it says already.
-            is_gap = name in ("_FillValue", "missing_value")
-            if not (is_gap and np.isnan(value).all()):
-                found[name] = [value.dtype.name, value.ravel().tolist()]
+def stored_name(group: h5py.Group, name: str) -> str:
+    """Returns the name under which a group holds the variable that its writer calls `name`."""
+    is_renamed = group.id.links.exists(f"{_RENAMED}{name}".encode(errors="surrogateescape"))
+    return _RENAMED * is_renamed + name
+
+
+def convention_of(dataset: h5py.Dataset, name: str, dtype: np.dtype[Any]) -> Convention | None:
+    """Says what a dataset means, unless nothing in its file does. `dtype` is h5py's."""
+    try:
+        found = matlab.describe(dataset) or _of_its_place(dataset, name) or _netcdf(dataset, name)
+    except (*H5PY_ERRORS, AttributeError, IndexError) as error:
+        # The values themselves may be sound, so they still load as they are stored.
+        refusal = f"has a description that cannot be read ({printable(error)}). Restore the file"
+        return Convention(name="HDF5", refusal=refusal)
+    if codes := _enum(dtype):
+        return dataclasses.replace(found or Convention(name="HDF5"), categories=pack(codes))
+    members = [[each, codes] for each in dtype.names or () if (codes := _enum(dtype[each]))]
+    if members and not (found and found.members):
+        return dataclasses.replace(found or Convention(name="HDF5"), members=pack(members))
     return found
 
 
-def name_of(layout: DatasetLayout) -> str | None:
-    """Returns the name of the convention that would change this dataset, if there is one."""
-    if "MATLAB_class" in layout.convention:
-        return "MATLAB"
-    if layout.dtype.kind not in "iuf":
+def _of_its_place(dataset: h5py.Dataset, name: str) -> Convention | None:
+    if name.encode(errors="ignore").decode() != name:  # These writers all use UTF-8.
         return None
-    return "netCDF" if layout.convention.keys() & _FACTORS or _netcdf(layout).decode else None
+    root, parts = dataset.file, name.split("/")
+    found = (each.describe(root, parts, dataset) for each in (anndata, pandas, nwb, loom))
+    return next(filter(None, found), None)
 
 
-def meaning(layout: DatasetLayout, file_name: str) -> Meaning:
-    """Returns how the dataset is delivered once its convention, if it has one, is applied."""
-    name = name_of(layout)
-    if name is None:
-        return Meaning(layout.shape, layout.dtype)
-    if name == "MATLAB":
-        return _matlab(layout)
-    for attribute in _FACTORS:
-        factor = layout.convention.get(attribute)
-        if factor is not None and (isinstance(factor, str) or len(factor[1]) > 1):
-            raise DataError(
-                f"The {attribute} of {layout.name!r} in {file_name!r} is not a single number. "
-                "Load it with conventions=False, and apply the attribute yourself."
-            )
-    return _netcdf(layout, file_name)
+def _netcdf(dataset: h5py.Dataset, name: str) -> Convention | None:
+    attributes = set(dataset.attrs)
+    has_dimensions = "DIMENSION_LIST" in attributes or _is_dimension(dataset, attributes)
+    if not (has_dimensions or attributes & cf.ATTRIBUTES):
+        return None
+    if _is_bare(dataset):
+        own = name.rpartition("/")[2]
+        refusal = "is a netCDF dimension, which has no values. Use another key"
+        if (other := stored_name(dataset.parent, own)) != own:
+            refusal = f"is a netCDF dimension. Pass conventions=True or {other!r} for the variable"
+        return Convention(name=cf.NAME, refusal=refusal, sample_axis=None)
+    is_netcdf = bool(attributes & _NETCDF_MARKS) or "_NCProperties" in dataset.file.attrs
+    if not is_netcdf and (fill := cf.default_fill(dataset.dtype)):  # Old files have no mark.
+        is_netcdf = has_dimensions and bool(dataset.fillvalue == fill)
+    return cf.describe(dataset, _dimensions(dataset) if has_dimensions else [], is_netcdf)
 
 
-def _matlab(layout: DatasetLayout) -> Meaning:
-    shape, dtype = layout.shape[::-1], layout.dtype
-    if "MATLAB_empty" in layout.convention:  # The dataset then holds a shape, and no values.
-        return Meaning((0,) * len(shape), np.dtype(np.float64), True)
-    if dtype.names == ("real", "imag"):
-        joined = np.promote_types(dtype["real"], np.complex64)
-
-        def to_complex(values: NDArray[Any]) -> NDArray[Any]:
-            result = np.empty(values.shape, joined)
-            result.real, result.imag = values["real"], values["imag"]
-            return result
-
-        return Meaning(shape, joined, True, to_complex)
-    if layout.convention["MATLAB_class"] == "logical":
-        return Meaning(shape, np.dtype(bool), True, lambda values: np.not_equal(values, 0))
-    return Meaning(shape, dtype, True)
+def _dimensions(dataset: h5py.Dataset) -> list[cf.Dimension]:
+    if "DIMENSION_LIST" in dataset.attrs:
+        try:
+            listed = dataset.attrs["DIMENSION_LIST"]
+            scales = [dataset.file[each[0]] if len(each) else None for each in listed]
+        except H5PY_ERRORS:  # A dataset that was copied from another file has lost its scales.
+            return []
+    else:
+        scales = [dataset, *[None] * dataset.ndim][: dataset.ndim]
+    if len(scales) != dataset.ndim or dataset.dtype.shape:
+        return []
+    return [_dimension(scale, size) for scale, size in zip(scales, dataset.shape, strict=True)]
 
 
-def _netcdf(layout: DatasetLayout, file_name: str = "") -> Meaning:
-    numbers = {
-        name: np.array(value[1], value[0])
-        for name, value in layout.convention.items()
-        if isinstance(value, list) and name in _NETCDF
-    }
-    scale, offset = numbers.get("scale_factor"), numbers.get("add_offset")
-    gaps = [gap for name in ("_FillValue", "missing_value") for gap in numbers.get(name, ())]
-    packed = layout.dtype
-    if str(layout.convention.get("_Unsigned")).lower() == "true" and packed.kind == "i":
-        packed = np.dtype(packed.str.replace("i", "u"))
-    if not numbers:
-        unsigned = packed != layout.dtype
-        return Meaning(
-            layout.shape, packed, decode=(lambda v: v.view(packed)) if unsigned else None
-        )
-    factors = [factor.dtype for factor in (scale, offset) if factor is not None]
-    dtype = np.result_type(np.float32, packed, *factors)
+def _dimension(scale: Any, size: int) -> cf.Dimension:
+    if not isinstance(scale, h5py.Dataset):
+        return "", None
+    # A dimension's own NAME is quick to get, whereas HDF5 searches the file for its path.
+    if not _is_bare(scale) and scale.shape == (size,):
+        return nodes.text(scale, "NAME") or str(scale.name).rpartition("/")[2], scale
+    return str(scale.name).rpartition("/")[2], None
 
-    def unpack(values: NDArray[Any]) -> NDArray[Any]:
-        result = values.view(packed).astype(dtype)
-        if scale is not None:
-            result *= scale[0]
-        if offset is not None:
-            result += offset[0]
-        for gap in gaps:
-            # With _Unsigned, a marker may be given as the signed value or as the unsigned one.
-            marked = values if gap < 0 else values.view(packed)
-            result[marked == (gap.astype(values.dtype) if packed.kind == "f" else gap)] = np.nan
-        counts_exactly = packed.kind in "iu" and packed.itemsize == 8 and not factors
-        if counts_exactly and (np.abs(result) >= 2**53).any():
-            raise DataError(
-                f"{layout.name!r} in {file_name!r} holds integers that float64 would round, so its "
-                "gaps cannot become NaN. Load it with conventions=False."
-            )
-        return result
 
-    return Meaning(layout.shape, dtype, decode=unpack)
+def _is_dimension(dataset: h5py.Dataset, attributes: set[str]) -> bool:
+    return "CLASS" in attributes and nodes.text(dataset, "CLASS") == "DIMENSION_SCALE"
+
+
+def _is_bare(dataset: h5py.Dataset) -> bool:
+    return nodes.text(dataset, "NAME").startswith(_BARE_DIMENSION)
+
+
+def _enum(dtype: np.dtype[Any]) -> list[tuple[int, str]]:
+    names = h5py.check_enum_dtype(dtype.base) or {}
+    return sorted((int(code), str(name)) for name, code in names.items())

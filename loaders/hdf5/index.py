@@ -11,12 +11,13 @@ import h5py
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.geometry import HyperslabReader
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.meanings.comparison import meant_shape
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Meaning
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.find import Found, warn_of_other_suffixes
 from crossfeed.loaders.files.finding.aliases import file_ids
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.hdf5 import conventions, masters
+from crossfeed.loaders.hdf5 import masters
 from crossfeed.loaders.hdf5.aliases import Located, may_repeat
 from crossfeed.loaders.hdf5.h5py_fallback import Handles, open_fallback
 from crossfeed.loaders.hdf5.index_cache import IndexCache
@@ -28,7 +29,7 @@ _MAX_ODD_FILES_OPENED = 100
 
 
 class Hdf5File(IndexedFile):
-    """An indexed HDF5 file, which falls back on h5py and may follow MATLAB or netCDF."""
+    """An indexed HDF5 file, which falls back on h5py and may follow a convention."""
 
     __slots__ = ("_apply_conventions", "_handles")
 
@@ -44,7 +45,7 @@ class Hdf5File(IndexedFile):
 
     def meaning(self, layout: DatasetLayout) -> Meaning:
         if self._apply_conventions and layout.convention:
-            return conventions.meaning(layout, self.source.name)
+            return meant_shape(layout, self.source.name)
         return super().meaning(layout)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.storage.layouts import (
     CHUNK_TABLE,
     DatasetLayout,
@@ -17,12 +18,14 @@ from crossfeed.loaders.arrays.storage.layouts import (
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.files.index_store import IndexStore
 
+_RECORD_VERSION = 3  # It is part of the query, so records of another version are never found.
+
 
 class IndexCache:
     """Keeps what the same lookups found in each file between runs."""
 
     def __init__(self, lookups: Sequence[Lookup]) -> None:
-        self._store = IndexStore("hdf5", json.dumps(lookups))
+        self._store = IndexStore("hdf5", json.dumps([_RECORD_VERSION, lookups]))
 
     def get(self, name: str, identity: Identity) -> FileRecord | None:
         return self._store.get(name, identity, _decoded)
@@ -46,17 +49,21 @@ def _stands_alone(record: FileRecord) -> bool:
 
 
 def _encoded(record: FileRecord) -> tuple[Any, bytes]:
-    tables = []
+    tables: list[Any] = []
 
     def encode(found: Any) -> list[Any]:
         if isinstance(found, DatasetLayout):
-            rows = None
+            rows = written = None
             if found.table is not None:
                 tables.append(found.table.data)
                 rows = len(found.table)
-            place = [found.offset, found.chunks, found.filters, found.fill.hex(), rows]
+            if found.written is not None:
+                tables.append(found.written.astype("<i8").tobytes())
+                written = len(found.written), found.declares_fill
+            place = [found.offset, found.chunks, found.filters, found.fill.hex(), rows, written]
+            convention = found.convention and found.convention.to_json()
             dtype = dtypes.to_text(found.dtype)
-            return [found.name, found.shape, dtype, found.access, found.convention, *place]
+            return [found.name, found.shape, dtype, found.access, convention, *place]
         if found.dtype == object:
             return ["O", found.shape, [text.hex() for text in found.flat]]
         return [found.dtype.str, found.shape, found.tobytes().hex()]
@@ -75,7 +82,8 @@ def _decoded(nested: Any, tables: bytes) -> FileRecord:
             if dtype == "O":
                 return np.array([bytes.fromhex(each) for each in content], object).reshape(shape)
             return np.frombuffer(bytes.fromhex(content), dtype).reshape(shape)
-        name, shape, dtype, access, convention, offset, chunks, filters, fill, rows = code
+        name, shape, dtype, access, convention, offset, chunks, filters, fill, rows, written = code
+        convention = convention and Convention.from_json(convention)
         stored = DatasetLayout(
             name, tuple(shape), dtypes.from_text(dtype), access, convention, offset
         )
@@ -85,6 +93,11 @@ def _decoded(nested: Any, tables: bytes) -> FileRecord:
             stored.fill = bytes.fromhex(fill)
             stored.table = np.frombuffer(tables, CHUNK_TABLE, rows, position)
             position += stored.table.nbytes
+        if written is not None:
+            (count, stored.declares_fill), rank = written, len(shape)
+            places = np.frombuffer(tables, "<i8", count * rank, position)
+            stored.written = places.reshape(count, rank)
+            position += places.nbytes
         return stored
 
     return [[Match(tuple(group), decode(code)) for group, code in matches] for matches in nested]

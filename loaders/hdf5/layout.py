@@ -44,7 +44,7 @@ def describe(
         dataset.shape + dtype.shape,
         dtypes.from_text(dtypes.to_text(dtype.base)),
         "library",
-        conventions.read_attributes(dataset),
+        conventions.convention_of(dataset, name, dtype),
         chunks=dataset.chunks and dataset.chunks + dtype.shape,
     )
     creation = dataset.id.get_create_plist()
@@ -61,6 +61,21 @@ def describe(
         _check_filters_exist(dataset, where)
     if being_written:
         return dataclasses.replace(layout, access="linked")
+    layout = _with_direct_access(layout, dataset, pipeline, source, list_chunks)
+    if list_chunks and dataset.size and (written := _written(layout, dataset)) is not None:
+        layout.written = written
+        layout.declares_fill = creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    return layout
+
+
+def _with_direct_access(
+    layout: DatasetLayout,
+    dataset: h5py.Dataset,
+    pipeline: list[Any],
+    source: SourceFile,
+    list_chunks: bool,
+) -> DatasetLayout:
+    dtype, storage = dataset.dtype, dataset.id.get_create_plist().get_layout()
     if dtype.hasobject or not dataset.size or not _is_stored_as_read(dataset, dtype):
         return layout
     if storage == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size() >= dataset.nbytes:
@@ -70,6 +85,23 @@ def describe(
             return dataclasses.replace(layout, access="chunked")
         return _with_chunk_table(layout, dataset, tuple(step[0] for step in pipeline), source)
     return layout
+
+
+def _written(layout: DatasetLayout, dataset: h5py.Dataset) -> NDArray[np.int64] | None:
+    """Returns the place in the grid of each chunk that was written, or None if all were."""
+    rank = len(layout.shape)
+    if layout.chunks is None:
+        is_stored = layout.access == "contiguous" or dataset.id.get_storage_size()
+        return None if is_stored else np.empty((0, rank), np.int64)
+    grid = [-(-size // chunk) for size, chunk in zip(layout.shape, layout.chunks, strict=True)]
+    if layout.table is not None:
+        sizes = layout.table["size"]
+        return None if sizes.all() else np.argwhere(sizes.reshape(grid))
+    if dataset.id.get_num_chunks() >= math.prod(grid):
+        return None
+    corners, rest = array.array("Q"), [0] * (rank - dataset.ndim)
+    dataset.id.chunk_iter(lambda chunk: corners.extend([*chunk.chunk_offset, *rest]))
+    return np.frombuffer(corners, np.int64).reshape(-1, rank) // np.array(layout.chunks)
 
 
 def _is_stored_as_read(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:

@@ -7,7 +7,8 @@ import h5py
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from crossfeed.loaders.arrays.fields import Selector
+from crossfeed.loaders.arrays.fields import Channels, Selector
+from crossfeed.loaders.arrays.unwritten import MissingChunks
 from crossfeed.loaders.core.order import Order, Shuffle
 from crossfeed.loaders.files.find import Paths
 from crossfeed.loaders.files.options import Remote
@@ -34,13 +35,14 @@ def load_hdf5(
     select: Mapping[int, Selector] | None = None,
     dtype: DTypeLike | None = None,
     decode: bool = False,
-    channels: Literal[1, 3] | None = None,
+    channels: Channels | None = None,
     shift: int | None = None,
     skip_frames: int = 0,
     max_frames: int | None = None,
     short: Literal["error", "skip"] = "error",
     shapes: Literal["same", "pad", "ragged"] = "same",
     conventions: bool | None = None,
+    missing_chunks: MissingChunks = "warn",
     file_filter: Callable[[h5py.File], Any] | None = None,
     skip_damaged: bool | Literal["files", "samples"] = False,
     limits: Limits | None = None,
@@ -79,6 +81,7 @@ def load_hdf5(
         short=short,
         shapes=shapes,
         conventions=conventions,
+        missing_chunks=missing_chunks,
         file_filter=file_filter,
         skip_damaged=skip_damaged,
         limits=limits,

@@ -16,7 +16,7 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5.aliases import Address, Located, address, extents_of, without_aliases
-from crossfeed.loaders.hdf5.conventions import implied_groups
+from crossfeed.loaders.hdf5.conventions import implied_groups, stored_name
 from crossfeed.loaders.hdf5.layout import describe
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 
@@ -64,7 +64,7 @@ class _Finder:
             parts = [part for part in pattern.split("/") if part]
             found = [
                 self._located(way, value)
-                for way in self._expand(_Way(self._file), parts)
+                for way in self._expand(_Way(self._file), parts, lookup.by_convention)
                 if (value := self._read(lookup, way.name, way.item)) is not None
             ]
             if found:
@@ -93,7 +93,7 @@ class _Finder:
         extents = extents_of(way.item, self._file) if isinstance(value, DatasetLayout) else {}
         return Located(match, way.anchor, way.is_linked, extents)
 
-    def _expand(self, way: _Way, parts: list[str]) -> Iterator[_Way]:
+    def _expand(self, way: _Way, parts: list[str], by_convention: bool) -> Iterator[_Way]:
         item, name, group = way.item, way.name, way.group
         if not parts:
             yield way
@@ -115,12 +115,13 @@ class _Finder:
             children = [(match[0], group + match.groups()) for match in matches if match]
         else:
             return
-        for child, child_group in children:
+        for given, child_group in children:
+            child = stored_name(item, given) if by_convention and len(parts) == 1 else given
             path = f"{name}/{child}".lstrip("/")
             target, is_linked = self._follow(item, child, path)
             anchor = way.anchor if child_group == group else address(target, self._file)
             onward = _Way(target, path, child_group, anchor, way.is_linked or is_linked)
-            yield from self._expand(onward, parts[1:])
+            yield from self._expand(onward, parts[1:], by_convention)
 
     def _follow(self, group: h5py.Group, child: str, path: str) -> tuple[Any, bool]:
         """Opens a group's child, and tells whether a soft or external link leads to it."""

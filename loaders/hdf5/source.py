@@ -1,6 +1,5 @@
 """`open_hdf5`: HDF5 files as a `Source`, without TensorFlow."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -8,20 +7,19 @@ from typing import Any, Literal
 import h5py
 from numpy.typing import DTypeLike
 
-from crossfeed.errors import DataWarning, callers_level
 from crossfeed.loaders import arguments
-from crossfeed.loaders.arrays.fields import Selector
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.fields import Channels, Selector
 from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.meanings.comparison import settle_meanings
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.source import ArraySource
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.files.find import Paths, as_list, find_files, local_names
 from crossfeed.loaders.files.options import Remote
-from crossfeed.loaders.hdf5.conventions import EFFECTS, name_of
 from crossfeed.loaders.hdf5.finding import HDF5
 from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.loaders.limits import Limits, checked_limits
@@ -38,13 +36,14 @@ def open_hdf5(
     select: Mapping[int, Selector] | None = None,
     dtype: DTypeLike | None = None,
     decode: bool = False,
-    channels: Literal[1, 3] | None = None,
+    channels: Channels | None = None,
     shift: int | None = None,
     skip_frames: int = 0,
     max_frames: int | None = None,
     short: Literal["error", "skip"] = "error",
     shapes: Literal["same", "pad", "ragged"] = "same",
     conventions: bool | None = None,
+    missing_chunks: MissingChunks = "warn",
     file_filter: Callable[[h5py.File], Any] | None = None,
     skip_damaged: bool | Literal["files", "samples"] = False,
     limits: Limits | None = None,
@@ -69,8 +68,11 @@ def open_hdf5(
         max_frames: Use at most this many frames after those.
         short: What to do about a file or group with too few frames for one sample.
         shapes: Whether samples may differ in shape, and how they are batched then.
-        conventions: Apply what MATLAB 7.3 or netCDF4 means by the values. False gives what h5py
-            reads, and so does None, with a warning if a convention would change it.
+        conventions: Deliver what netCDF, MATLAB, AnnData, pandas or NWB means by the values, in
+            the same terms for all files. False gives what h5py reads, and so does None, with a
+            warning if that is not what they mean.
+        missing_chunks: What to do about chunks that were never written: "fill" them as h5py does,
+            "warn" too unless the dataset names a fill value, or raise an "error".
         file_filter: Gets each open file, and says whether to use it.
         skip_damaged: Warn of damage and go on: "files" that cannot be indexed, or "samples" that
             cannot be read too. True means "samples", with which the length is unknown.
@@ -100,6 +102,7 @@ def open_hdf5(
         )
     arguments.choice("shapes", shapes, ("same", "pad", "ragged"))
     arguments.choice("conventions", conventions, (None, False, True))
+    arguments.choice("missing_chunks", missing_chunks, ("warn", "fill", "error"))
     arguments.choice("skip_damaged", skip_damaged, (False, True, "files", "samples"))
     if skip_damaged and skip_damaged != "files":
         skip_damaged = "samples"
@@ -107,7 +110,7 @@ def open_hdf5(
         raise TypeError(f"file_filter must be a function of an h5py.File, got {file_filter!r}")
     listed, limits = as_list(paths), checked_limits(limits)
     options: dict[str, Any] = {"conventions": conventions, "skip_damaged": skip_damaged}
-    options |= {"limits": limits, "remote": remote}
+    options |= {"missing_chunks": missing_chunks, "limits": limits, "remote": remote}
     reader = open_reader(
         listed, keys, windows, shapes_vary=shapes != "same", file_filter=file_filter, **options
     )
@@ -139,6 +142,7 @@ def open_reader(
     *,
     shapes_vary: bool = False,
     conventions: bool | None = None,
+    missing_chunks: MissingChunks = "warn",
     file_filter: Callable[[h5py.File], Any] | None = None,
     skip_damaged: bool | str = False,
     remote: Remote | None = None,
@@ -147,31 +151,18 @@ def open_reader(
     resources = Resources(limits)
     sources = find_files(paths, HDF5, resources.open_files, remote)
     framed = [lookup for field, lookup in keys.fields if field.axis is not None]
+    lookups = [each._replace(by_convention=bool(conventions)) for each in keys.lookups]
     files, problems = index_files(
         sources,
-        keys.lookups,
+        lookups,
         resources.open_files,
         file_filter,
         bool(skip_damaged),
         conventions,
         framed,
     )
-    if conventions is None:
-        _point_to_conventions(files, keys)
-    table = SampleTable(files, keys.lookups, keys.fields, windows, problems)
-    return keys.reader(table, resources, shapes_vary, may_skip=skip_damaged == "samples")
-
-
-def _point_to_conventions(files: Sequence[IndexedFile], keys: Keys) -> None:
-    for file in files:
-        for _, lookup in keys.fields:
-            for layout in (match.found for match in file.record[lookup]):
-                if layout.convention and (name := name_of(layout)):
-                    warnings.warn(
-                        f"{layout.name!r} in {file.source.name!r} follows the {name} convention, "
-                        f"and loads as h5py reads it. Pass conventions=True to {EFFECTS[name]}, "
-                        "or conventions=False to keep it so without this warning.",
-                        DataWarning,
-                        stacklevel=callers_level(),
-                    )
-                    return
+    table = SampleTable(files, lookups, keys.fields, windows, problems)
+    settle_meanings(table, conventions, shapes_vary)
+    check_written(table, missing_chunks)
+    may_skip = skip_damaged == "samples"
+    return keys.reader(table, resources, shapes_vary, may_skip, conventions is not False)

@@ -1,6 +1,7 @@
 """Describe the datasets that one key matches in all files, and how well they would load."""
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -12,15 +13,16 @@ import h5py
 import numpy as np
 
 from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader
-from crossfeed.cli.images import ImageInfo, probe_images
+from crossfeed.cli.images import IMAGES_PROBED, ImageInfo, probe_images
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes, geometry, locality
+from crossfeed.loaders.arrays.conventions.convention import Convention
+from crossfeed.loaders.arrays.encoded_images import has_palette
 from crossfeed.loaders.arrays.fields import Field, is_number
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5 import conventions
 from crossfeed.loaders.limits import MAX_SAMPLES, Limits
 
 Shape = tuple[int | None, ...]
@@ -70,7 +72,30 @@ class Key:
 
     @cached_property
     def convention(self) -> str | None:
-        return next(filter(None, (conventions.name_of(each.stored) for each in self.members)), None)
+        """The name of the convention, if `conventions=True` may change what is loaded."""
+        found = self._conventions
+        changes = any(each.changes_values or each.may_have_gaps for each in found)
+        return found[0].name if changes or len(set(map(self._shared_facts, found))) > 1 else None
+
+    @cached_property
+    def refusal(self) -> str:
+        """Why its convention says that the values are not data, or ""."""
+        return next((each.refusal for each in self._conventions if each.refusal), "")
+
+    @property
+    def sample_axis(self) -> int | None:
+        """The axis along which its convention has samples. None if it has none."""
+        return self._conventions[0].sample_axis if self._conventions else 0
+
+    @property
+    def axis_name(self) -> str:
+        """What its convention calls `axis`, or ""."""
+        axes = self._conventions[0].axes if self._conventions else ()
+        return axes[self.axis].name if axes and self.is_framed and self.axis is not None else ""
+
+    @property
+    def dataset_names(self) -> list[str]:
+        return [member.name for member in self.members]
 
     @property
     def is_framed(self) -> bool:
@@ -91,6 +116,8 @@ class Key:
     @cached_property
     def obstacle(self) -> str:
         """The reason why the key cannot be loaded, or "" if it can."""
+        if self.refusal:  # A library's own bookkeeping is no problem to report.
+            return "" if self.sample_axis is None else f"it {self.refusal}"
         if self.axis is not None and any(m.stored.shape for m in self.members) > self.is_framed:
             return f"some of its datasets have no axis {self.axis}"
         if self.sample_shape is None:
@@ -99,7 +126,7 @@ class Key:
             return "no one type holds the values of all its datasets"
         if not _fits_tensors(self.dtype):
             return f"no tensor holds {type_text(self.dtype)}"
-        empty = all("MATLAB_empty" in member.stored.convention for member in self.members)
+        empty = sum(each.is_empty for each in self._conventions) == len(self.members)
         if empty or not self.size:
             return "it is empty"
         if sum(self.lengths) > MAX_SAMPLES:
@@ -130,6 +157,12 @@ class Key:
             return probe_images(self._first_strings())
         return None
 
+    @cached_property
+    def has_palettes(self) -> bool:
+        """Whether those samples are all PNG files with a palette, as masks usually are."""
+        firsts = itertools.islice(self._first_strings(), IMAGES_PROBED)
+        return self.images is not None and all(map(has_palette, firsts))
+
     def differences(self, files: list[str]) -> list[str]:
         """Returns a line for each way in which a file or a dataset differs from most."""
         holding = set(self.files)
@@ -154,6 +187,19 @@ class Key:
         return found
 
     @cached_property
+    def _conventions(self) -> list[Convention]:
+        return [each.stored.convention for each in self.members if each.stored.convention]
+
+    def _shared_facts(self, convention: Convention) -> tuple[Any, ...]:
+        """Returns what files must agree on. What lies along the axis of samples may differ."""
+        axes = [
+            axis.name if self.axis in (n, n - len(convention.axes)) else axis
+            for n, axis in enumerate(convention.axes)
+        ]
+        units = convention.units, convention.calendar
+        return *units, convention.categories, convention.members, *axes
+
+    @cached_property
     def _cuts(self) -> list[geometry.Geometry]:
         cuts = {}
         for shape in {member.stored.shape for member in self.members}:
@@ -164,7 +210,7 @@ class Key:
 
     def _first_strings(self) -> Iterator[bytes]:
         dtype, shape = self.dtype, self.sample_shape
-        if dtype is None or shape is None or self.obstacle:
+        if dtype is None or shape is None or self.obstacle or self.refusal:
             return
         one_string = dtypes.is_text(dtype) or h5py.check_vlen_dtype(dtype) == np.uint8
         if not (one_string if shape == () else dtype == np.uint8 and len(shape) == 1):

@@ -12,7 +12,14 @@ Parts = Sequence[str]
 
 
 def matcher(key: str) -> re.Pattern[str]:
-    return re.compile(re.escape(key).replace(r"\*", "[^/]*").replace(r"\?", "[^/]"))
+    """Returns a regular expression with a group for each of the key's wildcards."""
+    return re.compile(re.escape(key).replace(r"\*", "([^/]*)").replace(r"\?", "([^/])"))
+
+
+def numbered(name: str) -> str:
+    """Returns a dataset's name with a wildcard for each number in its last part."""
+    group, slash, last = name.rpartition("/")
+    return group + slash + _NUMBER.sub("*", last)
 
 
 def fold(names: Iterable[str]) -> dict[str, str]:

@@ -1,19 +1,24 @@
 """Choose the keys that belong together, and the options that `load_hdf5` needs for them."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import click
 import numpy as np
 import optree
+from click.core import ParameterSource
 
 from crossfeed.cli import calls
 from crossfeed.cli.calls import Call
-from crossfeed.cli.data import Data, split_of
+from crossfeed.cli.data import Data
+from crossfeed.cli.hdf5 import samples
 from crossfeed.cli.hdf5.contents import Contents
 from crossfeed.cli.hdf5.keys import Key
-from crossfeed.cli.terminal import RefusalError, short_path
+from crossfeed.cli.hdf5.samples import with_companions as with_companions
+from crossfeed.cli.terminal import RefusalError, complain, short_path
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.reader import ArrayReader
@@ -27,11 +32,13 @@ class Choice:
     data: Data
     contents: Contents
     keys: Sequence[Key]
+    doubts: Sequence[str] = ()
+    """Why these may not be the samples."""
 
     @property
     def left_out(self) -> list[str]:
         chosen = {member.name for key in self.keys for member in key.members}
-        keys = self.contents.keys.values()
+        keys = [key for key in self.contents.keys.values() if key.obstacle or not key.refusal]
         return [key.name for key in keys if any(each.name not in chosen for each in key.members)]
 
     @property
@@ -66,10 +73,18 @@ class Choice:
             paths = [short_path(file) for file in first.files]
         if self.contents.unopened and paths is self.data.paths:
             options["skip_damaged"] = "files"
-        return calls.training_call("load_hdf5", paths, structure, **options)
+        call = calls.training_call("load_hdf5", paths, structure, **options)
+        masks = [
+            f"{key.name!r} has palettes, and is taken for masks. For colours, pass channels=3."
+            for key in self.keys
+            if key.has_palettes
+        ]
+        return dataclasses.replace(call, doubts=[*self.doubts, *masks])
 
     def reader(self) -> ArrayReader:
         """Opens the files that hold the first key. Samples are dicts; images stay encoded."""
+        for doubt in self.doubts:
+            complain("warning", f"Unsure of the samples. {doubt}")
         fields = calls.evaluated([self._field(key, decode=False) for key in self.keys])
         keys = Keys(dict(zip(self.names, fields, strict=True)), {})
         windows = Windows(span=1, step=1)
@@ -87,43 +102,45 @@ class Choice:
         elif key.is_framed and (axis := -1 - key.axis if key.convention == "MATLAB" else key.axis):
             options["axis"] = axis
         if decode and key.images:
-            options |= {"decode": True, "channels": key.images.channels}
+            channels = "index" if key.has_palettes else key.images.channels
+            options |= {"decode": True, "channels": channels}
         return Call("Field", [key.name], options) if options else key.name
 
 
 def choose(data: Data, contents: Contents) -> Choice:
-    """Chooses the keys of `--key`, or else the largest one and those that pair with it."""
+    """Chooses the keys of `--key`, or else the likeliest one and those that pair with it."""
+    finds_axis = data.axis == 0 and not _is_axis_given()
     if data.wanted:
         keys = contents.find(dict.fromkeys(data.wanted))
         for key in keys:
-            if key.obstacle:
-                raise RefusalError(f"{key.name!r} cannot be loaded: {key.obstacle}.")
-        return Choice(data, contents, keys)
+            if reason := key.obstacle or (key.refusal and f"it {key.refusal}"):
+                raise RefusalError(f"{key.name!r} cannot be loaded: {reason}.")
+        if not finds_axis:
+            return Choice(data, contents, keys)
+        keys = samples.along_samples(keys)
+        return Choice(data, contents, keys, [*samples.axis_doubts(keys, [])])
     candidates = loadable(contents)
     if not candidates:
         raise RefusalError("There is no dataset that can be loaded. `crossfeed inspect` says why.")
-    return Choice(data, contents, with_companions(candidates[0], candidates))
+    candidates = samples.along_samples(candidates) if finds_axis else candidates
+    candidates = sorted(samples.with_buckets_joined(candidates, contents), key=samples.likelihood)
+    keys = with_companions(candidates[0], candidates)
+    names = {key.name for key in keys}
+    others = [key for key in candidates if key.name not in names]
+    doubts = [*samples.doubts(keys, others, contents)]
+    doubts += samples.axis_doubts(keys, others) if finds_axis else ()
+    return Choice(data, contents, keys, doubts)
 
 
 def loadable(contents: Contents) -> list[Key]:
     """Returns the keys that can be loaded, with the likeliest to be trained on first."""
-
-    def rank(key: Key) -> tuple[Any, ...]:
-        is_held_out = split_of(key.name) not in ("", "train")
-        return not key.is_framed, is_held_out, not key.images, -key.size
-
-    keys = [key for key in contents.keys.values() if not key.obstacle]
-    return sorted((key for key in keys if not key.members[0].is_alias), key=rank)
+    keys = [key for key in contents.keys.values() if not (key.obstacle or key.refusal)]
+    return sorted((key for key in keys if not key.members[0].is_alias), key=samples.likelihood)
 
 
-def with_companions(first: Key, candidates: Sequence[Key]) -> list[Key]:
-    def outline(key: Key) -> tuple[Any, ...]:
-        groups = key.name.rpartition("*")[0], [_matched(key, each.name) for each in key.members]
-        return key.lengths, key.files, key.is_framed, split_of(key.name), groups
-
-    wanted = outline(first)
-    others = [key for key in candidates if key is not first and key.lengths == first.lengths]
-    return [first, *(key for key in others if outline(key) == wanted)]
+def _is_axis_given() -> bool:
+    context = click.get_current_context(silent=True)
+    return bool(context and context.get_parameter_source("axis") == ParameterSource.COMMANDLINE)
 
 
 def read_samples(reader: ArrayReader, numbers: Sequence[int], step: int) -> Iterator[Any]:
@@ -132,11 +149,6 @@ def read_samples(reader: ArrayReader, numbers: Sequence[int], step: int) -> Iter
     for start in range(0, len(numbers), step):
         leaves = reader.read(np.array(numbers[start : start + step]))
         yield from map(tree.unflatten, zip(*leaves, strict=True))
-
-
-def _matched(key: Key, name: str) -> list[str]:
-    parts = zip(key.name.split("/"), name.split("/"), strict=True)
-    return [part for pattern, part in parts if "*" in pattern]
 
 
 def _varies(key: Key) -> bool:

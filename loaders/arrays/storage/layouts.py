@@ -1,11 +1,13 @@
 """Describe what an index knows about a file, as plain data that is cached without pickle."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays.conventions.convention import Convention
 
 CHUNK_TABLE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("mask", "<u4")])
 """One row per chunk of the grid, in row-major order. An unwritten chunk has size 0."""
@@ -22,6 +24,8 @@ class Lookup(NamedTuple):
     paths: tuple[str, ...]
     """Patterns to try in turn."""
     attribute: str = ""
+    by_convention: bool = False
+    """Names are those that the file's writer shows, where it stores a dataset under another."""
 
 
 @dataclass(slots=True)
@@ -33,8 +37,7 @@ class DatasetLayout:
     dtype: np.dtype[Any]
     """The stored type of one value. An array type adds its axes to `shape` instead."""
     access: Access
-    convention: dict[str, Any] = field(default_factory=dict)
-    """The attributes that change what the values mean, such as MATLAB's or netCDF's."""
+    convention: Convention | None = None
     offset: int = 0
     chunks: tuple[int, ...] | None = None
     filters: tuple[int, ...] = ()
@@ -44,9 +47,15 @@ class DatasetLayout:
     """The file that holds the dataset, if an external link leads to it."""
     source_chunk_bytes: int = 0
     """The largest chunk among the sources of a virtual dataset."""
+    written: NDArray[np.int64] | None = None
+    """If some chunks were never written, a row with the place in the grid of each other one."""
+    declares_fill: bool = False
+    """The writer chose the value that those chunks read as."""
 
 
 Decoder = Callable[[NDArray[Any]], NDArray[Any]]
+CellOrder = tuple[tuple[int, NDArray[np.intp]], ...]
+"""Axes of a cell, each with the indices to take along it once the cell is read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +66,8 @@ class Meaning:
     dtype: np.dtype[Any]
     reversed_axes: bool = False
     decode: Decoder | None = None
+    cell_order: CellOrder = ()
+    categories: Mapping[int, Any] | None = None
 
 
 class Match(NamedTuple):

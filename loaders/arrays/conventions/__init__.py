@@ -1,0 +1,1 @@
+"""Say what a dataset means, with one module for each convention that writers follow."""

@@ -1,0 +1,81 @@
+"""The conventions of AnnData and MuData: cells by genes, categoricals and nullable columns."""
+
+import dataclasses
+
+from crossfeed.loaders.arrays.conventions import nodes
+from crossfeed.loaders.arrays.conventions.convention import Axis, Convention, pack
+from crossfeed.loaders.arrays.conventions.nodes import Node
+
+NAME = "AnnData"
+# What the leading axes of each element run over.
+_ELEMENTS = {
+    **dict.fromkeys(("X", "layers"), ("obs", "var")),
+    **dict.fromkeys(("obs", "obsm"), ("obs",)),
+    **dict.fromkeys(("var", "varm"), ("var",)),
+    "obsp": ("obs", "obs"),
+    "varp": ("var", "var"),
+    "uns": (),
+}
+
+
+def describe(root: Node, parts: list[str], array: Node) -> Convention | None:
+    for depth, part in enumerate(parts):
+        if part in _ELEMENTS and _is_annotated(owner := nodes.group_at(root, parts[:depth])):
+            return _element(root, owner, _ELEMENTS[part], parts, array)
+    return None
+
+
+def _is_annotated(group: Node) -> bool:
+    if not nodes.is_group(group) or (genes := group.get("var")) is None:
+        return False
+    is_old = nodes.is_array(genes) and "index" in (genes.dtype.names or ())
+    return is_old or "_index" in genes.attrs
+
+
+def _element(
+    root: Node, owner: Node, names: tuple[str, ...], parts: list[str], array: Node
+) -> Convention:
+    parent = nodes.group_at(root, parts[:-1])
+    encoding = nodes.text(parent, "encoding-type")
+    lists_names = "__categories" in parts or (encoding == "categorical" and parts[-1] != "codes")
+    lists_names |= "categories" in parts[:-1] and encoding.startswith("nullable-")
+    if lists_names or encoding.endswith("_matrix") or "h5sparse_format" in parent.attrs:
+        return Convention(name=NAME, sample_axis=None)
+    genes = pack(_index(owner["var"])) if "var" in names else ""
+    axes = [Axis("var", genes, is_strict=True) if name == "var" else Axis(name) for name in names]
+    found = Convention(
+        name=NAME,
+        axes=tuple([*axes, *[Axis()] * len(array.shape)][: len(array.shape)]),
+        sample_axis=0 if names[:1] == ("obs",) else None,
+    )
+    if encoding == "categorical":
+        return _categorical(found, parent.get("categories"), parent)
+    if (categories := parent.get(f"__categories/{parts[-1]}")) is not None:  # Version 0.7.
+        return _categorical(found, categories, categories)
+    if array.dtype.names:  # Version 0.6 keeps a whole table in one compound.
+        listed = ((name, owner.get(f"uns/{name}_categories")) for name in array.dtype.names)
+        members = [[name, _names(each)] for name, each in listed if each is not None]
+        return dataclasses.replace(found, members=pack(members))
+    is_nullable = encoding.startswith("nullable-") and parts[-1] == "values"
+    if is_nullable and nodes.values(parent.get("mask")).any():
+        return dataclasses.replace(found, mask="/".join([*parts[:-1], "mask"]))
+    return found
+
+
+def _categorical(found: Convention, categories: Node, flagged: Node) -> Convention:
+    is_ordered = bool(nodes.numbers(flagged, "ordered").any())
+    codes = pack(enumerate(_names(categories)))
+    return dataclasses.replace(found, categories=codes, is_ordered=is_ordered)
+
+
+def _index(table: Node) -> list[object]:
+    if nodes.is_array(table):
+        return nodes.labels(nodes.values(table)["index"])
+    return _names(table.get(nodes.text(table, "_index")))
+
+
+def _names(column: Node) -> list[object]:
+    if nodes.is_group(column) and "codes" in column:
+        categories = _names(column.get("categories"))
+        return [categories[code] for code in nodes.values(column["codes"]).tolist()]
+    return nodes.labels(nodes.values(column.get("values") if nodes.is_group(column) else column))
