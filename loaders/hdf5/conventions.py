@@ -51,6 +51,16 @@ def convention_of(dataset: h5py.Dataset, name: str, dtype: np.dtype[Any]) -> Con
     return found
 
 
+def declares_fill(dataset: h5py.Dataset) -> bool:
+    """Says whether the writer chose what unwritten chunks read as, so that it marks them."""
+    # netCDF fills bytes with a value that nobody chose, and that may well be data.
+    is_byte = dataset.dtype.itemsize == 1 and "DIMENSION_LIST" in dataset.attrs
+    if is_byte and "_FillValue" not in dataset.attrs:
+        return False
+    defined = dataset.id.get_create_plist().fill_value_defined()
+    return bool(defined == h5py.h5d.FILL_VALUE_USER_DEFINED)
+
+
 def _of_its_place(dataset: h5py.Dataset, name: str) -> Convention | None:
     if name.encode(errors="ignore").decode() != name:  # These writers all use UTF-8.
         return None
@@ -62,7 +72,8 @@ def _of_its_place(dataset: h5py.Dataset, name: str) -> Convention | None:
 def _netcdf(dataset: h5py.Dataset, name: str) -> Convention | None:
     attributes = set(dataset.attrs)
     has_dimensions = "DIMENSION_LIST" in attributes or _is_dimension(dataset, attributes)
-    if not (has_dimensions or attributes & cf.ATTRIBUTES):
+    is_scalar = not dataset.ndim and "_NCProperties" in dataset.file.attrs
+    if not (has_dimensions or is_scalar or attributes & cf.ATTRIBUTES):
         return None
     if _is_bare(dataset):
         own = name.rpartition("/")[2]

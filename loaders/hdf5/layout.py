@@ -61,21 +61,22 @@ def describe(
         _check_filters_exist(dataset, where)
     if being_written:
         return dataclasses.replace(layout, access="linked")
-    layout = _with_direct_access(layout, dataset, pipeline, source, list_chunks)
+    layout = _with_direct_access(layout, dataset, storage, pipeline, source, list_chunks)
     if list_chunks and dataset.size and (written := _written(layout, dataset)) is not None:
-        layout.written = written
-        layout.declares_fill = creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+        layout.written, layout.declares_fill = written, conventions.declares_fill(dataset)
     return layout
 
 
 def _with_direct_access(
     layout: DatasetLayout,
     dataset: h5py.Dataset,
+    storage: int,
     pipeline: list[Any],
     source: SourceFile,
     list_chunks: bool,
 ) -> DatasetLayout:
-    dtype, storage = dataset.dtype, dataset.id.get_create_plist().get_layout()
+    """Returns the layout with the place of its bytes, if they can be read without h5py."""
+    dtype = dataset.dtype
     if dtype.hasobject or not dataset.size or not _is_stored_as_read(dataset, dtype):
         return layout
     if storage == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size() >= dataset.nbytes:

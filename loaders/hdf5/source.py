@@ -163,6 +163,7 @@ def open_reader(
     )
     table = SampleTable(files, lookups, keys.fields, windows, problems)
     settle_meanings(table, conventions, shapes_vary)
-    check_written(table, missing_chunks)
     may_skip = skip_damaged == "samples"
-    return keys.reader(table, resources, shapes_vary, may_skip, conventions is not False)
+    reader = keys.reader(table, resources, shapes_vary, may_skip, conventions is not False)
+    check_written(table, missing_chunks)
+    return reader

@@ -253,3 +253,13 @@ def test_a_file_that_may_be_one_sample_gets_a_note(run, tmp_path):
     assert "pass --axis none" in run("inspect", "a.h5").out
     ((first, second),), _ = pasted(run("inspect", "a.h5", "--axis=none").out)
     assert (first.shape, second.shape) == ((1, 3, 48, 64), (1, 48, 64))
+
+
+def test_convert_takes_the_same_samples_and_shares_the_doubts(run, tmp_path):
+    datasets = {"data/b0": counting(3, 2), "data/b1": counting(1, 2, start=6)}
+    write_h5(tmp_path / "a.h5", datasets | {HOSTILE: counting(2, 2)})
+    (batch,), _ = pasted(run("inspect", "a.h5").out)
+    assert sorted(batch.ravel()) == list(range(8))
+    result = run("convert", "a.h5", "a.tfrecord")
+    assert "4 records" in result.out
+    assert "There may be more samples" in result.err

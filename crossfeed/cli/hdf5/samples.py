@@ -45,7 +45,7 @@ def _support(end: Key, keys: Sequence[Key]) -> tuple[bool, int, int]:
 
 
 def with_buckets_joined(keys: Sequence[Key], contents: Contents) -> list[Key]:
-    """Joins numbered datasets of one type and rank but of unequal lengths, which cannot be pairs."""
+    """Joins numbered datasets of one type and rank whose lengths differ, and so cannot pair."""
     families = collections.defaultdict(list)
     for key in keys:
         if key.is_framed and "*" not in key.name and key.sample_axis is not None:

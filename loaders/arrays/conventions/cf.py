@@ -39,12 +39,12 @@ Dimension = tuple[str, Node]
 def describe(array: Node, dimensions: Sequence[Dimension], has_default_fill: bool) -> Convention:
     """Says what a variable means. With `has_default_fill`, netCDF's own library wrote it."""
     # The bounds of a coordinate have its units, and need not repeat them.
-    own_name = array.name.rpartition("/")[2]
+    own_name = _own_name(array)
     bounded = [c for _, c in dimensions if c is not None and nodes.text(c, "bounds") == own_name]
     measured = bounded[0] if bounded and "units" not in array.attrs else array
     found = Convention(
         name=NAME,
-        units=nodes.text(measured, "units"),
+        units=nodes.text(measured, "units") if array.dtype.kind in "iuf" else "",
         calendar=nodes.text(measured, "calendar"),
         categories=_flags(array),
         axes=tuple(_axis(*dimension) for dimension in dimensions),
@@ -57,11 +57,16 @@ def default_fill(dtype: np.dtype[Any]) -> Number | None:
     return _DEFAULT_FILLS.get(dtype.name)
 
 
+def _own_name(array: Node) -> str:
+    return str(array.name).rpartition("/")[2]
+
+
 def _with_packing(found: Convention, array: Node, has_default_fill: bool) -> Convention:
     factors = {name: nodes.numbers(array, name) for name in _FACTORS if name in array.attrs}
     for name, factor in factors.items():
         if len(factor) != 1:
-            refusal = f"has a {name} that is not a single number. Apply it yourself"
+            whose = f"the {name} of {_own_name(array)!r}"
+            refusal = f"cannot be unpacked: {whose} there is not a single number. Apply it yourself"
             return dataclasses.replace(found, refusal=refusal)
     unsigned = nodes.text(array, "_Unsigned").lower() == "true" and array.dtype.kind == "i"
     packed = packed_type(array.dtype, unsigned)

@@ -12,6 +12,7 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders import progress
+from crossfeed.loaders.arrays.conventions.convention import Axis, Convention
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.files import index_store
 from crossfeed.loaders.files.base import Identity
@@ -91,15 +92,16 @@ def test_a_progress_bar_appears_only_when_indexing_is_slow(tmp_path, capsys, mon
         assert ("Indexing" in capsys.readouterr().err) == shown
 
 
-def test_a_row_of_format_2_is_still_understood(cache_dir):
-    """If this fails, the format has changed, and the database needs a new version in its name."""
+def test_a_row_of_format_3_is_still_understood(cache_dir):
+    """If this fails, the format has changed, and `index_cache.py` needs a new version."""
     record = (
         b'[[[["demo_1"], ["demo_1/x", [4, 3], "[\\"plain\\", \\">i2\\"]", "chunked", '
-        b'{"scale_factor": ["float64", [0.5]]}, 0, [2, 3], [2, 1], "0009", 2]]], '
+        b'{"name": "netCDF", "scale": [0.5], "axes": [["t", "", 1, false, true]]}, '
+        b'0, [2, 3], [2, 1], "0009", 2, [1, true]]]], '
         b'[[[], ["O", [], ["61726d"]]]]]'
     )
-    table = struct.pack("<qIIqII", 4096, 20, 1, 0, 0, 0)
-    query = '[["dataset", ["*/x"], ""], ["attribute", ["/"], "robot"]]'
+    table = struct.pack("<qIIqIIqq", 4096, 20, 1, 0, 0, 0, 0, 0)
+    query = '[3, [["dataset", ["*/x"], "", false], ["attribute", ["/"], "robot", false]]]'
     row = query, b"/a.h5", "(9000, '7', 1, 2)", record, table, zlib.crc32(record + table)
     with contextlib.closing(sqlite3.connect(cache_dir / "hdf5-index-v2.sqlite")) as database:
         columns = "query, name, identity, record, tables, checksum, part"
@@ -113,5 +115,7 @@ def test_a_row_of_format_2_is_still_understood(cache_dir):
     assert (dataset.group, stored.name, stored.shape) == (("demo_1",), "demo_1/x", (4, 3))
     assert (stored.dtype, stored.chunks, stored.filters) == (">i2", (2, 3), (2, 1))
     assert (stored.fill, stored.table.tolist()) == (b"\0\t", [(4096, 20, 1), (0, 0, 0)])
-    assert stored.convention == {"scale_factor": ["float64", [0.5]]}
+    assert (stored.written.tolist(), stored.declares_fill) == ([[0, 0]], True)
+    axes = (Axis("t", direction=1, is_time=True),)
+    assert stored.convention == Convention(name="netCDF", scale=(0.5,), axes=axes)
     assert attribute.found == b"arm"

@@ -42,7 +42,8 @@ def with_gap(size=4):
 @pytest.mark.parametrize("attributes", [{}, {"scale_factor": 0.5}, {"missing_value": 2}])
 def test_default_fill_values(tmp_path, dtype, attributes):
     path = write(tmp_path / "a.nc", with_gap(), dtype, **attributes)
-    assert np.isnan(expected := by_netcdf4(path))[1]
+    expected = by_netcdf4(path)
+    assert np.isnan(expected[1])
     np.testing.assert_array_equal(meant(path, "x"), expected)
 
 
@@ -58,10 +59,8 @@ def test_default_fill_values(tmp_path, dtype, attributes):
 )
 def test_valid_ranges(tmp_path, dtype, attributes):
     path = write(tmp_path / "a.nc", [-9, -1, 0, 3, 5, 6], dtype, **attributes)
-    if "_Unsigned" in attributes:  # netCDF4 fails to mask these.
-        expected = [247, np.nan, 0, 3, 5, 6]
-    else:
-        assert np.isnan(expected := by_netcdf4(path)).any()
+    expected = [247, np.nan, 0, 3, 5, 6] if "_Unsigned" in attributes else by_netcdf4(path)
+    assert np.isnan(expected).any()
     np.testing.assert_array_equal(meant(path, "x"), expected)
 
 
@@ -92,6 +91,18 @@ def test_a_gap_in_one_file_makes_floats_of_all(tmp_path):
     write(tmp_path / "a.nc", [7], "i8")
     write(tmp_path / "b.nc", with_gap(3), "i8")
     assert_same(meant(tmp_path, "x"), np.float64([7, 0, np.nan, 2]))
+
+
+def test_a_scalar_and_bytes_that_were_never_written(tmp_path):
+    import netCDF4
+
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", 2)
+        file.createVariable("scalar", "f4")
+        file.createVariable("bytes", "u1", "t", chunksizes=[1])[0] = 5
+    assert np.isnan(meant(tmp_path, "scalar")).tolist() == [True]
+    with pytest.warns(cf.DataWarning, match="never written"):
+        read(tmp_path, "bytes", conventions=True)
 
 
 def test_a_variable_named_like_a_dimension(tmp_path):

@@ -88,6 +88,7 @@ def test_genes_are_aligned_by_name(tmp_path, compression):
     assert_same(source.read([7, 0, 4]), 2 * expected.X[[7, 0, 4]])
 
 
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
 @pytest.mark.parametrize("genes", ["bca", "bda", "abb"])
 def test_other_genes_are_refused(tmp_path, genes):
     write_cells(tmp_path / "0.h5ad", "ab" if genes == "bca" else "abc")
