@@ -15,7 +15,7 @@ MissingChunks = Literal["warn", "fill", "error"]
 
 def check_written(table: SampleTable, missing_chunks: MissingChunks) -> None:
     """Warns or raises if the frames that the table uses lack any of their chunks."""
-    found = {}
+    found: dict[str, None] = {}
     for number, segment in enumerate(table.segments if missing_chunks != "fill" else ()):
         for (field, lookup), (_, geometry) in zip(table.fields, segment.parts, strict=True):
             layout = segment.found(lookup)

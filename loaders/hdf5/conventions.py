@@ -32,13 +32,15 @@ def implied_groups(file: h5py.File, paths: Sequence[str]) -> tuple[str, list[str
 def stored_name(group: h5py.Group, name: str) -> str:
     """Returns the name under which a group holds the variable that its writer calls `name`."""
     is_renamed = group.id.links.exists(f"{_RENAMED}{name}".encode(errors="surrogateescape"))
-    return _RENAMED * is_renamed + name
+    return _RENAMED + name if is_renamed else name
 
 
 def convention_of(dataset: h5py.Dataset, name: str, dtype: np.dtype[Any]) -> Convention | None:
     """Says what a dataset means, unless nothing in its file does. `dtype` is h5py's."""
+    attributes = set(dataset.attrs)
     try:
-        found = matlab.describe(dataset) or _of_its_place(dataset, name) or _netcdf(dataset, name)
+        found = matlab.describe(dataset) if attributes else None
+        found = found or _of_its_place(dataset, name) or _netcdf(dataset, name, attributes)
     except (*H5PY_ERRORS, AttributeError, IndexError) as error:
         # The values themselves may be sound, so they still load as they are stored.
         refusal = f"has a description that cannot be read ({printable(error)}). Restore the file"
@@ -69,10 +71,9 @@ def _of_its_place(dataset: h5py.Dataset, name: str) -> Convention | None:
     return next(filter(None, found), None)
 
 
-def _netcdf(dataset: h5py.Dataset, name: str) -> Convention | None:
-    attributes = set(dataset.attrs)
+def _netcdf(dataset: h5py.Dataset, name: str, attributes: set[str]) -> Convention | None:
     has_dimensions = "DIMENSION_LIST" in attributes or _is_dimension(dataset, attributes)
-    is_scalar = not dataset.ndim and "_NCProperties" in dataset.file.attrs
+    is_scalar = not dataset.shape and "_NCProperties" in dataset.file.attrs
     if not (has_dimensions or is_scalar or attributes & cf.ATTRIBUTES):
         return None
     if _is_bare(dataset):

@@ -102,7 +102,7 @@ def _written(layout: DatasetLayout, dataset: h5py.Dataset) -> NDArray[np.int64] 
         return None
     corners, rest = array.array("Q"), [0] * (rank - dataset.ndim)
     dataset.id.chunk_iter(lambda chunk: corners.extend([*chunk.chunk_offset, *rest]))
-    return np.frombuffer(corners, np.int64).reshape(-1, rank) // np.array(layout.chunks)
+    return np.asarray(np.frombuffer(corners, np.int64).reshape(-1, rank) // layout.chunks)
 
 
 def _is_stored_as_read(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:

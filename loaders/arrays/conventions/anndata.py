@@ -20,16 +20,17 @@ _ELEMENTS = {
 
 def describe(root: Node, parts: list[str], array: Node) -> Convention | None:
     for depth, part in enumerate(parts):
-        if part in _ELEMENTS and _is_annotated(owner := nodes.group_at(root, parts[:depth])):
+        genes = "/".join([*parts[:depth], "var"])
+        if part in _ELEMENTS and genes in root and _is_table(root.get(genes)):
+            owner = nodes.group_at(root, parts[:depth])
             return _element(root, owner, _ELEMENTS[part], parts, array)
     return None
 
 
-def _is_annotated(group: Node) -> bool:
-    if not nodes.is_group(group) or (genes := group.get("var")) is None:
-        return False
-    is_old = nodes.is_array(genes) and "index" in (genes.dtype.names or ())
-    return is_old or "_index" in genes.attrs
+def _is_table(node: Node) -> bool:
+    if nodes.is_array(node):
+        return "index" in (node.dtype.names or ())
+    return nodes.is_group(node) and "_index" in node.attrs
 
 
 def _element(

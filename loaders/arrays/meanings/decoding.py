@@ -1,5 +1,6 @@
 """Turn stored values into the numbers that they stand for."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,16 +24,12 @@ def packed_type(stored: np.dtype[Any], unsigned: bool) -> np.dtype[Any]:
 def gaps_in(values: NDArray[Any], convention: Convention) -> NDArray[np.bool_]:
     """Marks the stored values that stand for missing ones."""
     packed = values.view(packed_type(values.dtype, convention.unsigned))
-    found = np.zeros(values.shape, bool)
-    for gap in convention.gaps:
-        # In an unsigned variable, a marker may be given as the signed value or as the unsigned one.
-        found |= (values if gap < 0 else packed) == gap
     low, high = convention.valid
-    if low is not None:
-        found |= packed < low
-    if high is not None:
-        found |= packed > high
-    return found
+    # In an unsigned variable, a marker may be given as the signed value or as the unsigned one.
+    marks = [(values if gap < 0 else packed) == gap for gap in convention.gaps]
+    marks += [] if low is None else [packed < low]
+    marks += [] if high is None else [packed > high]
+    return np.asarray(functools.reduce(np.logical_or, marks or [False]))
 
 
 def decoder(
@@ -43,12 +40,12 @@ def decoder(
     codes: Mapping[int, int] | None = None,
     linear: tuple[float, float] | None = None,
 ) -> Decoder:
-    """Returns a function from stored cells to `dtype`.
+    """Returns a function from stored cells, which it may overwrite, to `dtype`.
 
     `codes` maps each category to another code, and `linear` is a last factor and offset.
     """
     scale = _along_cells(convention.scale, geometry, dtype) if convention.scale else None
-    has_gaps = dtype.kind == "f" and bool(convention.gaps or convention.valid != (None, None))
+    marks_gaps = dtype.kind == "f"
     is_scaled = scale is not None or convention.offset is not None or linear is not None
 
     def decode(values: NDArray[Any]) -> NDArray[Any]:
@@ -57,9 +54,8 @@ def decoder(
             joined.real, joined.imag = values["real"], values["imag"]
             return joined
         packed = values.view(packed_type(values.dtype, convention.unsigned))
-        result = packed.astype(dtype)
-        gaps = gaps_in(values, convention) if has_gaps else None
-        if gaps is not None:
+        result = packed.astype(dtype, copy=False)
+        if marks_gaps and (gaps := gaps_in(values, convention)).any():
             result[gaps] = np.nan
         if codes is not None:
             _recode(result, codes, where)

@@ -52,8 +52,8 @@ def conversion(own: Convention, wanted: Convention) -> tuple[float, float] | Non
             shift = _seconds(start, own.calendar) - _seconds(wanted_start, wanted.calendar)
         except (TypeError, ValueError) as error:
             raise ConflictError(f"{differs}, and one of those dates cannot be read") from error
-        linear = _SECONDS[unit] / _SECONDS[wanted_unit], shift / _SECONDS[wanted_unit]
-        return None if linear == (1, 0) else (float(linear[0]), float(linear[1]))
+        linear = float(_SECONDS[unit] / _SECONDS[wanted_unit]), float(shift / _SECONDS[wanted_unit])
+        return None if linear == (1, 0) else linear
     if (unit, start) == (wanted_unit, wanted_start):
         return None
     is_certain = start or wanted_start or {unit, wanted_unit} <= _UNITS.keys()
