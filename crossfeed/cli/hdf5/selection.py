@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,8 @@ from crossfeed.cli.hdf5 import samples
 from crossfeed.cli.hdf5.contents import Contents
 from crossfeed.cli.hdf5.keys import Key
 from crossfeed.cli.hdf5.samples import with_companions as with_companions
-from crossfeed.cli.terminal import RefusalError, complain, short_path
+from crossfeed.cli.terminal import RefusalError, short_path
+from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.reader import ArrayReader
@@ -84,7 +86,7 @@ class Choice:
     def reader(self) -> ArrayReader:
         """Opens the files that hold the first key. Samples are dicts; images stay encoded."""
         for doubt in self.doubts:
-            complain("warning", f"Unsure of the samples. {doubt}")
+            warnings.warn(f"Unsure of the samples. {doubt}", DataWarning, stacklevel=2)
         fields = calls.evaluated([self._field(key, decode=False) for key in self.keys])
         keys = Keys(dict(zip(self.names, fields, strict=True)), {})
         windows = Windows(span=1, step=1)
@@ -93,7 +95,9 @@ class Choice:
         # Only a search tells a master from its parts, since files that are listed are all read.
         is_all = set(self.keys[0].files) == {file.name for file in self.data.files}
         files = self.keys[0].files if is_local and not is_all else self.data.paths
-        return open_reader(files, keys, windows, Limits(), shapes_vary=True, conventions=True)
+        # The commands report unwritten rows themselves.
+        options: dict[str, Any] = {"conventions": True, "missing_chunks": "fill"}
+        return open_reader(files, keys, windows, Limits(), shapes_vary=True, **options)
 
     def _field(self, key: Key, decode: bool) -> str | Call:
         options: dict[str, Any] = {}
