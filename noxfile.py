@@ -86,7 +86,7 @@ def tests(session: nox.Session, backend: str) -> None:
     # Keras's NumPy backend cannot be imported without JAX.
     # The TFDS tests do not depend on the backend, so one session runs them.
     framework = {"tensorflow": ["tfds"], "numpy": ["jax"]}.get(backend, [backend])
-    groups = ["test", f"test-{backend}"] if backend in ("jax", "torch") else ["test"]
+    groups = ["test"] if backend == "numpy" else ["test", f"test-{backend}"]
     install(session, [*framework, "remote", "examples"], *groups)
     workers = min((os.cpu_count() or 1) + 1, 4)  # Many tests wait for a process or a server.
     arguments = session.posargs or [f"--numprocesses={workers}", "--dist=worksteal"]
@@ -134,7 +134,7 @@ def lowest(session: nox.Session) -> None:
         requirement for extra in extras for requirement in project["optional-dependencies"][extra]
     ]
     pins = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in declared]
-    tools = nox.project.dependency_groups(PROJECT, "test")
+    tools = nox.project.dependency_groups(PROJECT, "test", "test-tensorflow")
     session.install("--editable", f".[{','.join(extras)}]", *pins, *tools)
     session.run("pytest", "--quiet", *session.posargs, env={"KERAS_BACKEND": "jax"})
 

@@ -31,6 +31,9 @@ class FrameReader:
     Samples that differ in shape raise an error that ends in `remedy`, unless that is None.
     """
 
+    reads_in_place = True
+    """Whether each value is in its final place as soon as it has been read and converted."""
+
     def __init__(
         self, table: SampleTable, index: int, resources: Resources, remedy: str | None
     ) -> None:
@@ -76,7 +79,8 @@ class FrameReader:
 
     def fill(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
         """Reads into these rows of a larger batch, if the compiled loop can."""
-        compiled = self._same_cells and out.size and self.gatherer.compiled(())
+        suits = self.reads_in_place and self._same_cells and out.size
+        compiled = suits and self.gatherer.compiled(())
         if not compiled or not (kernels := compiled.kernels_for(self.conversion)):
             return False
         target, done = self.by_frame(out, self.cell_shape(0)), []

@@ -30,8 +30,8 @@ _HANG_UP_SECONDS = 10.0
 Request = Literal["pass", "state", "load", "read"]
 Answer = Callable[[Request, Any], Any]
 """Answers a request. "pass" opens a pass of NumPy batches, given the number that names its
-callers; "state" returns the state, given whether the worker's iterator is new; "load" loads a state; and
-"read" reads samples of a source that needs TensorFlow."""
+callers; "state" returns the state, given whether the worker's iterator is new; "load" loads a
+state; and "read" reads samples of a source that needs TensorFlow."""
 
 
 class Ticket(NamedTuple):

@@ -94,6 +94,14 @@ class _Finder:
         return Located(match, way.anchor, way.is_linked, extents)
 
     def _expand(self, way: _Way, parts: list[str], by_convention: bool) -> Iterator[_Way]:
+        # Plain names on the way are followed in a loop, as groups may nest deeper than the stack.
+        while len(parts) > 1 and isinstance(way.item, h5py.Group):
+            if not way.item.id.links.exists(parts[0].encode(errors="surrogateescape")):
+                break
+            path = f"{way.name}/{parts[0]}".lstrip("/")
+            target, is_linked = self._follow(way.item, parts[0], path)
+            way = way._replace(item=target, name=path, is_linked=way.is_linked or is_linked)
+            parts = parts[1:]
         item, name, group = way.item, way.name, way.group
         if not parts:
             yield way

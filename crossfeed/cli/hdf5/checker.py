@@ -69,7 +69,8 @@ class Checker(verify.Checker):
             yield values.read(piece).size / math.prod(stored.shape) * size
         self.count += 1
         self.unchecked += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
-        if unwritten := unwritten_rows(dataset, source.name, entry.name):
+        is_data = not (stored.convention and stored.convention.refusal)
+        if is_data and (unwritten := unwritten_rows(dataset, source.name, entry.name)):
             self.unwritten.append(str(unwritten))
 
 

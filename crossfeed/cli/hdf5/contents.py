@@ -211,7 +211,8 @@ class _Describer:
         name = entry.name_in_holder
         stored = layout.describe(dataset, name, entry.holder, False, list_chunks=listed)
         self._contents.extents[source.name, entry.name] = extents_of(dataset, file)
-        if unwritten := unwritten_rows(dataset, source.name, entry.name, self._axis):
+        is_data = not (stored.convention and stored.convention.refusal)
+        if is_data and (unwritten := unwritten_rows(dataset, source.name, entry.name, self._axis)):
             self._contents.unwritten.append(unwritten)
         return Member(
             source.name,

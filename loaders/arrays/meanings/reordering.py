@@ -11,6 +11,8 @@ from crossfeed.loaders.core.reader import LeafValues
 class ReorderingReader(FrameReader):
     """Reads cells in their stored order, and then gives them the `cell_order` of their meaning."""
 
+    reads_in_place = False
+
     def __init__(
         self, table: SampleTable, index: int, resources: Resources, remedy: str | None
     ) -> None:

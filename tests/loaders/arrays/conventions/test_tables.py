@@ -96,6 +96,16 @@ def test_other_genes_are_refused(tmp_path, genes):
     refused(tmp_path, "X", r"1\.h5ad' (also has|lacks or repeats) '.'", shapes="pad")
 
 
+def test_aligned_genes_stay_so_when_joined_or_standardized(tmp_path):
+    for name, genes in ("0", "abc"), ("1", "cab"):
+        write_cells(tmp_path / f"{name}.h5ad", genes)
+    source = cf.open_hdf5(tmp_path, "X", conventions=True)
+    expected, mean = source.values(), np.float32([0, 10, 20])
+    halves = cf.Source.concatenate([source.subset(slice(1)), source.subset(slice(1, None))])
+    np.testing.assert_array_equal(halves.values(), expected)
+    np.testing.assert_array_equal(source.standardize((mean, 1)).values(), expected - mean)
+
+
 def test_selected_genes_are_found_by_name(tmp_path):
     parts = [write_cells(tmp_path / f"{genes}.h5ad", genes) for genes in ("abc", "dceb")]
     expected = np.concatenate([part[:, ["c", "b"]].X for part in parts])
