@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import agreement
+from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
 from crossfeed.loaders.arrays.locality import suits_many_threads
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.crops import Crops
@@ -18,11 +19,14 @@ from crossfeed.loaders.core.conversion import Conversion, UnfitValueError
 from crossfeed.loaders.core.order import SampleIds
 from crossfeed.loaders.core.reader import LeafValues
 from crossfeed.loaders.files.io_pool import Overlap
+from crossfeed.loaders.limits import Limits
 
 # Values are converted this many bytes at a time. Less would stay in a faster cache of the CPU, but
 # every call into NumPy hands the GIL over.
 _CONVERSION_BYTES = 2**22
 _SPARE_BUFFERS = 4
+# A frame counts as its 64-bit number towards `item_bytes`, since each may have to be located.
+_FRAME_BYTES = 8
 
 
 class FrameReader:
@@ -58,7 +62,6 @@ class FrameReader:
         self._same_cells = len(arranged) == 1
         self._framed = np.array([bool(part.geometry.varying) for part in parts])
         self._check_sizes(limits.item_bytes)
-        self._frame_offsets = np.arange(self.field.offset, self.field.reach, self.field.stride)
         self.gatherer = Gatherer(table, index, self.dtype, resources)
         self.overlap = Overlap(resources.io_pool if suits_many_threads(table, index) else None)
 
@@ -137,6 +140,11 @@ class FrameReader:
                     f"{layout.source_chunk_bytes} bytes, past the limit of {limit}. "
                     "If that is right, raise Limits(item_bytes=)."
                 )
+        if self.field.frame_count > (most := max(limit, Limits().item_bytes) // _FRAME_BYTES):
+            raise DataError(
+                f"A sample of {self.describe(0)} has {self.field.frame_count} frames, past the "
+                f"limit of {most}. Ask for fewer frames, or raise Limits(item_bytes=)."
+            )
 
     def _read_alike(self, places: Places, crops: Crops | None = None) -> NDArray[Any]:
         """Reads samples whose cells all have one shape."""
@@ -183,11 +191,14 @@ class FrameReader:
         return np.moveaxis(apart, axis + 1, 1) if axis else apart
 
     def _read_in_numpy(self, places: Places, corners: SampleIds | None, out: NDArray[Any]) -> None:
-        if corners is None:
-            self.gatherer.read(*self.cells_of(places), out)
-        else:
-            corners = corners.repeat(self.field.frame_count, axis=0)
-            self.gatherer.read_crops(*self.cells_of(places), corners, out)
+        for first in range(0, len(out), MAX_CELLS_AT_ONCE):
+            part = out[first : first + MAX_CELLS_AT_ONCE]
+            samples, frames = np.divmod(np.arange(first, first + len(part)), self.field.frame_count)
+            cells = self._cells(places, samples, frames)
+            if corners is None:
+                self.gatherer.read(*cells, part)
+            else:
+                self.gatherer.read_crops(*cells, corners[samples], part)
 
     def unfit(self, places: Places, sample: int, problem: Exception) -> DataError:
         return DataError(f"{self.locate(places, sample)} {problem}")
@@ -202,8 +213,15 @@ class FrameReader:
 
     def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:
         """Returns the segment and the number of every cell of these samples."""
-        cells = places.starts[:, None] + self._frame_offsets
+        frames = self.field.frame_count
+        return self._cells(places, *np.divmod(np.arange(len(places.segments) * frames), frames))
+
+    def _cells(
+        self, places: Places, samples: SampleIds, frames: SampleIds
+    ) -> tuple[SampleIds, SampleIds]:
+        """Returns the segment and the cell of each pair of a sample and one of its frames."""
+        segments = places.segments[samples]
+        cells = places.starts[samples] + self.field.offset + frames * self.field.stride
         if self.field.iterate:
-            cells = cells * self._table.inner[places.segments, None] + places.inner[:, None]
-        cells *= self._framed[places.segments, None]
-        return places.segments.repeat(self.field.frame_count), cells.ravel()
+            cells = cells * self._table.inner[segments] + places.inner[samples]
+        return segments, cells * self._framed[segments]

@@ -25,6 +25,11 @@ Request = tuple[Hyperslab, NDArray[Any]]
 HyperslabReader = Callable[[Sequence[Request]], None]
 """Fills each request's array, which has the stored dtype, with the values of its hyperslab."""
 
+MAX_CELLS_AT_ONCE = 2**19
+"""How many cells are located in one step. Each takes about a hundred bytes meanwhile."""
+
+_MAX_REVERSED = 2**27  # A reversed axis is held as a list of its indices.
+
 
 class UnfitShapeError(Exception):
     """A field's axes or selection do not exist in a dataset."""
@@ -100,6 +105,21 @@ def span(indices: Indices) -> range:
     return range(int(indices.min()), int(indices.max()) + 1)
 
 
+def chunk_runs(indices: NDArray[np.int64], size: int) -> NDArray[np.intp]:
+    """Returns where each run of indices starts that lie in one chunk of this size."""
+    chunks = indices // size
+    return np.flatnonzero(np.concatenate([[len(chunks) > 0], chunks[1:] != chunks[:-1]]))
+
+
+def count_chunks(indices: Indices, size: int) -> int:
+    """Counts the chunks of this size that hold any of the indices."""
+    if not isinstance(indices, range):
+        return len(np.unique(indices[chunk_runs(indices, size)] // size))
+    if indices.step >= size or not indices:
+        return len(indices)
+    return indices[-1] // size - indices[0] // size + 1
+
+
 def pick(values: NDArray[Any], slab: Sequence[Indices], origin: Sequence[int]) -> NDArray[Any]:
     """Takes a hyperslab out of `values`, a part of the dataset that starts at `origin`."""
     for axis, (indices, start) in enumerate(zip(slab, origin, strict=True)):
@@ -120,7 +140,14 @@ def _axis(axis: int, rank: int) -> int:
 def _indices(selector: Selector, size: int, axis: int) -> Indices:
     if isinstance(selector, slice):
         chosen = range(size)[selector]
-        return chosen if chosen.step > 0 else np.array(chosen, np.int64)
+        if chosen.step > 0:
+            return chosen
+        if len(chosen) > _MAX_REVERSED:
+            raise UnfitShapeError(
+                f"select can reverse at most {_MAX_REVERSED} indices of axis {axis}, so read them "
+                "forwards and flip the batch"
+            )
+        return np.arange(chosen.start, chosen.stop, chosen.step, np.int64)
     listed = [selector] if isinstance(selector, int) else selector
     for index in listed:
         if not -size <= index < size:

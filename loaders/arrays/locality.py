@@ -6,11 +6,11 @@ import warnings
 import numpy as np
 
 from crossfeed.errors import DataWarning
-from crossfeed.loaders.arrays.geometry import Geometry
+from crossfeed.loaders.arrays.geometry import Geometry, count_chunks
 from crossfeed.loaders.arrays.storage.cells import tile_extents
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.table import SampleTable
-from crossfeed.loaders.core.order import Blocks, Order
+from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.core.order import Blocks, Order, SampleIds
 
 # The rest of the cache holds tiles that are finished with, and those of batches being read ahead.
 _WINDOW_SHARE_OF_CACHE = 0.5
@@ -21,8 +21,8 @@ _MAX_BYTES_PER_IO_THREAD = 4 * 2**20
 
 def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
     """Returns the runs of samples that start in the same tiles, or None if none share a tile."""
-    windows, starts, heaviest = table.windows, [], 0
-    for number, segment in enumerate(table.segments):
+    windows, depths, heaviest = table.windows, [], 0
+    for segment in table.segments:
         # The deepest tile would do, but small fields (labels) are often one chunk per file.
         tiles = [
             _tile(segment.found(lookup), part.geometry, windows.span > windows.step)
@@ -32,14 +32,27 @@ def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
         depth = max(depth, windows.span) if any(size for _, size in tiles) else 1
         reach = depth + windows.span - 1
         heaviest = max(heaviest, sum(size * deep * -(-reach // deep) for deep, size in tiles))
-        frames = windows.skip + np.arange(table.blocks[number]) * windows.step
-        firsts = np.flatnonzero(np.diff(frames // depth, prepend=-1))
-        starts.append(table.firsts[number] + firsts * table.inner[number])
+        depths.append(depth)
     if not heaviest:
         return None
+    starts = [
+        first + _first_windows(windows, count, depth) * inner
+        for first, count, inner, depth in zip(
+            table.firsts, table.blocks.tolist(), table.inner, depths, strict=True
+        )
+    ]
     return Blocks(
         np.concatenate(starts), max(1, int(cache_bytes * _WINDOW_SHARE_OF_CACHE / heaviest))
     )
+
+
+def _first_windows(windows: Windows, count: int, depth: int) -> SampleIds:
+    """Returns those of `count` windows that are the first to start in a tile of `depth` frames."""
+    if windows.step >= depth:
+        return np.arange(count)
+    last = windows.skip + (count - 1) * windows.step
+    borders = np.arange(windows.skip // depth + 1, last // depth + 1) * depth
+    return np.concatenate([[0], -((windows.skip - borders) // windows.step)])
 
 
 def _tile(layout: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
@@ -117,7 +130,7 @@ def over_read(
     decoded = cell_bytes
     if layout.chunks:
         touched = [
-            len(np.unique(np.asarray(indices) // layout.chunks[axis]))
+            count_chunks(indices, layout.chunks[axis])
             * min(layout.chunks[axis], layout.shape[axis])
             for axis, indices in zip(geometry.fixed, geometry.selection, strict=True)
         ]

@@ -14,7 +14,7 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of, strides_of
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.geometry import Geometry
+from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE, Geometry
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Conversion
@@ -211,7 +211,7 @@ class _FromTiles:
         self._extents = np.array([each.tile for each in datasets], np.int64)
         self._grids = -(-self._counts // self._extents)
         self._most_tiles = max(map(math.prod, self._grids.tolist()))
-        self._frames = np.arange(field.offset, field.reach, field.stride)
+        self._frames = range(field.offset, field.reach, field.stride)
         self._cell_bytes = geometry.cell_size * layout.dtype.itemsize
         self._strides = strides_of(geometry.cell_shape, layout.dtype.itemsize)
         tile_bytes = int(self._extents.prod(axis=1).max()) * max(self._cell_bytes, 1)
@@ -228,10 +228,27 @@ class _FromTiles:
     ) -> bool:
         if len(self._datasets) * self._most_tiles >= 2**63:  # The keys below would overflow.
             return False
-        segments, frames = places.segments[:, None], len(self._frames)
+        step = max(1, MAX_CELLS_AT_ONCE // len(places.segments))
+        parts = (slice(first, first + step) for first in range(0, len(self._frames), step))
+        return all(
+            self._read_frames(self._frames[some], places, corners, out[:, some], kernel, rows)
+            for some in parts
+        )
+
+    def _read_frames(
+        self,
+        wanted: range,
+        places: Places,
+        corners: SampleIds | None,
+        out: NDArray[Any],
+        kernel: loop.Kernel,
+        rows: SampleIds | None,
+    ) -> bool:
+        segments, frames = places.segments[:, None], len(wanted)
+        offsets = np.arange(wanted.start, wanted.stop, wanted.step)
         indices = [index[:, None] for index in _iterated(places, self._counts)]
         tiles = cells = np.zeros((len(segments), frames), np.int64)
-        for axis, index in enumerate([places.starts[:, None] + self._frames, *indices]):
+        for axis, index in enumerate([places.starts[:, None] + offsets, *indices]):
             if axis < self._counts.shape[1]:
                 extents = self._extents[segments, axis]
                 tile, within = np.divmod(index, extents)

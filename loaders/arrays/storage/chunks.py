@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError
-from crossfeed.loaders.arrays.geometry import Hyperslab, Indices, Request
+from crossfeed.loaders.arrays.geometry import Hyperslab, Indices, Request, chunk_runs
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
@@ -104,19 +104,16 @@ def byte_view(array: NDArray[Any]) -> memoryview:
 
 def _pieces(indices: Indices, size: int) -> list[Piece]:
     """Split indices at chunk boundaries. None stands for a chunk's whole extent."""
+    if not isinstance(indices, range):
+        runs = itertools.pairwise([*chunk_runs(indices, size).tolist(), len(indices)])
+        return [(int(indices[a]) // size, indices[a:b] % size, slice(a, b)) for a, b in runs]
     pieces: list[Piece] = []
     done = 0
     while done < len(indices):
-        chunk, first = divmod(int(indices[done]), size)
-        taken: Any
-        if isinstance(indices, range):
-            count = min(len(indices) - done, -(-(size - first) // indices.step))
-            stop = first + (count - 1) * indices.step + 1
-            taken = None if count == size else slice(first, stop, indices.step)
-        else:
-            elsewhere = np.flatnonzero(indices[done:] // size != chunk)
-            count = int(elsewhere[0]) if len(elsewhere) else len(indices) - done
-            taken = indices[done : done + count] - chunk * size
+        chunk, first = divmod(indices[done], size)
+        count = min(len(indices) - done, -(-(size - first) // indices.step))
+        stop = first + (count - 1) * indices.step + 1
+        taken = None if count == size else slice(first, stop, indices.step)
         pieces.append((chunk, taken, slice(done, done + count)))
         done += count
     return pieces

@@ -182,11 +182,10 @@ def _read_retyped(
     read: CellReader, dtype: np.dtype[Any], decode: Decoder | None, runs: Runs, out: NDArray[Any]
 ) -> None:
     """Reads cells that are stored in another type or byte order than `out`, or need decoding."""
-    packed = []
-    rows: list[int] = []
-    for cell, row, count in runs:
-        packed.append((cell, len(rows), count))
-        rows.extend(range(row, row + count))
+    cells, firsts, counts = np.array(runs).T
+    starts = counts.cumsum() - counts
+    packed = list(zip(cells.tolist(), starts.tolist(), counts.tolist(), strict=True))
+    rows = np.arange(counts.sum()) + (firsts - starts).repeat(counts)
     values = np.empty((len(rows), *out.shape[1:]), dtype)
     read(packed, values)
     out[rows] = decode(values) if decode else values
