@@ -35,6 +35,14 @@ class Operations:
     def transpose(self, array: Any, axes: Sequence[int]) -> Any:
         return array.transpose(axes)
 
+    @property
+    def rounds_products(self) -> bool:
+        """Whether the framework is set to round float32 factors, and no call can opt out."""
+        return False
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype)
+
     def matmul(self, left: Any, right: Any) -> Any:
         return left @ right
 
@@ -79,6 +87,27 @@ class _Torch(Operations):
     def transpose(self, array: Any, axes: Sequence[int]) -> Any:
         return array.permute(*axes)
 
+    @property
+    def rounds_products(self) -> bool:
+        torch = self._torch
+        if self.values.dtype != torch.float32 or self.values.is_mps:  # It has only true float32.
+            return False
+        if torch.compiler.is_compiling():  # It cannot trace the call below.
+            return bool(torch.backends.cuda.matmul.allow_tf32)
+        try:
+            return bool(torch.get_float32_matmul_precision() != "highest")
+        except RuntimeError:  # It was lowered for a single backend, through `fp32_precision`.
+            return True
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(self._torch, dtype))
+
+    def matmul(self, left: Any, right: Any) -> Any:
+        if left.is_meta:  # It has no autocast.
+            return left @ right
+        with self._torch.autocast(left.device.type, enabled=False):
+            return left @ right
+
 
 class _TensorFlow(Operations):
     def __init__(self, given: Any) -> None:
@@ -97,6 +126,18 @@ class _TensorFlow(Operations):
 
     def transpose(self, array: Any, axes: Sequence[int]) -> Any:
         return self._tf.transpose(array, axes)
+
+    @property
+    def rounds_products(self) -> bool:
+        config = self._tf.config
+        options = config.optimizer.get_experimental_options()
+        mixed = any(on for name, on in options.items() if name.startswith("auto_mixed_precision"))
+        tf32 = config.experimental.tensor_float_32_execution_enabled()
+        rounds = mixed or (tf32 and config.get_visible_devices("GPU"))
+        return bool(rounds and self.values.dtype == self._tf.float32)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return self._tf.cast(array, dtype)
 
     def require_trailing(self, shape: tuple[int, ...]) -> None:
         tf, known = self._tf, self.values.shape

@@ -30,7 +30,7 @@ class ZCA:
 
     Both directions take a NumPy, TensorFlow, JAX or torch array whose last axes are one image,
     and return the same kind: float64 for float64, and otherwise float32. They can be traced and
-    differentiated.
+    differentiated, and keep their precision under autocast and TF32.
 
         zca = ZCA.fit(images)
         restored = zca.inverse(zca(images))
@@ -150,6 +150,8 @@ class ZCA:
 
     def _apply(self, images: Any, inverse: bool) -> Any:
         layout, ops = self._fitted.layout, operations_for(images)
+        if ops.rounds_products:  # TF32 keeps 10 bits of each factor, but float64 is left alone.
+            return ops.cast(self._apply(ops.cast(ops.values, "float64"), inverse), "float32")
         ops.require_trailing(layout.image_shape)
         (mean,) = self._constants.get(ops, "mean", lambda: [self._fitted.mean])
         power = 0.5 if inverse else -0.5
