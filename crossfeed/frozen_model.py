@@ -1,8 +1,9 @@
 """Run a Keras model of any backend inside a tf.data pipeline."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -23,7 +24,8 @@ def apply_model(
     """Replace a field of each batch by the model's output in inference mode.
 
     The weights are copied now, so training the model later changes nothing. The model runs on its
-    own backend and device: from Python, or if it can, in the graph under TensorFlow on a CPU.
+    own backend, and on the device that holds its weights now: from Python, or if it can, in the
+    graph under TensorFlow on a CPU.
 
         features = cache(apply_model(batches, backbone), "~/caches")
 
@@ -39,19 +41,22 @@ def apply_model(
     outputs = _output_spec(model, inputs, path)
     leaves = tf.nest.flatten(outputs)
     groups = model.trainable_variables, model.non_trainable_variables
-    copies = {
-        id(each): keras.ops.convert_to_tensor(np.array(each.numpy()), each.dtype)
-        for each in itertools.chain(*groups)
-    }
+    device = _device_of(model)
+    with _on_device(device):
+        copies = {
+            id(each): keras.ops.convert_to_tensor(np.array(each.numpy()), each.dtype)
+            for each in itertools.chain(*groups)
+        }
     weights = [[copies[id(each)] for each in group] for group in groups]
     learnt = [copies[id(each)] for each in model.weights]  # Without the state of random layers.
     infer = _compiled(lambda weights, x: model.stateless_call(*weights, x, training=False)[0])
     in_graph = _runs_in_graph(infer, weights, inputs)
 
     def run(*arrays: Any) -> list[Any]:
-        # Copies, since torch would share the memory of a batch that may be cached.
-        tensors = [keras.ops.convert_to_tensor(np.array(array)) for array in arrays]
-        results = tf.nest.flatten(infer(weights, tf.nest.pack_sequence_as(inputs, tensors)))
+        with _on_device(device):  # tf.data's threads know nothing of the device that a rank chose.
+            # Copies, since torch would share the memory of a batch that may be cached.
+            tensors = [keras.ops.convert_to_tensor(np.array(array)) for array in arrays]
+            results = tf.nest.flatten(infer(weights, tf.nest.pack_sequence_as(inputs, tensors)))
         return [
             np.asarray(keras.ops.convert_to_numpy(result), leaf.dtype.as_numpy_dtype)
             for result, leaf in zip(results, leaves, strict=True)
@@ -79,6 +84,33 @@ def apply_model(
         return "apply_model", keras.__version__, path, architecture, arrays
 
     return lineage.annotate(result, annotations.StepIdentity(ds, describe))
+
+
+def _device_of(model: keras.Model) -> Any:
+    """Returns the device of the first weight, or else this thread's. None leaves it to Keras."""
+    backend = keras.config.backend()
+    if backend == "tensorflow":  # A step is built in a scope of the CPU, which says nothing.
+        return model.weights[0].value.device if model.weights else None
+    if backend == "numpy":
+        return None
+    value = model.weights[0].value if model.weights else keras.ops.zeros(())
+    if backend == "torch":
+        return value.device
+    return min(value.sharding.addressable_devices, key=lambda device: device.id)
+
+
+@contextlib.contextmanager
+def _on_device(device: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if device is not None and keras.config.backend() == "torch":
+            import torch
+
+            if device.type == "cuda":  # For layers that say just "cuda".
+                stack.enter_context(torch.cuda.device(device))
+            device = str(device)
+        if device is not None:
+            stack.enter_context(keras.device(device))
+        yield
 
 
 def _runs_in_graph(infer: Any, weights: Any, inputs: Any) -> bool:

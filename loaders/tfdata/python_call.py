@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.tfdata import exceptions
+from crossfeed.loaders.tfdata import exceptions, gpus
 
 _EXIT_PATIENCE_SECONDS = 10.0
 _EXIT_POLL_SECONDS = 0.05
@@ -17,6 +17,8 @@ _EXIT_POLL_SECONDS = 0.05
 _running: set[object] = set()
 _used = threading.Event()
 _exiting = threading.Event()
+
+gpus.keep_to_own_gpus()  # Every loader imports this module before its first operation.
 
 
 def call_python(

@@ -5,7 +5,7 @@ from keras import layers
 
 from crossfeed.steps import apply_model, cache, list_caches
 from tests.loaders.steps.helpers import Dataset
-from tests.support import counting, joined, trains
+from tests.support import KERAS_BACKEND, counting, joined, trains
 
 INPUTS, KERNEL = counting(10, 3) - 20, counting(3, 2)
 
@@ -70,6 +70,22 @@ def test_features_can_be_computed_while_their_model_trains():
     model.fit(ds.map(lambda features, inputs: (inputs, -features)), shuffle=False, verbose=0)
     assert not np.allclose(model.get_weights()[0], KERNEL)
     np.testing.assert_allclose(joined(ds.take(1))[0], INPUTS @ KERNEL)
+
+
+@pytest.mark.skipif(KERAS_BACKEND != "jax", reason="only JAX has several devices here")
+@pytest.mark.parametrize("weights", [0, 1])
+def test_the_model_runs_on_its_own_device_in_tf_datas_threads(weights):
+    import jax
+
+    class DeviceNumber(layers.Layer):
+        def call(self, x):
+            return x * 0 + getattr(jax.default_device.value, "id", 0)
+
+    with jax.default_device(jax.devices()[2]):
+        model = keras.Sequential([keras.Input([3]), *[layers.Dense(3)] * weights, DeviceNumber()])
+    with jax.default_device(jax.devices()[1]):
+        ds = apply_model(labelled(), model)
+    assert np.unique(joined(ds)[0]).tolist() == [2 if weights else 1]
 
 
 def test_unfit_input_and_unbuilt_models_are_refused():
