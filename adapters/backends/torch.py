@@ -1,6 +1,10 @@
 """Turn host arrays into torch tensors, on the CPU or a device. Needs no TensorFlow."""
 
-from collections.abc import Sequence
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from crossfeed.adapters.backends.placement import Converter, Slot
+
+_CAPTURE_MODE_THREAD_LOCAL = 1
 
 
 class TorchPlacement:
@@ -62,10 +68,12 @@ class _CudaConverter:
         # The current device is per thread, so a bare "cuda" is settled here, in the consumer's.
         index = torch.cuda.current_device() if device.index is None else device.index
         self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        # torch hands out the streams of each priority in turn. At the default one, this would now
+        # and then be the very stream that CUDA graphs are captured on.
+        self._stream = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
 
     def stage(self, arrays: list[NDArray[Any]]) -> tuple[list[torch.Tensor], Any]:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with _beside_captures(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             pinned = [to_tensor(array).pin_memory() for array in arrays]
             tensors = [tensor.to(self._device, non_blocking=True) for tensor in pinned]
             return tensors, self._stream.record_event()
@@ -78,3 +86,25 @@ class _CudaConverter:
             # Otherwise the allocator may reuse the memory while the step still reads it.
             tensor.record_stream(consumer)
         return tensors
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """Lets this thread allocate and pin memory while another one captures a CUDA graph.
+
+    By default CUDA forbids that in every thread, and the capture fails. torch has no call for it.
+    """
+    if torch.version.cuda is None:  # ROCm, whose devices are called "cuda" too.
+        yield
+        return
+    mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

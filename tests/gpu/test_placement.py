@@ -93,6 +93,28 @@ def test_a_torch_step_never_sees_a_half_copied_or_reused_batch(torch_device, ste
     assert torch.stack(extremes).tolist() == [[n, n] for n in range(12)]
 
 
+def test_prefetching_goes_on_while_a_cuda_graph_is_captured(torch_device):
+    """Each pass takes another of torch's 32 streams, and its growing batch needs new memory."""
+    import torch
+
+    from crossfeed.adapters.backends.torch import TorchPlacement
+
+    if torch_device.type != "cuda":
+        pytest.skip("only CUDA has graphs")
+    total = torch.zeros((), device=torch_device).add_(0)
+    for n in range(40):
+        array = np.full((n + 1) * 2**19, n, np.int32)
+        converter = TorchPlacement(torch_device).converter([Slot("batch", array.dtype, 0)], False)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            total.add_(1)
+            (staged,) = prefetched(map(converter.stage, [[array]]), 1)
+        (tensor,) = converter.deliver(staged)
+        assert tensor.unique().tolist() == [n]
+        graph.replay()
+    assert total.item() == 40
+
+
 def test_writing_to_a_cuda_batch_leaves_the_host_array_alone(torch_device):
     from crossfeed.adapters.backends.torch import TorchPlacement
 
