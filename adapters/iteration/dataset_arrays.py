@@ -8,10 +8,12 @@ import tensorflow as tf
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.adapters.iteration.host_feed import Arrays
+from crossfeed.adapters.iteration.interruptible import InterruptibleCursor
 from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.tfdata.analysis import ownership
 from crossfeed.loaders.tfdata.analysis.ownership import Owner
+from crossfeed.loaders.tfdata.cancellation import Cancellable
 from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables, plain_function
 
 
@@ -33,10 +35,11 @@ class DatasetArrays:
             return tuple(ownership.unshared(t) if o is Owner.UNKNOWN else t for t, o in pairs)
 
         as_it_is = structure.is_dense and Owner.UNKNOWN not in owners
-        self._dataset = dataset if as_it_is else dataset.map(flatten)
+        self._dataset = Cancellable(dataset if as_it_is else dataset.map(flatten))
 
     def open(self, record: PassRecord) -> Arrays:
-        return Arrays(_batches(Cursor(self._dataset, self._variables, record), self._pools))
+        cursor = InterruptibleCursor(self._dataset, self._variables, record)
+        return Arrays(_batches(cursor, self._pools), cursor=cursor)
 
 
 def _components(element: Any) -> Iterator[tf.Tensor]:

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 from crossfeed.adapters.backends.placement import Converter, Placement, Wrap
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.iteration.pass_record import PassRecord
-from crossfeed.loaders.core.parallel import OrderedMap, prefetched
+from crossfeed.loaders.core.parallel import Threads, prefetched
 
 
 class Arrays(NamedTuple):
     """A pass that has begun. Each batch is a list with an array for each slot of a `Structure`."""
 
     batches: Iterator[list[Any]]
-    readers: OrderedMap[Any] | None = None
+    readers: Threads | None = None
     """The threads that run a plan. They read ahead already, and must be stopped."""
+    cursor: Threads | None = None
+    """The threads that wait for tf.data. They read nothing ahead, and must be stopped too."""
 
 
 OpenArrays = Callable[[PassRecord], Arrays]
@@ -40,9 +42,9 @@ class HostFeed:
         numeric = [slot for slot in self._slots if slot.dtype != object]
         texts = [number for number, slot in enumerate(self._slots) if slot.dtype == object]
         converter = placement.converter(numeric, self._single_batch)
-        batches, readers = self._open_arrays(record)
+        batches, readers, cursor = self._open_arrays(record)
         staged: Iterator[Any] = _staged(batches, converter, texts)
-        threads = [readers] if readers else []
+        threads = [each for each in (readers, cursor) if each]
         # Wrapping host memory takes less time than handing a batch to one more thread.
         if self._prefetch and not (readers and placement.writable):
             staged = prefetched(staged, self._prefetch)
@@ -67,7 +69,7 @@ class _HostStream:
     def __init__(
         self,
         staged: Iterator[Any],
-        threads: list[OrderedMap[Any]],
+        threads: list[Threads],
         converter: Converter,
         structure: Structure,
         wrap: Wrap | None,

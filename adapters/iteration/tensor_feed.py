@@ -6,12 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from crossfeed.adapters.backends.tensorflow import structure_of
-from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.adapters.iteration.host_feed import HostFeed
+from crossfeed.adapters.iteration.interruptible import InterruptibleCursor
 from crossfeed.adapters.iteration.iterators import Passes, PassIterator, Stream
 from crossfeed.adapters.iteration.pass_record import PEEK_BATCHES, PassRecord
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
 from crossfeed.loaders.tfdata.analysis.ownership import detached
+from crossfeed.loaders.tfdata.cancellation import Cancellable
 from crossfeed.loaders.tfdata.epoch_variable import find_epoch_variables
 
 
@@ -22,7 +23,9 @@ class TensorFeed:
         self.planner, self.on_threads = planner, on_threads
         self.dataset = dataset = planner.pipeline.last_stage
         self.structure = structure_of(dataset.element_spec)
-        self._prefetched = detached(dataset).prefetch(prefetch) if prefetch else dataset
+        self._prefetched = Cancellable(
+            detached(dataset).prefetch(prefetch) if prefetch else dataset
+        )
         self._variables = find_epoch_variables(dataset)
 
     def iterator(self, passes: Passes, counts: bool = True) -> "TensorIterator":
@@ -31,8 +34,8 @@ class TensorFeed:
         iterator.element_spec = self.dataset.element_spec
         return iterator
 
-    def cursor(self, record: PassRecord) -> Cursor:
-        return Cursor(self._prefetched, self._variables, record)
+    def cursor(self, record: PassRecord) -> InterruptibleCursor:
+        return InterruptibleCursor(self._prefetched, self._variables, record)
 
 
 class _TensorStream:
@@ -51,7 +54,7 @@ class _TensorStream:
             return self._feed.structure.build(self.cursor().next_tensors())
         return self.cursor().fetch(next)
 
-    def cursor(self) -> Cursor:
+    def cursor(self) -> InterruptibleCursor:
         if self._cursor is None:
             self.stop()
             self._record.replay += self._record.received
@@ -67,6 +70,8 @@ class _TensorStream:
     def join(self) -> None:
         if self._on_threads:
             self._on_threads.join()
+        if self._cursor:
+            self._cursor.join()
 
 
 @tf.data.Iterator.register

@@ -2,26 +2,66 @@
 
 import atexit
 import contextlib
+import functools
+import math
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0
-"""How long to wait for a thread whose read is stuck. It still ends when the read returns."""
+"""How long after `stop` a thread whose read is stuck is waited for. It ends when the read does."""
 
 _END = object()
-_running: set["OrderedMap[Any]"] = set()
+_running: set["Threads"] = set()
 os.register_at_fork(after_in_child=_running.clear)  # Threads do not survive a fork.
 
 _Slot = queue.SimpleQueue[tuple[Any, BaseException | None]]
 
 
-class OrderedMap(Generic[T]):
+class Threads:
+    """Runs each target in a background thread, until `stop` or the interpreter's exit.
+
+    A subclass extends `stop` to wake its threads. Finalizers call that, so it must take no lock.
+    """
+
+    def __init__(self, targets: Sequence[Callable[[], None]]) -> None:
+        self._stopped, self._deadline = False, math.inf
+        self._unfinished = list(targets)
+        self._threads = [
+            threading.Thread(target=self._run, args=(each,), name="crossfeed-prefetch", daemon=True)
+            for each in targets
+        ]
+        _running.add(self)
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Asks the threads to end after their current tasks. It never blocks."""
+        self._stopped = True
+        self._deadline = min(self._deadline, time.monotonic() + PATIENCE_SECONDS)
+
+    def join(self) -> None:
+        """Waits until the threads have ended, or `PATIENCE_SECONDS` have passed since `stop`."""
+        deadline = min(self._deadline, time.monotonic() + PATIENCE_SECONDS)
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _run(self, target: Callable[[], None]) -> None:
+        try:
+            target()
+        finally:
+            self._unfinished.pop()
+            if not self._unfinished:
+                _running.discard(self)
+
+
+class OrderedMap(Threads, Generic[T]):
     """Calls a function on each task in background threads, and yields the results in order.
 
     At most `ahead` tasks are running or waiting to be taken. An error, whether of the function or
@@ -40,21 +80,13 @@ class OrderedMap(Generic[T]):
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._slots: queue.SimpleQueue[_Slot | None] = queue.SimpleQueue()
         self._tasks, self._taking = iter(tasks), threading.Lock()
-        self._stopped = self._exhausted = False
+        self._exhausted = False
         self.is_complete = False
         """Whether every result has been taken, as opposed to the map having been stopped."""
         for _ in range(ahead):
             self._permits.put(None)
         self._working = min(threads, ahead)
-        self._threads = [
-            threading.Thread(
-                target=self._work, args=(function,), name="crossfeed-prefetch", daemon=True
-            )
-            for _ in range(self._working)
-        ]
-        _running.add(self)
-        for thread in self._threads:
-            thread.start()
+        super().__init__([functools.partial(self._work, function)] * self._working)
 
     def __iter__(self) -> Self:
         return self
@@ -83,20 +115,12 @@ class OrderedMap(Generic[T]):
         self.join()
 
     def stop(self) -> None:
-        """Asks the threads to end after their current tasks. It takes no lock and never blocks."""
-        self._stopped = True
+        super().stop()
         self._permits.put(None)
         with contextlib.suppress(queue.Empty):  # Results may hold device memory.
             while True:
                 self._slots.get_nowait()
         self._slots.put(None)
-
-    def join(self, timeout: float = PATIENCE_SECONDS) -> None:
-        """Waits until the threads have ended, for at most `timeout` seconds in all."""
-        deadline = time.monotonic() + timeout
-        for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
 
     def _work(self, function: Callable[[Any], T]) -> None:
         while self._run_one(function):
@@ -111,7 +135,6 @@ class OrderedMap(Generic[T]):
         self._tasks = iter(())
         if self._stopped:
             self.stop()
-        _running.discard(self)
 
     def _run_one(self, function: Callable[[Any], T]) -> bool:
         self._permits.get()
@@ -149,9 +172,8 @@ def prefetched(items: Iterable[T], depth: int) -> OrderedMap[T]:
 @atexit.register
 def _stop_all() -> None:
     """A thread that is still reading when the interpreter shuts down would hang it."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    maps = list(_running)
-    for each in maps:
+    running = list(_running)
+    for each in running:
         each.stop()
-    for each in maps:
-        each.join(max(0.0, deadline - time.monotonic()))
+    for each in running:
+        each.join()
