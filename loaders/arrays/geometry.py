@@ -147,7 +147,7 @@ def _indices(selector: Selector, size: int, axis: int) -> Indices:
                 f"select can reverse at most {_MAX_REVERSED} indices of axis {axis}, so read them "
                 "forwards and flip the batch"
             )
-        return np.arange(chosen.start, chosen.stop, chosen.step, np.int64)
+        return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
     listed = [selector] if isinstance(selector, int) else selector
     for index in listed:
         if not -size <= index < size:

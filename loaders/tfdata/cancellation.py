@@ -23,7 +23,7 @@ def cancel(iterator: Any) -> None:
     This does nothing if its own request has not begun in time, so repeat it until it has worked.
     """
 
-    @tf.function(autograph=False)  # type: ignore[untyped-decorator]
+    @tf.function(autograph=False)
     def request_and_fail() -> Any:
         one = tf.data.Dataset.range(1)
         late = tf.raw_ops.SleepDataset(
