@@ -10,7 +10,7 @@ import tensorflow as tf
 from crossfeed.loaders.core.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Plan
 from crossfeed.loaders.core.reader import Leaf
-from crossfeed.loaders.tfdata import annotations, lineage, transport
+from crossfeed.loaders.tfdata import annotations, gpus, lineage, transport
 from crossfeed.loaders.tfdata.checked import with_checks
 from crossfeed.loaders.tfdata.epoch_variable import (
     find_epoch_variables,
@@ -48,6 +48,7 @@ def plan_dataset(
         division: How the workers of tf.data service could share the reading.
     """
     singly = dataclasses.replace(plan.order, batch_size=None, drop_remainder=False)
+    gpus.keep_to_own_gpus()  # The rank may have been set up since this module was imported.
     with tf.device("CPU:0"):
         dataset = _read(dataclasses.replace(plan, order=singly) if stage_batches else plan)
         draws = plan.batch_size if stage_batches else 1

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from crossfeed.loaders.steps.caching import cache_store
 from crossfeed.loaders.steps.caching.cache import stored_elements
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.steps import cache, clear_caches, list_caches
+from tests.adapters.common import flat, read_by
 from tests.loaders.steps.helpers import Dataset, elements, epochs
 from tests.support import write_h5
 
@@ -315,3 +318,19 @@ def test_drafts_that_any_version_left_are_swept(tmp_path):
         path.parent.mkdir(exist_ok=True)
         path.touch()
     assert (clear_caches(tmp_path), os.listdir(tmp_path)) == (0, [])
+
+
+def test_leaving_the_loop_after_a_prefetch_leaves_no_cache_half_filled():
+    waiting = threading.Event()
+
+    def read(n):
+        if n == 4 and not waiting.is_set():
+            waiting.set()
+            time.sleep(0.3)
+        return n
+
+    ds = cache(read_by(read, 16).prefetch(2)).batch(4).prefetch(2)
+    for _ in ds:
+        assert waiting.wait(30)
+        break
+    assert flat(ds) == list(range(16))
