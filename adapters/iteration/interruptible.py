@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import tensorflow as tf
 
 from crossfeed.adapters.iteration.cursor import Cursor
-from crossfeed.adapters.iteration.epochs import PassRecord
+from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.parallel import Threads
 from crossfeed.loaders.tfdata.cancellation import Cancellable, cancel
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
