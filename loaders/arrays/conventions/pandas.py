@@ -35,7 +35,9 @@ def describe(root: Node, parts: list[str], array: Node) -> Convention | None:
     if (block := re.fullmatch(r"(block\d+)_values", parts[-1])) and len(array.shape) == 2:
         axes = Axis("index"), Axis("columns", pack(_columns(frame, block[1])), is_strict=True)
     kind = nodes.text(array, "value_type") or nodes.text(array, "kind")
-    units, is_turned = _units(kind), bool(axes) and not nodes.numbers(array, "transposed").any()
+    # h5py cannot read some PyTables releases' flags. This one is set in all but empty blocks.
+    is_transposed = "transposed" in array.attrs and nodes.numbers(array, "transposed").all()
+    units, is_turned = _units(kind), bool(axes) and not is_transposed
     return Convention(
         name=NAME,
         units=units,
