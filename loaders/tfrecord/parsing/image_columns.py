@@ -1,15 +1,17 @@
 """Columns of JPEG and PNG images."""
 
+import threading
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from crossfeed.errors import printable
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.errors import DataWarning, callers_level, printable
+from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfrecord.framing import Place
@@ -19,6 +21,12 @@ from crossfeed.loaders.tfrecord.parsing.features import EncodedImage
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
 
 _DEEP_PNG = r"\CPNG\C{20}\x10"  # The signature, and the header up to a bit depth of 16.
+_PALETTE_PNG = r"\CPNG\C{21}\x03"  # Likewise, up to the colour type.
+_NOT_IN_GRAPH = " (without graph_only and tf.data service)"
+_BRIGHTNESS = (
+    "has a palette, and channels=1 gives the brightness of its colours. Pass channels='index' for "
+    "the classes of a mask{}, or else channels=3, and then use tf.image.rgb_to_grayscale."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,8 @@ class ImageDecoder:
     image: EncodedImage
     file_names: Sequence[str]
     max_bytes: int
+    _unwarned: threading.Lock = field(default_factory=threading.Lock, compare=False, repr=False)
+    """Whichever thread first meets a palette takes this for good, and warns."""
 
     def decode(self, parsed: Parsed) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the pixels of all images in one vector, and each image's shape."""
@@ -54,6 +64,10 @@ class ImageDecoder:
                 problem = f"is not the image asked for: {printable(error)}"
                 remedy = "Correct the EncodedImage, or write the record again."
                 raise unfit(place, self.strings.key, problem, remedy) from None
+            if self.image.channels == 1 and has_palette(data) and self._unwarned.acquire(False):
+                where = f"The {self.strings.key} of record {number} in {self.file_names[file]!r}"
+                message = printable(f"{where} {_BRIGHTNESS.format('')}")
+                warnings.warn(message, DataWarning, stacklevel=callers_level())
         values = np.concatenate([np.empty(0, self.image.dtype), *(each.ravel() for each in images)])
         return [values, np.array([each.shape for each in images], np.int64).reshape(-1, 3)]
 
@@ -67,6 +81,11 @@ class ImageDecoder:
 
     def _decode_in_graph(self, strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         channels, dtype = self.image.shape[-1], tf.as_dtype(self.image.dtype)
+        if self.image.channels == "index":
+            raise ValueError(
+                f"TensorFlow cannot decode the {self.strings.key} with channels='index'. Read "
+                "without graph_only and tf.data service, or store grey masks and pass channels=1."
+            )
 
         @plain_function
         def decode(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -75,6 +94,12 @@ class ImageDecoder:
             tf.debugging.assert_equal(
                 is_deep, dtype == tf.uint16, f"An image of {self.strings.key} is not {dtype.name}."
             )
+            if channels == 1:  # A graph cannot warn.
+                tf.debugging.assert_equal(
+                    tf.strings.regex_full_match(tf.strings.substr(data, 0, 26), _PALETTE_PNG),
+                    False,
+                    f"An image of {self.strings.key} {_BRIGHTNESS.format(_NOT_IN_GRAPH)}",
+                )
             if dtype == tf.uint16:
                 pixels = tf.io.decode_png(data, channels, dtype)
             else:  # This operation reads PNG too.

@@ -8,6 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 import crossfeed as cf
+from tests.loaders.arrays.test_masks import CLASSES, with_palette
 from tests.loaders.tfrecord.records import example, samples, write_records
 from tests.support import assert_same, batches, counting, joined
 
@@ -108,6 +109,27 @@ def test_images(tmp_path, graph_only):
         }
         for number, pixels in enumerate(PIXELS)
     ]
+
+
+def test_the_classes_of_a_mask_with_a_palette(tmp_path):
+    image, stream = with_palette(CLASSES), io.BytesIO()
+    image.save(stream, "PNG")
+    path = write_records(tmp_path / "a", [example(x=[stream.getvalue()])] * 3)
+
+    def read(channels, **options):
+        features = {"x": cf.EncodedImage((2, 2), channels)}
+        return joined(cf.load_tfrecord(path, features=features, batch_size=2, **options))["x"][2]
+
+    assert_same(read("index"), CLASSES[..., None])
+    with pytest.warns(cf.DataWarning, match="channels='index'") as caught:
+        assert_same(read(1)[..., 0], np.asarray(image.convert("L")))
+    assert len(caught) == 1
+    for graph_only in (False, True):
+        assert_same(read(3, graph_only=graph_only), np.asarray(image.convert("RGB")))
+    with pytest.raises(ValueError, match="without graph_only"):
+        read("index", graph_only=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has a palette"):
+        read(1, graph_only=True)
 
 
 @either_reader
