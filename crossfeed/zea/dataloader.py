@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import Windows
+from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
 from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.order import ENDLESS, Order, Shuffle
@@ -26,7 +27,12 @@ from crossfeed.zea import conventions
 from crossfeed.zea.frames import FrameOpener
 from crossfeed.zea.image_stages import ImageStages
 
-_EXTRA_KEYWORDS = ("directory_splits", "file_handle_cache_capacity", "search_file_tree_kwargs")
+_EXTRA_KEYWORDS = (
+    "directory_splits",
+    "file_handle_cache_capacity",
+    "search_file_tree_kwargs",
+    "missing_chunks",
+)
 _PREFETCHED_BATCHES = 2
 _RANGE_CHECK = RangeCheck(
     "image_range",
@@ -119,6 +125,9 @@ def make_dataloader(
     resizer = _resizer(resize_type, image_size, resize_axes, resize_kwargs)
     limits = Limits(open_files=_unless_zero(_EXTRA_KEYWORDS[1], kwargs.get(_EXTRA_KEYWORDS[1])))
 
+    missing_chunks = kwargs.get("missing_chunks", "warn")
+    arguments.choice("missing_chunks", missing_chunks, get_args(MissingChunks))
+
     resources = Resources(limits, keep_samples=bool(cache))
     splits = kwargs.get("directory_splits")
     sources = conventions.select_files(file_paths, splits, sort_files, resources.open_files)
@@ -129,6 +138,7 @@ def make_dataloader(
 
     opener = FrameOpener(key, field, windows, resources, validate, resizer and check_resize)
     (table, frames, dtype), listed = opener.open(sources, max_samples)
+    check_written(table, missing_chunks, max_samples, "limit_n_frames")
 
     # Without a resize in between, normalising is done while reading.
     fused_target = None if resizer else target_range

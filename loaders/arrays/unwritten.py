@@ -1,20 +1,32 @@
-"""Tell whether a loader would read chunks that were never written, and so deliver fill values."""
+"""Tell whether a loader would read values that were never written, and so deliver fill values."""
 
+import math
 import warnings
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, DataWarning, callers_level, listing
-from crossfeed.loaders.arrays.geometry import Hyperslab, Indices, span
-from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
+from crossfeed.loaders.arrays.geometry import Indices
 from crossfeed.loaders.arrays.table import SampleTable
 
 MissingChunks = Literal["warn", "fill", "error"]
+Boxes = NDArray[np.int64]
+"""Disjoint boxes of a dataset, each a row of starts and a row of stops: shape (boxes, 2, axes)."""
 
 
-def check_written(table: SampleTable, missing_chunks: MissingChunks) -> None:
-    """Warns or raises if the frames that the table uses lack any of their chunks."""
+def check_written(
+    table: SampleTable,
+    missing_chunks: MissingChunks,
+    max_samples: int | None = None,
+    limiter: str = "max_frames",
+) -> None:
+    """Warns or raises if the first `max_samples` use frames that lack any of their values.
+
+    `limiter` is the caller's argument that leaves frames out.
+    """
     found: dict[str, None] = {}
     for number, segment in enumerate(table.segments if missing_chunks != "fill" else ()):
         for (field, lookup), (_, geometry) in zip(table.fields, segment.parts, strict=True):
@@ -23,42 +35,35 @@ def check_written(table: SampleTable, missing_chunks: MissingChunks) -> None:
                 continue
             if layout.convention and layout.convention.refusal and missing_chunks == "warn":
                 continue  # It has had its own warning, or is wanted as it is stored.
-            last = table.windows.skip + (int(table.blocks[number]) - 1) * table.windows.step
-            step = table.windows.step if field.frame_count == 1 else 1
+            if (samples := (max_samples or table.size) - int(table.firsts[number])) <= 0:
+                continue
+            blocks = min(int(table.blocks[number]), -(-samples // int(table.inner[number])))
+            last = table.windows.skip + (blocks - 1) * table.windows.step
+            step = math.gcd(table.windows.step, field.stride * (field.frame_count > 1))
             frames = range(table.windows.skip + field.offset, last + field.reach, step)
             varying = [frames, *map(range, geometry.counts[1:])][: len(geometry.varying)]
-            if missing := _missing(layout, geometry.hyperslab(varying)):
-                some = f"{missing:,} of the chunks to read" if layout.chunks else "all of it"
-                found[f"{segment.describe(lookup)} ({some})"] = None
+            slab = geometry.hyperslab(varying)
+            if all(map(len, slab)) and (missing := count_missing(layout.written, slab)):
+                found[f"{segment.describe(lookup)} ({missing:,} of the values to read)"] = None
     if not found:
         return
     message = (
         f"Parts of {listing(list(found))} were never written, and would read as fill values. Leave "
-        "them out, as with max_frames, or pass missing_chunks='fill' if that is meant."
+        f"them out, as with {limiter}, or pass missing_chunks='fill' if that is meant."
     )
     if missing_chunks == "error":
         raise DataError(message)
     warnings.warn(message, DataWarning, stacklevel=callers_level())
 
 
-def _missing(layout: DatasetLayout, slab: Hyperslab) -> int:
-    """Counts the chunks that a hyperslab touches and the file lacks. The grid may be huge."""
-    written: Any = layout.written
-    touched, is_touched = 1, np.ones(len(written), bool)
-    for axis, (indices, size) in enumerate(zip(slab, layout.chunks or layout.shape, strict=True)):
-        count, among = _chunks_along(indices, size, written[:, axis])
-        touched *= count
-        is_touched &= among
-    return touched - int(is_touched.sum())
-
-
-def _chunks_along(indices: Indices, size: int, written: Any) -> tuple[int, Any]:
-    """Returns how many chunks these indices touch, and which of `written` are among them."""
-    if not isinstance(indices, range) or not indices:
-        chunks = np.unique(np.asarray(indices, np.int64) // max(size, 1))
-        return len(chunks), np.isin(written, chunks)
-    first, last = indices[0] // size, (span(indices).stop - 1) // size
-    within = (written >= first) & (written <= last)
-    if indices.step <= size:
-        return last - first + 1, within
-    return len(indices), within & ((indices.start - written * size) % indices.step < size)
+def count_missing(written: Boxes, slab: Sequence[Indices]) -> int:
+    """Counts the values of a hyperslab that lie in no box. The hyperslab may be huge."""
+    total, inside = 1, np.ones(len(written), np.int64)
+    # An array type adds axes to the hyperslab, along which all or nothing is written.
+    for ends, indices in zip(written.transpose(2, 1, 0), slab, strict=False):
+        if isinstance(indices, range):
+            before = (-((indices.start - ends) // indices.step)).clip(0, len(indices))
+        else:
+            before = np.sort(indices).searchsorted(ends)
+        total, inside = total * len(indices), inside * (before[1] - before[0])
+    return total - int(inside.sum())

@@ -76,7 +76,7 @@ def _netcdf(dataset: h5py.Dataset, name: str, attributes: set[str]) -> Conventio
     is_scalar = not dataset.shape and "_NCProperties" in dataset.file.attrs
     if not (has_dimensions or is_scalar or attributes & cf.ATTRIBUTES):
         return None
-    if _is_bare(dataset):
+    if is_bare_dimension(dataset):
         own = name.rpartition("/")[2]
         refusal = "is a netCDF dimension, which has no values. Use another key"
         if (other := stored_name(dataset.parent, own)) != own:
@@ -106,7 +106,7 @@ def _dimension(scale: Any, size: int) -> cf.Dimension:
     if not isinstance(scale, h5py.Dataset):
         return "", None
     # A dimension's own NAME is quick to get, whereas HDF5 searches the file for its path.
-    if not _is_bare(scale) and scale.shape == (size,):
+    if not is_bare_dimension(scale) and scale.shape == (size,):
         return nodes.text(scale, "NAME") or str(scale.name).rpartition("/")[2], scale
     return str(scale.name).rpartition("/")[2], None
 
@@ -115,7 +115,7 @@ def _is_dimension(dataset: h5py.Dataset, attributes: set[str]) -> bool:
     return "CLASS" in attributes and nodes.text(dataset, "CLASS") == "DIMENSION_SCALE"
 
 
-def _is_bare(dataset: h5py.Dataset) -> bool:
+def is_bare_dimension(dataset: h5py.Dataset) -> bool:
     return nodes.text(dataset, "NAME").startswith(_BARE_DIMENSION)
 
 

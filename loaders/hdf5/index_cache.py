@@ -1,6 +1,7 @@
 """Encode the records of HDF5 files for the index store, as JSON values and chunk tables."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from crossfeed.loaders.arrays.storage.layouts import (
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.files.index_store import IndexStore
 
-_RECORD_VERSION = 3  # It is part of the query, so records of another version are never found.
+_RECORD_VERSION = 4  # It is part of the query, so records of another version are never found.
 
 
 class IndexCache:
@@ -59,7 +60,7 @@ def _encoded(record: FileRecord) -> tuple[Any, bytes]:
                 rows = len(found.table)
             if found.written is not None:
                 tables.append(found.written.astype("<i8").tobytes())
-                written = len(found.written), found.declares_fill
+                written = found.written.shape, found.declares_fill
             place = [found.offset, found.chunks, found.filters, found.fill.hex(), rows, written]
             convention = found.convention and found.convention.to_json()
             dtype = dtypes.to_text(found.dtype)
@@ -94,9 +95,9 @@ def _decoded(nested: Any, tables: bytes) -> FileRecord:
             stored.table = np.frombuffer(tables, CHUNK_TABLE, rows, position)
             position += stored.table.nbytes
         if written is not None:
-            (count, stored.declares_fill), rank = written, len(shape)
-            places = np.frombuffer(tables, "<i8", count * rank, position)
-            stored.written = places.reshape(count, rank)
+            extents, stored.declares_fill = written
+            places = np.frombuffer(tables, "<i8", math.prod(extents), position)
+            stored.written = places.reshape(extents)
             position += places.nbytes
         return stored
 

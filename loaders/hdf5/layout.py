@@ -15,6 +15,7 @@ from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.arrays.storage.layouts import CHUNK_TABLE, DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import conventions, linked
+from crossfeed.loaders.hdf5.written import written_part
 
 # The table has a row for every chunk of the grid, which a huge sparse dataset cannot afford.
 _MAX_UNWRITTEN_CHUNKS = 2**20
@@ -54,7 +55,8 @@ def describe(
         for mapping, inner in linked.checked_sources(dataset, source, where):
             _check_filters_exist(inner, linked.described(mapping, where))
             largest = max(largest, math.prod(inner.chunks or [0]) * inner.dtype.itemsize)
-        return dataclasses.replace(layout, access="linked", source_chunk_bytes=largest)
+        layout = dataclasses.replace(layout, access="linked", source_chunk_bytes=largest)
+        return _with_written(layout, dataset) if list_chunks else layout
 
     pipeline = _pipeline(creation)
     if pipeline:
@@ -62,8 +64,14 @@ def describe(
     if being_written:
         return dataclasses.replace(layout, access="linked")
     layout = _with_direct_access(layout, dataset, storage, pipeline, source, list_chunks)
-    if list_chunks and dataset.size and (written := _written(layout, dataset)) is not None:
-        layout.written, layout.declares_fill = written, conventions.declares_fill(dataset)
+    has_all_chunks = layout.table is not None and layout.table["size"].all()
+    is_complete = has_all_chunks or layout.access == "contiguous"
+    return _with_written(layout, dataset) if list_chunks and not is_complete else layout
+
+
+def _with_written(layout: DatasetLayout, dataset: h5py.Dataset) -> DatasetLayout:
+    if part := written_part(dataset):
+        layout.written, layout.declares_fill = part
     return layout
 
 
@@ -86,23 +94,6 @@ def _with_direct_access(
             return dataclasses.replace(layout, access="chunked")
         return _with_chunk_table(layout, dataset, tuple(step[0] for step in pipeline), source)
     return layout
-
-
-def _written(layout: DatasetLayout, dataset: h5py.Dataset) -> NDArray[np.int64] | None:
-    """Returns the place in the grid of each chunk that was written, or None if all were."""
-    rank = len(layout.shape)
-    if layout.chunks is None:
-        is_stored = layout.access == "contiguous" or dataset.id.get_storage_size()
-        return None if is_stored else np.empty((0, rank), np.int64)
-    grid = [-(-size // chunk) for size, chunk in zip(layout.shape, layout.chunks, strict=True)]
-    if layout.table is not None:
-        sizes = layout.table["size"]
-        return None if sizes.all() else np.argwhere(sizes.reshape(grid))
-    if dataset.id.get_num_chunks() >= math.prod(grid):
-        return None
-    corners, rest = array.array("Q"), [0] * (rank - dataset.ndim)
-    dataset.id.chunk_iter(lambda chunk: corners.extend([*chunk.chunk_offset, *rest]))
-    return np.asarray(np.frombuffer(corners, np.int64).reshape(-1, rank) // layout.chunks)
 
 
 def _is_stored_as_read(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -16,6 +16,7 @@ from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5.h5py_fallback import Handles, open_fallback
+from crossfeed.loaders.hdf5.written import visit_written_chunks
 from crossfeed.loaders.limits import Limits
 
 PIECE_BYTES = 2**26
@@ -64,39 +65,6 @@ def _corners(
 
     visit_written_chunks(dataset, add)
     yield from sorted(corners)
-
-
-def visit_written_chunks(dataset: h5py.Dataset, visit: Callable[[Sequence[int]], None]) -> None:
-    """Calls `visit` with the first index of each chunk that the file stores."""
-    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
-    if len(unlimited) != 1 or unlimited == [0]:
-        dataset.id.chunk_iter(lambda chunk: visit(chunk.chunk_offset))
-        return
-    # Some releases of HDF5 list such chunks at wrong places, but find them at the right ones.
-    corners: list[Sequence[int]] = []
-    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
-    count, axis = len(corners), unlimited[0]
-    if not all(_is_stored(dataset, corner) for corner in corners):
-        starts = [*map(range, itertools.repeat(0), dataset.shape, dataset.chunks)]
-        layers = (itertools.product(*starts[:axis], [n], *starts[axis + 1 :]) for n in starts[axis])
-        stored = (corner for layer in layers for corner in layer if _is_stored(dataset, corner))
-        corners = list(itertools.islice(stored, count))
-    if len(corners) < count:
-        raise ValueError(f"only {len(corners)} of its {count} chunks can be found")
-    for corner in corners:
-        visit(corner)
-
-
-def _is_stored(dataset: h5py.Dataset, corner: Sequence[int]) -> bool:
-    if any(start >= size for start, size in zip(corner, dataset.shape, strict=True)):
-        return False
-    try:
-        dataset.id.read_direct_chunk(corner, out=bytearray(1))
-    except ValueError:  # The buffer is too small, so nothing was read.
-        pass
-    except (OSError, RuntimeError):
-        return False
-    return True
 
 
 class DatasetReader:

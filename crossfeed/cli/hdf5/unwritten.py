@@ -1,18 +1,16 @@
 """Find the rows of a dataset that were never written, and so read as its fill value."""
 
-import collections
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import h5py
+import numpy as np
 
-from crossfeed.cli.hdf5.reading import visit_written_chunks
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import listing
-from crossfeed.loaders.hdf5 import linked
+from crossfeed.loaders.hdf5.conventions import is_bare_dimension
+from crossfeed.loaders.hdf5.written import written_part
 
-_BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _MAX_RUNS_LISTED = 4
 
 
@@ -47,49 +45,19 @@ class Unwritten(NamedTuple):
 def unwritten_rows(
     dataset: h5py.Dataset, file: str, key: str, axis: int | None = 0
 ) -> Unwritten | None:
-    """Returns the rows along `axis` for which the file has no storage, or None if there are none.
-
-    Within a chunk, or within a contiguous dataset, HDF5 does not record what was written.
-    """
+    """Returns the rows along `axis` that lack any of their values, or None if there are none."""
     # netCDF leaves dimensions and scalars unwritten on purpose, as holders of attributes.
-    if not dataset.shape or not dataset.size or dataset.external:
+    if not dataset.shape or not (part := written_part(dataset)) or is_bare_dimension(dataset):
         return None
     axis = axis % dataset.ndim if axis is not None and -dataset.ndim <= axis < dataset.ndim else 0
-    length = dataset.shape[axis]
-    if dataset.is_virtual:
-        whole = [(0, size) for size in dataset.shape]
-        bounds = [(mapping.bounds or whole)[axis] for mapping in linked.mappings(dataset)]
-        written, is_partial = [range(first, last + 1) for first, last in bounds], False
-    elif dataset.chunks:
-        written, is_partial = _rows_with_all_chunks(dataset, axis)
-    else:
-        written, is_partial = [range(length)] * bool(dataset.id.get_storage_size()), False
-    runs = _gaps(written, length)
-    if not runs or _is_bare_dimension(dataset):
-        return None
-    return Unwritten(file, key, runs, length, is_partial)
-
-
-def _rows_with_all_chunks(dataset: h5py.Dataset, axis: int) -> tuple[list[range], bool]:
-    grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
-    if dataset.id.get_num_chunks() >= math.prod(grid):
-        return [range(dataset.shape[axis])], False
-    counts = collections.Counter[int]()
-    visit_written_chunks(dataset, lambda corner: counts.update([corner[axis]]))
-    needed, depth = math.prod(grid) // grid[axis], dataset.chunks[axis]
-    written = [range(start, start + depth) for start, count in counts.items() if count >= needed]
-    return written, len(written) < len(counts)
-
-
-def _gaps(runs: Iterable[range], length: int) -> list[range]:
-    gaps, covered = [], 0
-    for run in [*sorted(runs, key=lambda run: run.start), range(length, length)]:
-        if covered < (start := min(run.start, length)):
-            gaps.append(range(covered, start))
-        covered = max(covered, run.stop)
-    return gaps
-
-
-def _is_bare_dimension(dataset: h5py.Dataset) -> bool:
-    name = dataset.attrs.get("NAME") if dataset.is_scale else None
-    return isinstance(name, bytes) and name.startswith(_BARE_DIMENSION)
+    length, ends = dataset.shape[axis], part.boxes[:, :, axis]
+    areas = np.delete(part.boxes[:, 1] - part.boxes[:, 0], axis, 1).prod(axis=1)
+    # From one edge of a box to the next, all rows have equally many values.
+    edges = np.union1d(ends, [0, length])
+    changes = np.zeros(len(edges), np.int64)
+    np.add.at(changes, edges.searchsorted(ends), areas[:, None] * [1, -1])
+    values = changes.cumsum()[:-1]
+    lacks = values < math.prod(dataset.shape) // length
+    bounds = edges[np.diff(lacks, prepend=False, append=False)].tolist()
+    runs = list(map(range, bounds[::2], bounds[1::2]))
+    return Unwritten(file, key, runs, length, bool(values[lacks].any())) if runs else None

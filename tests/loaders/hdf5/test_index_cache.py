@@ -92,16 +92,16 @@ def test_a_progress_bar_appears_only_when_indexing_is_slow(tmp_path, capsys, mon
         assert ("Indexing" in capsys.readouterr().err) == shown
 
 
-def test_a_row_of_format_3_is_still_understood(cache_dir):
+def test_a_row_of_format_4_is_still_understood(cache_dir):
     """If this fails, the format has changed, and `index_cache.py` needs a new version."""
     record = (
         b'[[[["demo_1"], ["demo_1/x", [4, 3], "[\\"plain\\", \\">i2\\"]", "chunked", '
         b'{"name": "netCDF", "scale": [0.5], "axes": [["t", "", 1, false, true]]}, '
-        b'0, [2, 3], [2, 1], "0009", 2, [1, true]]]], '
+        b'0, [2, 3], [2, 1], "0009", 2, [[1, 2, 2], true]]]], '
         b'[[[], ["O", [], ["61726d"]]]]]'
     )
-    table = struct.pack("<qIIqIIqq", 4096, 20, 1, 0, 0, 0, 0, 0)
-    query = '[3, [["dataset", ["*/x"], "", false], ["attribute", ["/"], "robot", false]]]'
+    table = struct.pack("<qIIqII4q", 4096, 20, 1, 0, 0, 0, 0, 0, 2, 3)
+    query = '[4, [["dataset", ["*/x"], "", false], ["attribute", ["/"], "robot", false]]]'
     row = query, b"/a.h5", "(9000, '7', 1, 2)", record, table, zlib.crc32(record + table)
     with contextlib.closing(sqlite3.connect(cache_dir / "hdf5-index-v2.sqlite")) as database:
         columns = "query, name, identity, record, tables, checksum, part"
@@ -115,7 +115,7 @@ def test_a_row_of_format_3_is_still_understood(cache_dir):
     assert (dataset.group, stored.name, stored.shape) == (("demo_1",), "demo_1/x", (4, 3))
     assert (stored.dtype, stored.chunks, stored.filters) == (">i2", (2, 3), (2, 1))
     assert (stored.fill, stored.table.tolist()) == (b"\0\t", [(4096, 20, 1), (0, 0, 0)])
-    assert (stored.written.tolist(), stored.declares_fill) == ([[0, 0]], True)
+    assert (stored.written.tolist(), stored.declares_fill) == ([[[0, 0], [2, 3]]], True)
     axes = (Axis("t", direction=1, is_time=True),)
     assert stored.convention == Convention(name="netCDF", scale=(0.5,), axes=axes)
     assert attribute.found == b"arm"

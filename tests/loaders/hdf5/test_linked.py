@@ -162,9 +162,9 @@ def test_the_chunks_of_virtual_sources_are_checked_too(tmp_path):
     assert_same(load_all(tmp_path, "x", skip_frames=1, max_frames=2)[:, 0], VALUES[2:4])
     assert_same(load_all(tmp_path, "x", skip_frames=4)[:, 0], VALUES[5:])
     with pytest.raises(cf.DataError, match=r"chunk at \(4, 0\) of 'd' in 's\.dat', a source of"):
-        load_all(tmp_path, "x")
+        load_all(tmp_path, "x", missing_chunks="fill")
     with pytest.raises(cf.DataError, match=r"A source of 'x' .* has chunks of 16 bytes"):
-        cf.load_hdf5(tmp_path, "x", select={2: 0}, limits=cf.Limits(item_bytes=15))
+        cf.load_hdf5(tmp_path, "x", select={2: 0}, skip_frames=1, limits=cf.Limits(item_bytes=15))
 
 
 @pytest.mark.parametrize("fault", ["needs HDF5 filter 40123", "keeps 4 bytes in"])
