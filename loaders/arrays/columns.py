@@ -4,8 +4,8 @@ import copy
 import math
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from crossfeed.loaders.arrays import agreement, dtypes
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
 from crossfeed.loaders.arrays.fields import Attribute, is_number
 from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.meanings.terms import FieldTerms
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.conversion import Cast, Rescale, Scaling, Standardize, UnfitValueError
 from crossfeed.loaders.core.order import SampleIds
@@ -49,12 +50,8 @@ class _Member:
 class FieldColumn:
     """Reads a dataset's numbers, text or variable-length rows, or a compound of those."""
 
-    def __init__(self, frames: FrameReader, categories: Mapping[int, Any] | None = None) -> None:
-        self.frames = frames
-        self.categories = categories
-        """The name of each code, if the values are codes. Any other value, such as -1, is no class.
-
-        The names are None where files number them differently and `conventions` is not on."""
+    def __init__(self, frames: FrameReader, terms: FieldTerms | None = None) -> None:
+        self.frames, self._terms = frames, terms
         self.sample_bytes = frames.sample_bytes
         wanted = frames.field.dtype
         self._cast = None if wanted is None else Cast(dtypes.native(np.dtype(wanted)))
@@ -68,7 +65,10 @@ class FieldColumn:
             raise DataError(f"{frames.describe(0)} holds text, so dtype={wanted!r} cannot apply.")
         members = self._members_of(dtype, frames.shape, lambda values: values)
         self._members, tree = optree.tree_flatten(members)
-        self.structure = tree.unflatten([member.leaf for member in self._members])
+        leaves = [member.leaf for member in self._members]
+        if terms:
+            leaves = [replace(leaf, terms=(terms,), codes=terms.codes) for leaf in leaves]
+        self.structure = tree.unflatten(leaves)
 
     def read(self, places: Places) -> list[LeafValues]:
         values = self.frames.read(places)
@@ -94,7 +94,7 @@ class FieldColumn:
             frames.conversion = conversion
         else:
             return None
-        return FieldColumn(frames)
+        return FieldColumn(frames, self._terms and self._terms.after(conversion))
 
     def _extract(self, member: _Member, values: LeafValues, places: Places) -> LeafValues:
         samples: list[NDArray[Any]] = []

@@ -10,6 +10,7 @@ from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import agreement
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
 from crossfeed.loaders.arrays.locality import suits_many_threads
+from crossfeed.loaders.arrays.meanings.screening import GapScreen
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.crops import Crops
 from crossfeed.loaders.arrays.storage.gather import Gatherer
@@ -62,6 +63,7 @@ class FrameReader:
         self._same_cells = len(arranged) == 1
         self._framed = np.array([bool(part.geometry.varying) for part in parts])
         self._check_sizes(limits.item_bytes)
+        self._screen = GapScreen([part.meaning.gaps for part in parts], self.dtype)
         self.gatherer = Gatherer(table, index, self.dtype, resources)
         self.overlap = Overlap(resources.io_pool if suits_many_threads(table, index) else None)
 
@@ -84,7 +86,7 @@ class FrameReader:
         """Reads into these rows of a larger batch, if the compiled loop can."""
         suits = self.reads_in_place and self._same_cells and out.size
         compiled = suits and self.gatherer.compiled(())
-        if not compiled or not (kernels := compiled.kernels_for(self.conversion)):
+        if not compiled or not (kernels := self._screen.kernels(compiled, self.conversion)):
             return False
         target, done = self.by_frame(out, self.cell_shape(0)), []
 
@@ -159,17 +161,20 @@ class FrameReader:
         by_frame = self.by_frame(out, cell)
         in_place = out.dtype == self.dtype and by_frame.flags.c_contiguous
         compiled = self.gatherer.compiled(crops.size if crops else ())
-        fused = compiled.kernels_for(conversion) if compiled else []
+        fused = self._screen.kernels(compiled, conversion) if compiled else []
 
         def fill(samples: slice) -> None:
             some, target = places.take(samples), by_frame[samples]
             corners = crops.corners[samples] if crops else None
-            if compiled and fused and compiled.read(some, corners, target, fused):
-                return
+            if compiled and fused:
+                if compiled.read(some, corners, target, fused):
+                    return
+                self._screen.loop_gave_up = True
             staged = target if in_place else self._scratch.empty(target.shape, self.dtype)
             plain = compiled.kernels_for(None) if compiled and not fused else []
             if not (compiled and plain and compiled.read(some, corners, staged, plain)):
                 self._read_in_numpy(some, corners, staged.reshape(len(staged) * frames, *cell))
+            self._screen.decode(staged, some.segments)
             try:
                 if conversion:
                     conversion(staged, target)
@@ -178,7 +183,7 @@ class FrameReader:
             except UnfitValueError as error:
                 raise self.unfit(places, samples.start + error.row, error) from None
 
-        at_once = fused or (in_place and not conversion)
+        at_once = fused or (in_place and not conversion and not self._screen.is_needed)
         step = count if at_once else max(1, _CONVERSION_BYTES * count // out.nbytes)
         self.overlap.run(fill, count, step)
         return out

@@ -93,8 +93,8 @@ class Keys:
                     limit = resources.limits.item_bytes
                     made.append(columns.ImageColumn(frames, firsts, vary, limit, warn))
                 else:
-                    categories = next((m.categories for m in meanings if m.categories), None)
-                    made.append(columns.FieldColumn(frames, categories))
+                    terms = next(filter(None, (meaning.terms for meaning in meanings)), None)
+                    made.append(columns.FieldColumn(frames, terms))
         return ArrayReader(table, self._structure.unflatten(made), resources, may_skip=may_skip)
 
 

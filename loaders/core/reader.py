@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,16 @@ LeafValues = NDArray[Any] | list[NDArray[Any]]
 """One array with a row per sample; or, for a leaf whose shape varies, an array per sample."""
 
 
+class Terms(Protocol):
+    """Says what the numbers of a leaf stand for, such as their categories, genes or units."""
+
+    def after(self, scaling: Scaling) -> "Terms":
+        """Returns the terms of these numbers once they are rescaled or standardized."""
+
+    def conflict(self, others: Sequence[Any]) -> str | None:
+        """Says how equal numbers would mean different things in these terms and in the `others`."""
+
+
 @dataclass(frozen=True)
 class Leaf:
     """Describes one array of a sample, as a reader returns it."""
@@ -27,10 +37,22 @@ class Leaf:
     ragged_rows: bool = False
     """The last axis also varies within a sample, which is then an object array of rows."""
     pad_value: Any = 0
+    terms: tuple[Terms, ...] = field(default=(), compare=False, repr=False)
+    """One for each source that the values come from, as far as those say what they mean."""
+    codes: frozenset[int] = field(default=frozenset(), compare=False, repr=False)
+    """The numbers that stand for a category, if all values are known to be such codes or gaps."""
 
     @property
     def varies(self) -> bool:
         return None in self.shape
+
+
+def joint_leaf(*leaves: Leaf) -> Leaf:
+    """Returns the leaf whose values come from all these, which are alike but for their terms."""
+    terms = dict.fromkeys(each for leaf in leaves for each in leaf.terms)
+    codes = [leaf.codes for leaf in leaves]
+    known = frozenset().union(*codes) if all(codes) else frozenset()
+    return replace(leaves[0], terms=tuple(terms), codes=known)
 
 
 class SampleReader(Protocol):

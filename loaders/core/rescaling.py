@@ -94,7 +94,10 @@ class RescaledReader:
         leaves, widest = list(reading.collator.leaves), 1
         for number in chosen:
             widest = max(widest, FLOAT.itemsize // leaves[number].dtype.itemsize)
-            leaves[number] = dataclasses.replace(leaves[number], dtype=FLOAT)
+            terms = tuple(each.after(conversion) for each in leaves[number].terms)
+            leaves[number] = dataclasses.replace(
+                leaves[number], dtype=FLOAT, terms=terms, codes=frozenset()
+            )
         self.structure = reading.collator.tree.unflatten(leaves)
         self.collator = Collator(self.structure, reading.collator.pad)
         self.size, self.may_skip, self.blocks = reader.size, reader.may_skip, reader.blocks

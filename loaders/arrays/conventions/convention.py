@@ -64,7 +64,7 @@ class Convention:
     def changes_values(self) -> bool:
         """Says whether the dataset is known to mean something else than it stores."""
         decodes = bool(self.dtype) and not self.may_have_gaps
-        return decodes or self.reversed_axes or bool(self.refusal)
+        return decodes or self.unsigned or self.reversed_axes or bool(self.refusal)
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.fields(self)

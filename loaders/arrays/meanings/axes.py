@@ -8,11 +8,13 @@ import numpy as np
 
 from crossfeed.errors import listing
 from crossfeed.loaders.arrays import geometry
-from crossfeed.loaders.arrays.conventions.convention import Axis, unpack
+from crossfeed.loaders.arrays.conventions.convention import Axis, pack, unpack
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry, Indices
 from crossfeed.loaders.arrays.meanings.decoding import ConflictError
 from crossfeed.loaders.arrays.storage.layouts import CellOrder
+
+_ROWS = Field("rows")
 
 
 class Labelled(NamedTuple):
@@ -75,6 +77,38 @@ def aligned(field: Field, own: Labelled, first: Labelled, may_vary: bool) -> Ali
     fixed = tuple(order[axis] for axis in cut.fixed)
     found = dataclasses.replace(cut, fixed=fixed, selection=tuple(selection))
     return Alignment(found, tuple(cell_order), differences[0])
+
+
+def check_cells(own: Labelled, first: Labelled, may_vary: bool) -> None:
+    """Raises unless two fields, which may cut and select differently, deliver their cells alike."""
+    names, first_names = ([axis.name for axis in each.axes] for each in (own, first))
+    is_cut_apart = names == first_names and own.geometry.fixed != first.geometry.fixed
+    if is_cut_apart or not (names and first_names):
+        return
+    if found := aligned(_ROWS, _as_delivered(own, first), _as_delivered(first, own), may_vary):
+        raise ConflictError(found.difference)
+
+
+def _as_delivered(own: Labelled, other: Labelled) -> Labelled:
+    """Describes a field's cells as the rows of a dataset of their own."""
+    cut, other_names = own.geometry, {other.axes[axis].name for axis in other.geometry.fixed}
+    axes, shape = [Axis(own.axes[cut.varying[0]].name if cut.varying else "")], [1]
+    for number, indices in zip(cut.fixed, cut.selection, strict=True):
+        axis = own.axes[number]
+        if len(indices) <= 1 and not (len(indices) and axis.name and axis.name in other_names):
+            continue
+        # From an axis that both files have, the caller has chosen different parts on purpose.
+        if axis in other.axes:
+            axis = Axis(axis.name)
+        labels = axis.labels and unpack(axis.labels)
+        axes.append(
+            axis._replace(
+                labels=pack(labels[index] for index in indices) if labels else "",
+                direction=axis.direction * (-1 if indices[-1] < indices[0] else 1),
+            )
+        )
+        shape.append(len(indices))
+    return Labelled(tuple(axes), tuple(shape), geometry.cut(_ROWS, tuple(shape), False))
 
 
 def _stored_axes(own: list[str], first: list[str]) -> list[int]:

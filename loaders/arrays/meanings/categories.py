@@ -36,6 +36,13 @@ def common_codes(conventions: Sequence[Convention]) -> CommonCodes:
     return CommonCodes(dict(enumerate(listed)), changes)
 
 
+def check_members(own: Convention, first: Convention) -> None:
+    """Raises if the members of two compounds stand for other columns or categories."""
+    if own.members and first.members and own.members != first.members:
+        odd = set(unpack(own.members)) - set(unpack(first.members)) or unpack(own.members)
+        raise ConflictError(f"has the columns or categories {min(map(repr, odd))[:200]}")
+
+
 def _in_their_order(lists: list[list[Any]]) -> list[Any]:
     longest = max(lists, key=len)
     for names in lists:

@@ -1,6 +1,6 @@
 """Compare what each field means in all files, and apply that or warn of it.
 
-This is the one place where conventions meet. It knows none of them by name.
+It knows no convention by name. `terms.py` makes the same comparisons between sources.
 """
 
 import dataclasses
@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from crossfeed.errors import DataError, DataWarning, callers_level, printable
-from crossfeed.loaders.arrays.conventions.convention import Convention, unpack
+from crossfeed.loaders.arrays.conventions.convention import Convention, pack, unpack
 from crossfeed.loaders.arrays.meanings import axes, decoding, units
-from crossfeed.loaders.arrays.meanings.categories import CommonCodes, common_codes
+from crossfeed.loaders.arrays.meanings.categories import CommonCodes, check_members, common_codes
 from crossfeed.loaders.arrays.meanings.decoding import ConflictError
+from crossfeed.loaders.arrays.meanings.terms import FieldTerms
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Meaning
 from crossfeed.loaders.arrays.table import Part, SampleTable, Segment
 
@@ -90,18 +91,45 @@ class _Comparison:
                 f"{difference}, and loads as it is stored. Pass conventions=True to get what it "
                 f"means, or {_AS_STORED} warning."
             )
-        names = codes.names if codes and (apply or not codes.changes) else self._unnamed_codes()
+        terms = None if apply is False else self._terms(codes, bool(apply))
         for number, segment in enumerate(self._segments):
             meaning, geometry = parts[number] if apply else segment.parts[self._index]
             convention = self._conventions[number]
-            fills_gaps = apply and meaning.dtype.kind == "f"
-            if convention.may_have_gaps and apply is not False and not fills_gaps:
-                report = functools.partial(self._report_gap, number)
-                watch = decoding.watcher(convention, meaning.decode, report)
-                meaning = dataclasses.replace(meaning, decode=watch)
-            if names:
-                meaning = dataclasses.replace(meaning, categories=names)
-            segment.parts[self._index] = Part(meaning, geometry)
+            if convention.may_have_gaps and apply is not False:
+                meaning = self._minding_gaps(number, meaning, bool(apply))
+            segment.parts[self._index] = Part(dataclasses.replace(meaning, terms=terms), geometry)
+
+    def _minding_gaps(self, number: int, meaning: Meaning, apply: bool) -> Meaning:
+        """Makes NaN of the gaps that may turn up, if that is asked for, or else reports them."""
+        convention = self._conventions[number]
+        report = functools.partial(self._report_gap, number)
+        fills = apply and meaning.dtype.kind == "f"
+        if meaning.decode is None:
+            gaps = decoding.rare_gaps(convention, None if fills else report)
+            return dataclasses.replace(meaning, gaps=gaps)
+        watch = decoding.watcher(convention, meaning.decode, report)
+        return meaning if fills else dataclasses.replace(meaning, decode=watch)
+
+    def _terms(self, codes: CommonCodes | None, apply: bool) -> FieldTerms:
+        """Says what is delivered. Files that disagree have had their warning; the first tells."""
+        first, measured = self._conventions[0], self._conventions[self._first_with("units")]
+        categories = self._conventions[self._first_with("categories")].categories
+        if codes and codes.names and (apply or not codes.changes):
+            categories = pack(codes.names.items())
+        delivered = dataclasses.replace(
+            Convention(name=first.name, members=first.members) if apply else first,
+            units=measured.units,
+            calendar=measured.calendar,
+            categories=categories,
+            is_ordered=False,
+        )
+        texts = {each.categories for each in self._conventions}
+        if "" in texts or len(self._segments) < len(self._table.segments):
+            texts = set()  # Any number may be a class in a file that lists none.
+        elif apply:
+            texts = {categories}
+        known = frozenset(code for text in texts for code, _ in unpack(text))
+        return FieldTerms(self._where(0), delivered, self._first_labelled, self._may_vary, known)
 
     def _in_common_terms(self) -> tuple[list[Part], CommonCodes, str]:
         """Returns each segment's part, the codes, and the first way in which any is not stored."""
@@ -152,7 +180,8 @@ class _Comparison:
             dtype = np.promote_types(dtype or meaning.dtype, np.min_scalar_type(-len(codes.names)))
         if linear:
             dtype = np.dtype(np.float64)
-        if dtype is not None:
+        is_only_gaps = convention.may_have_gaps and not (changes or linear)
+        if dtype is not None and not (is_only_gaps and dtype.name == meaning.dtype.name):
             where = self._where(number)
             decode = decoding.decoder(convention, geometry, dtype, where, changes, linear)
             meaning = dataclasses.replace(meaning, dtype=dtype, decode=decode)
@@ -174,10 +203,7 @@ class _Comparison:
         if (mask := convention.mask) and mask not in loaded:
             where = self._where(number)
             raise DataError(f"{where} has missing values, which {mask!r} marks. Load that too")
-        own, first = convention.members, self._conventions[0].members
-        if own and first and own != first:
-            odd = set(unpack(own)) - set(unpack(first)) or unpack(own)
-            raise ConflictError(f"has the columns or categories {min(map(repr, odd))[:200]}")
+        check_members(convention, self._conventions[self._first_with("members")])
 
     def _alignment(self, number: int) -> axes.Alignment | None:
         own, first = self._labelled(number), self._first_labelled
@@ -191,10 +217,6 @@ class _Comparison:
         segment = self._segments[number]
         shape, geometry = segment.found(self._lookup).shape, segment.parts[self._index].geometry
         return axes.Labelled(self._conventions[number].axes, shape, geometry)
-
-    def _unnamed_codes(self) -> dict[int, Any]:
-        texts = {each.categories for each in self._conventions if each.categories}
-        return dict.fromkeys(sorted({code for text in texts for code, _ in unpack(text)}))
 
     def _report_gap(self, number: int) -> None:
         is_float = self._segments[number].found(self._lookup).dtype.kind == "f"

@@ -1,6 +1,7 @@
 """Turn stored values into the numbers that they stand for."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.storage.layouts import Decoder
+from crossfeed.loaders.arrays.storage.layouts import Decoder, RareGaps
 
 
 class ConflictError(Exception):
@@ -86,6 +87,23 @@ def watcher(convention: Convention, then: Decoder | None, report: Callable[[], N
         return then(values) if then else values
 
     return watch
+
+
+def rare_gaps(convention: Convention, report: Callable[[], None] | None) -> RareGaps:
+    """Says where gaps cannot lie. Any that turn up are reported, or with no `report` become NaN."""
+    least, most = convention.valid
+    # netCDF's default fill values lie at the ends of their types, so what is beyond them is rare.
+    edges = [
+        gap / 2 if isinstance(gap, float) else gap - gap // abs(gap) for gap in convention.gaps
+    ]
+    low = max([-math.inf if least is None else least, *(edge for edge in edges if edge < 0)])
+    high = min([math.inf if most is None else most, *(edge for edge in edges if edge > 0)])
+
+    def with_nan(values: NDArray[Any]) -> NDArray[Any]:
+        values[gaps_in(values, convention)] = np.nan
+        return values
+
+    return RareGaps(low, high, watcher(convention, None, report) if report else with_nan)
 
 
 def _along_cells(factors: tuple[float, ...], geometry: Geometry, dtype: np.dtype[Any]) -> Any:

@@ -1,13 +1,16 @@
 """Describe what an index knows about a file, as plain data that is cached without pickle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.conventions.convention import Convention
+
+if TYPE_CHECKING:
+    from crossfeed.loaders.arrays.meanings.terms import FieldTerms
 
 CHUNK_TABLE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("mask", "<u4")])
 """One row per chunk of the grid, in row-major order. An unwritten chunk has size 0."""
@@ -48,14 +51,23 @@ class DatasetLayout:
     source_chunk_bytes: int = 0
     """The largest chunk among the sources of a virtual dataset."""
     written: NDArray[np.int64] | None = None
-    """If some chunks were never written, a row with the place in the grid of each other one."""
+    """If some values were never written, the `Boxes` of all others."""
     declares_fill: bool = False
-    """The writer chose the value that those chunks read as."""
+    """The writer chose the value that the unwritten ones read as."""
 
 
 Decoder = Callable[[NDArray[Any]], NDArray[Any]]
 CellOrder = tuple[tuple[int, NDArray[np.intp]], ...]
 """Axes of a cell, each with the indices to take along it once the cell is read."""
+
+
+class RareGaps(NamedTuple):
+    """Takes the place of a decoder where only gaps need one, and there are probably none."""
+
+    low: float
+    high: float
+    """No value from `low` to `high` is a gap."""
+    decode: Decoder
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +79,8 @@ class Meaning:
     reversed_axes: bool = False
     decode: Decoder | None = None
     cell_order: CellOrder = ()
-    categories: Mapping[int, Any] | None = None
+    terms: "FieldTerms | None" = None
+    gaps: RareGaps | None = None
 
 
 class Match(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import optree
 
-from crossfeed.errors import printable
+from crossfeed.errors import DataError, printable
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.plan import Reading
-from crossfeed.loaders.core.reader import FillingReader, Leaf, LeafValues, SampleReader
+from crossfeed.loaders.core.reader import FillingReader, Leaf, LeafValues, SampleReader, joint_leaf
 from crossfeed.loaders.core.sequences import SampleIds
 from crossfeed.loaders.core.source import Source
 
@@ -48,6 +48,14 @@ def check_alike(what: str, sources: Sequence[Source]) -> None:
                 f"source {number} has {printable(source.spec)}.{padding} Make them alike with "
                 "dtype=, rescale or map."
             )
+    for leaves in zip(*(each._of_arrays().collator.leaves for each in sources), strict=True):
+        terms = joint_leaf(*leaves).terms
+        if len(terms) > 1 and (conflict := terms[0].conflict(terms[1:])):
+            raise DataError(
+                f"{what} would join numbers that mean different things: {printable(conflict)}. "
+                "Open the files in one call with conventions=True, and divide them with subset. "
+                "To join them as they are stored, open them with conventions=False."
+            )
 
 
 def _leaves(source: Source) -> tuple[Any, list[str]]:
@@ -63,7 +71,8 @@ class Interleaver:
         self._readings, readers = readings, [each.reader for each in readings]
         self._leaves: list[Leaf] = readings[0].collator.leaves
         self._pools = [BufferPool(readings[0].threads + 4) for _ in self._leaves]
-        self.structure = readers[0].structure
+        joint = map(joint_leaf, *(each.collator.leaves for each in readings))
+        self.structure = optree.tree_structure(readers[0].structure).unflatten(joint)
         self.sample_bytes = max(reader.sample_bytes for reader in readers)
         self.may_skip = any(reader.may_skip for reader in readers)
 

@@ -5,6 +5,7 @@ import warnings
 import pytest
 
 import crossfeed as cf
+from crossfeed.loaders.arrays.conventions.convention import unpack
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.hdf5.source import open_reader
@@ -45,4 +46,5 @@ def refused(paths, key, match, **options):
 def categories(paths, key, conventions=True):
     windows = Windows(span=1, step=1)
     reader = open_reader(paths, Keys(key, {}), windows, cf.Limits(), conventions=conventions)
-    return reader.columns[0].categories
+    (terms,) = reader.structure.terms
+    return dict(unpack(terms.convention.categories or "[]"))

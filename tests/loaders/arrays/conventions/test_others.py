@@ -75,7 +75,7 @@ def test_the_genes_of_loom_files(tmp_path):
 
 def write_enums(folder, *tables):
     for n, table in enumerate(tables):
-        dtype = h5py.enum_dtype(table, "u1")
+        dtype = h5py.enum_dtype(table, "u1" if min(table.values()) >= 0 else "i1")
         with h5py.File(folder / f"{n}.h5", "w") as file:
             file.create_dataset("x", data=list(table.values()), dtype=dtype)
             file["rows"] = np.zeros(2, [("x", dtype)])

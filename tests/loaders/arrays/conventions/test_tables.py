@@ -50,14 +50,13 @@ def test_categories_are_numbered_over_all_files(tmp_path, kinds):
     expected = pandas.Categorical([*kinds[0], *kinds[1]])
     assert_same(meant(tmp_path, "obs/kind/codes"), expected.codes)
     assert categories(tmp_path, "obs/kind/codes") == dict(enumerate(expected.categories))
-    assert set(categories(tmp_path, "obs/kind/codes", False).values()) == {None}
 
 
 def test_codes_that_agree_are_kept(tmp_path):
     write_kinds(tmp_path, ["T", "B", None], ["T", "B", "A"])
     assert plain(tmp_path, "obs/kind/codes").tolist() == [0, 1, -1, 0, 1, 2]
     assert categories(tmp_path, "obs/kind/codes", None) == {0: "T", 1: "B", 2: "A"}
-    assert categories(tmp_path, "X") is None
+    assert categories(tmp_path, "X") == {}
 
 
 def test_ordered_categories_keep_their_order(tmp_path):
