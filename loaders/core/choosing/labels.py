@@ -38,9 +38,7 @@ def read_field(source: "Source", field: fields.Field | None) -> Any:
 
 def one_for_each(source: "Source", name: str, given: Any) -> NDArray[Any]:
     """Returns one value for each sample, from a field or an array that the argument `name` gave."""
-    is_field = isinstance(given, str | int | tuple)
-    if isinstance(given, tuple) and len(given) == len(source):
-        is_field = _is_path(source, given)
+    is_field = _is_field(source, given)
     found = read_field(source, given) if is_field else given
     if isinstance(found, dict) or (is_field and isinstance(found, tuple)):
         raise ValueError(f"{name} must be one array of one shape, but {given!r} is not.")
@@ -62,9 +60,11 @@ def one_for_each(source: "Source", name: str, given: Any) -> NDArray[Any]:
     )
 
 
-def _is_path(source: "Source", field: fields.Field) -> bool:
+def _is_field(source: "Source", given: Any) -> bool:
+    if not (isinstance(given, tuple) and len(given) == len(source)):
+        return isinstance(given, str | int | tuple)
     try:
-        fields.path_of(source.spec, field)
+        fields.path_of(source.spec, given)
     except ValueError:
         return False
     return True
@@ -91,11 +91,17 @@ def _is_absent(value: Any) -> bool:
 def classes(source: "Source", name: str, given: Any) -> SampleIds:
     """Numbers the class of each sample. One whose label is missing gets -1.
 
-    A single negative number among the labels is the code for a missing one, unless the labels are
-    just -1 and 1.
+    Where the files list their categories, any other code is a missing label. Elsewhere a single
+    negative number is, unless the labels are just -1 and 1.
     """
     values = one_for_each(source, name, given)
     found = numbered(values)
+    if _is_field(source, given):
+        numbers = fields.leaves_under(source.spec, fields.path_of(source.spec, given))
+        (leaf,) = source._here()._only(numbers).collator.leaves
+        may_be_one_hot = leaf.shape not in ((), (1,)) and leaf.codes <= {0, 1}
+        if leaf.codes and not may_be_one_hot:
+            return np.where(np.isin(values, list(leaf.codes)), found, -1)
     if values.dtype.kind in "if":
         distinct = np.unique(values[found >= 0])
         if len(broken := distinct[distinct != np.round(distinct)]):
