@@ -28,6 +28,7 @@ _DEFAULT_FILLS: dict[str, Number] = {
     "uint64": 2**64 - 2,
     **dict.fromkeys(("float32", "float64"), 15.0 * 2**119),
 }
+_NOT_A_TIME = -(2**63)  # xarray stores NumPy's NaT as it is, and declares no marker.
 _MAX_VALUES_PROBED = 2**16
 _MAX_COORDINATES = 2**14
 _PRESSURES = ("pa", "hpa", "mb", "mbar", "millibar", "millibars")
@@ -75,6 +76,8 @@ def _with_packing(found: Convention, array: Node, has_default_fill: bool) -> Con
     is_declared = bool(factors or gaps)
     if has_default_fill and "_FillValue" not in array.attrs and not unsigned:
         gaps += filter(None, [default_fill(array.dtype)])
+    if packed.name == "int64" and " since " in found.units:
+        gaps.append(_NOT_A_TIME)
     unpacked = dataclasses.replace(
         found,
         dtype=np.result_type(np.float32, packed, *(each.dtype for each in factors.values())).name,

@@ -87,6 +87,35 @@ def test_gaps_in_a_large_variable_are_noticed_as_they_are_read(tmp_path):
         assert read(labels, "x", conventions=True).dtype == np.int32
 
 
+SCALINGS = {
+    "none": (lambda source: source, lambda x: x),
+    "keep": (lambda source: source.rescale((0, 128), (0, 1), outside="keep"), lambda x: x / 128),
+    "clip": (lambda source: source.rescale((0, 128), (0, 1), outside="clip"), lambda x: x / 128),
+    "standardize": (lambda source: source.standardize((2, 4)), lambda x: (x - 2) / 4),
+}
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", ["i2", "u2", "i4", "u8", "f4", "f8"])
+@pytest.mark.parametrize("valid", [{}, {"valid_range": [3, 98]}])
+def test_no_conversion_hides_a_gap_in_a_large_variable(tmp_path, dtype, valid):
+    valid = {name: np.array(bounds, dtype) for name, bounds in valid.items()}
+    path = write(tmp_path / "a.nc", with_gap(LARGE), dtype, **valid)
+    expected = by_netcdf4(path)
+    options = {"conventions": True, "dtype": "float32" if dtype != "f4" else None}
+    for scaled, by_hand in SCALINGS.values():
+        for gap in np.flatnonzero(np.isnan(expected[:100])):
+            source = scaled(cf.open_hdf5(path, "x", **options))
+            source = cf.Source.concatenate([source, source])
+            for rows in ([3, 98, LARGE + 50], [50, LARGE + gap], [gap, 4]):
+                wanted = by_hand(expected[np.mod(rows, LARGE)])
+                np.testing.assert_array_equal(source.read(rows), wanted)
+            source = scaled(cf.open_hdf5(path, "x"))
+            source.read([3, 98])
+            with pytest.warns(cf.DataWarning, match="stand for missing"):
+                source.read([50, gap])
+
+
 def test_a_gap_in_one_file_makes_floats_of_all(tmp_path):
     write(tmp_path / "a.nc", [7], "i8")
     write(tmp_path / "b.nc", with_gap(3), "i8")
@@ -205,6 +234,16 @@ def test_times_come_in_the_first_files_units(tmp_path, calendar):
     np.testing.assert_allclose(found, cftime.date2num(dates, units[0], calendar), rtol=1e-14)
     source = pickle.loads(pickle.dumps(cf.open_hdf5(tmp_path, "x", conventions=True)))
     assert_same(source.read(slice(None)), found)
+
+
+def test_a_time_that_xarray_lacks_is_a_gap(tmp_path):
+    import xarray
+
+    for n, days in enumerate([["2000-01-01", "NaT"], ["2000-01-03"]]):
+        times = xarray.DataArray(np.array(days, "datetime64[ns]"), name="x")
+        times.to_netcdf(tmp_path / f"{n}.nc", engine="netcdf4")
+    np.testing.assert_array_equal(meant(tmp_path / "0.nc", "x"), [0, np.nan])
+    np.testing.assert_array_equal(meant(tmp_path, "x"), [0, np.nan, 2])
 
 
 def test_the_bounds_of_times_follow_them(tmp_path):
