@@ -1,6 +1,7 @@
 """The compiled path and the NumPy path give the same samples, and the same errors."""
 
 import contextlib
+import gc
 import os
 
 import h5py
@@ -218,6 +219,7 @@ def test_files_of_different_shapes_all_stay_open(tmp_path):
     paths = [write_h5(tmp_path / f"{n}.h5", {"x": VALUES[0, :, :n]}) for n in (1, 2, 3)]
     source = cf.open_hdf5(paths, "x", shapes="pad")
     source._reader.resources.open_files.clear()
+    gc.collect()  # Sources of earlier tests may still hold the whole process's budget.
     before = len(os.listdir("/dev/fd"))
     source.read([0, 20, 40])
     assert len(os.listdir("/dev/fd")) == before + 3
