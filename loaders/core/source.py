@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
+import functools
 import operator
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,6 +43,18 @@ os.register_at_fork(
 )
 
 
+def _refuse_static(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        f"source.{name}(...) would leave that source out. Call Source.{name} on the class, and "
+        "list all the sources."
+    )
+
+
+_STATIC_ON_A_SOURCE = {
+    name: functools.partial(_refuse_static, name) for name in ("zip", "concatenate", "mixture")
+}
+
+
 class Source(abc.ABC):
     """Numbered samples of NumPy values, which are read only when they are asked for.
 
@@ -57,6 +70,7 @@ class Source(abc.ABC):
         self._reading, self._recipe = reading, recipe
         self._process = os.getpid()
         self._in_child: Source | None = None
+        vars(self).update(_STATIC_ON_A_SOURCE)
 
     def __len__(self) -> int:
         return self._reading.reader.size
@@ -178,6 +192,7 @@ class Source(abc.ABC):
 
         return mixture(sources, weights, size)
 
+    @translating_torch_keywords
     def map(
         self,
         function: Callable[..., Any],
@@ -371,7 +386,7 @@ class Source(abc.ABC):
         if isinstance(indices, slice):
             return np.arange(*indices.indices(size), dtype=np.int64)
         ids = np.asarray(indices)
-        huge = ids.dtype == object and all(isinstance(each, int) for each in ids.flat)
+        huge = ids.dtype == object and all(type(each) is int for each in ids.flat)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu" and not huge):
             raise TypeError(f"indices must be a list of integers, got {ids.dtype}{list(ids.shape)}")
         for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():

@@ -1,5 +1,6 @@
 """Turns a field or an array into a class or a unit for each sample, and reads whole fields."""
 
+import numbers
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def one_for_each(source: "Source", name: str, given: Any) -> NDArray[Any]:
     found = read_field(source, given) if is_field else given
     if isinstance(found, dict) or (is_field and isinstance(found, tuple)):
         raise ValueError(f"{name} must be one array of one shape, but {given!r} is not.")
-    values = np.asarray(found)
+    values = _as_array(name, found)
     if not values.ndim:
         raise TypeError(f"{name} must be a field or an array, got {given!r}")
     if len(values) != len(source):
@@ -56,8 +57,21 @@ def one_for_each(source: "Source", name: str, given: Any) -> NDArray[Any]:
         return np.asarray(rows.argmax(axis=1))
     raise ValueError(
         f"{name} has the shape {values.shape[1:]} for each sample, and is not one-hot. Pass an "
-        "array with one value for each sample, such as one column of source.values(field)."
+        "array with one value for each sample, such as one column of source.values(field). To "
+        "combine columns, pass np.unique(columns, axis=0, return_inverse=True)[1]."
     )
+
+
+def _as_array(name: str, given: Any) -> NDArray[Any]:
+    try:
+        values = np.asarray(given)
+        if values.dtype == object and any(isinstance(x, list | np.ndarray) for x in values.flat):
+            values = np.array(values.tolist())  # A column of pandas that holds rows.
+    except ValueError as error:
+        raise ValueError(f"{name} must be one array of one shape, but its rows differ.") from error
+    if values.dtype.kind in "SU" and isinstance(given, list | tuple):
+        return np.array(given, object)  # Beside text, NumPy turns NaN into the text "nan".
+    return values
 
 
 def _is_field(source: "Source", given: Any) -> bool:
@@ -74,8 +88,8 @@ def numbered(values: NDArray[Any]) -> SampleIds:
     """Numbers the distinct values in the order in which they first come. NaN and None get -1."""
     if values.dtype == object:
         known: dict[Any, int] = {}
-        numbers = (-1 if _is_absent(x) else known.setdefault(x, len(known)) for x in values)
-        return np.fromiter(numbers, np.int64, len(values))
+        codes = (-1 if _is_absent(x) else known.setdefault(x, len(known)) for x in values)
+        return np.fromiter(codes, np.int64, len(values))
     found, is_there = np.full(len(values), -1), values == values
     _, firsts, which = np.unique(values[is_there], return_index=True, return_inverse=True)
     found[is_there] = firsts.argsort().argsort()[which]
@@ -97,11 +111,13 @@ def classes(source: "Source", name: str, given: Any) -> SampleIds:
     values = one_for_each(source, name, given)
     found = numbered(values)
     if _is_field(source, given):
-        numbers = fields.leaves_under(source.spec, fields.path_of(source.spec, given))
-        (leaf,) = source._here()._only(numbers).collator.leaves
+        leaves = fields.leaves_under(source.spec, fields.path_of(source.spec, given))
+        (leaf,) = source._here()._only(leaves).collator.leaves
         may_be_one_hot = leaf.shape not in ((), (1,)) and leaf.codes <= {0, 1}
         if leaf.codes and not may_be_one_hot:
             return np.where(np.isin(values, list(leaf.codes)), found, -1)
+    if values.dtype == object and all(isinstance(x, numbers.Real) for x in values[found >= 0]):
+        values = np.where(found >= 0, values, 0).astype(np.float64)
     if values.dtype.kind in "if":
         distinct = np.unique(values[found >= 0])
         if len(broken := distinct[distinct != np.round(distinct)]):
@@ -111,6 +127,8 @@ def classes(source: "Source", name: str, given: Any) -> SampleIds:
             )
         if (distinct < 0).sum() == 1 and distinct.tolist() != [-1, 1]:
             found[values < 0] = -1
+    if (found < 0).all():
+        raise ValueError(f"The labels of all {len(source)} samples are missing.")
     return found
 
 
@@ -118,6 +136,4 @@ def balancing_weights(source: "Source", labels: Any) -> NDArray[np.float64]:
     """Weights each sample so that all classes are equally likely."""
     found = classes(source, "labels", labels) + 1
     counts = np.bincount(found)
-    if len(counts) == 1:
-        raise ValueError(f"The labels of all {len(source)} samples are missing.")
     return np.where(found > 0, 1 / counts[found], 0.0)

@@ -51,7 +51,9 @@ class Splitter:
         if keyword == "time":
             if stratify is not None:
                 raise ValueError("by='time' cuts in stored order, so it cannot stratify.")
-            self._parts, self._in_time = _in_stored_order(spans[0], shares), spans
+            leading = _first_with_files(spans) or spans[0]
+            _check_field_of_times(source, leading)
+            self._parts, self._in_time = _in_stored_order(leading, shares), spans
             return
         if by is None:
             _refuse_overlap(spans)
@@ -125,11 +127,18 @@ def _refuse_overlap(all_spans: list[Spans]) -> None:
             )
 
 
+def _first_with_files(all_spans: list[Spans]) -> Spans | None:
+    return next((each for each in all_spans if all(x.file for x in each.series)), None)
+
+
+def _has_field(source: "Source", name: str) -> bool:
+    spec = source.spec
+    return name in (spec if isinstance(spec, dict) else getattr(spec, "_fields", ()))
+
+
 def _stored_units(source: "Source", all_spans: list[Spans], keyword: str) -> SampleIds:
     """Numbers each sample's file or group. Of zipped sources, the first that has files decides."""
-    spans = next((each for each in all_spans if all(x.file for x in each.series)), None)
-    spec = source.spec
-    has_field = keyword in (spec if isinstance(spec, dict) else getattr(spec, "_fields", ()))
+    spans, has_field = _first_with_files(all_spans), _has_field(source, keyword)
     if spans is None and has_field:
         return labels.numbered(labels.one_for_each(source, "by", keyword))
     if spans is None:
@@ -145,6 +154,22 @@ def _stored_units(source: "Source", all_spans: list[Spans], keyword: str) -> Sam
             f"differ. Pass by=source.values({keyword!r}) for the field, or else rename it."
         )
     return units
+
+
+def _check_field_of_times(source: "Source", spans: Spans) -> None:
+    """Raises if a field named "time", which the caller may have meant, is not in stored order."""
+    times = source.values("time") if _has_field(source, "time") else None
+    if not isinstance(times, np.ndarray) or not times.size or times.dtype.kind not in "iuf":
+        return
+    order = np.lexsort((spans.starts, spans.lanes, spans.which))
+    firsts = times.reshape(len(times), -1)[order, 0]
+    goes_on = (np.diff(spans.which[order]) == 0) & (np.diff(spans.lanes[order]) == 0)
+    if len(falls := np.flatnonzero(goes_on & (firsts[1:] < firsts[:-1]))):
+        raise ValueError(
+            f"by='time' cuts in stored order, but the field 'time' falls from {firsts[falls[0]]} "
+            f"to {firsts[falls[0] + 1]} in that order. To cut by the field, use "
+            "subset(source.values('time') < cut); or else rename it."
+        )
 
 
 def _in_stored_order(spans: Spans, shares: list[Fraction]) -> SampleIds:

@@ -59,6 +59,10 @@ def _checked_size(size: int | None, default: int) -> int:
 def _checked_weights(weights: Any, count: int, of_what: str) -> Weights:
     """Returns the weights scaled so that the largest is 1, which keeps their sum finite."""
     given = np.asarray(weights)
+    if isinstance(weights, str):
+        raise TypeError(f"weights must be a list of numbers, such as source.values({weights!r}).")
+    if given.dtype == object:  # A column of pandas may hold its numbers so.
+        given = np.array(given.tolist())
     if given.dtype.kind not in "biuf" or given.ndim != 1:
         raise TypeError(f"weights must be a list of numbers, got {given.dtype}{list(given.shape)}")
     if len(given) != count:

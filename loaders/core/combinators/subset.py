@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.combinators.derived import Derived
@@ -26,7 +27,7 @@ def subset(source: Source, indices: Any) -> Source:
     chosen: range | SampleIds
     if isinstance(indices, slice):
         chosen = range(len(source))[indices]
-    elif (mask := np.asarray(indices)).dtype == bool and mask.ndim == 1:
+    elif _is_mask(mask := np.asarray(indices)):
         if len(mask) != len(source):
             raise ValueError(f"The mask has {len(mask)} entries for {len(source)} samples.")
         chosen = np.flatnonzero(mask)
@@ -35,6 +36,13 @@ def subset(source: Source, indices: Any) -> Source:
     if not len(chosen):
         raise ValueError(f"This subset would have 0 of the {len(source)} samples.")
     return Subset([source], chosen)
+
+
+def _is_mask(values: NDArray[Any]) -> bool:
+    """Knows the booleans that pandas leaves as objects, as after `fillna`."""
+    if values.dtype == object and values.ndim == 1:
+        return all(isinstance(each, bool | np.bool_) for each in values)
+    return values.dtype == bool and values.ndim == 1
 
 
 class Subset(Derived):

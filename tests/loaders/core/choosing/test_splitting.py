@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -205,6 +206,29 @@ def test_a_field_may_name_the_units_and_the_classes(tmp_path):
         cf.open_hdf5(path, {"group": "group"}).split([0.5, 0.5], by="group")
 
 
+@pytest.mark.parametrize("row", [list, np.array])
+def test_a_column_of_one_hot_rows_stratifies(row):
+    labels = np.arange(40) // 10
+    expected = ids(numbers(40).split([0.5, 0.5], stratify=labels))
+    column = pd.Series(map(row, np.eye(4)[labels]))
+    assert ids(numbers(40).split([0.5, 0.5], stratify=column)) == expected
+    assert np.bincount(labels[expected[0]]).tolist() == [5] * 4
+
+
+def test_the_files_of_a_zip_decide_what_time_is(episodes):
+    backwards = cf.open_hdf5(episodes, "*/x").subset(slice(None, None, -1))
+    train, held_out = cf.Source.zip((numbers(120), backwards)).split([0.75, 0.25], by="time")
+    assert (sorted(train.values(1)), held_out.values(1).min()) == ([*range(90)], 90)
+
+
+def test_a_field_named_time_must_agree_with_stored_order(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"a/t": np.arange(6), "b/t": np.arange(6)})
+    restarting = cf.open_hdf5(path, {"time": "*/t"}, frames=2).subset(slice(None, None, -1))
+    assert list(map(len, restarting.split([0.5, 0.5], by="time"))) == [3, 3]
+    with pytest.raises(ValueError, match="'time' falls from 9 to 2"):
+        cf.as_source([{"time": time} for time in (1, 9, 2, 3)]).split([0.5, 0.5], by="time")
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -222,6 +246,9 @@ def test_a_field_may_name_the_units_and_the_classes(tmp_path):
         (lambda s: s.split([0.5, 0.5], by="time", stratify=()), ValueError, "cannot stratify"),
         (lambda s: s.split([0.5, 0.5], stratify=np.arange(10) / 4), ValueError, "0.25.*bins"),
         (lambda s: s.split([0.5, 0.5], stratify=np.eye(10) * 2), ValueError, "not one-hot"),
+        (lambda s: s.split([0.5, 0.5], stratify=[None] * 10), ValueError, "all 10 .* missing"),
+        (lambda s: s.split([0.5, 0.5], stratify=[None] + [0.5] * 9), ValueError, "bins"),
+        (lambda s: s.split([0.5, 0.5], by=[[1]] * 9 + [[1, 2]]), ValueError, "rows differ"),
         (lambda s: s.folds(11), ValueError, "10 samples cannot fill 11"),
         (lambda s: s.folds(1), ValueError, "at least 2"),
     ],

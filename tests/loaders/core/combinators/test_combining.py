@@ -185,3 +185,18 @@ def test_a_cache_never_serves_one_split_for_another(tmp_path):
 def test_refusals(folder, call, error, message):
     with pytest.raises(error, match=message):
         call(SOURCES["numbers"](folder), folder)
+
+
+@pytest.mark.one_backend
+def test_booleans_that_are_objects_are_a_mask_and_never_indices():
+    source, mask = cf.as_source(range(4)), np.array([False, True, False, True], object)
+    assert source.subset(mask).values().tolist() == [1, 3]
+    with pytest.raises(TypeError, match="list of integers"):
+        source.read(mask)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", ["zip", "concatenate", "mixture"])
+def test_joining_on_a_source_does_not_drop_that_source(name):
+    with pytest.raises(TypeError, match=f"Source.{name} on the class"):
+        getattr(cf.as_source([1]), name)([cf.as_source([2])])

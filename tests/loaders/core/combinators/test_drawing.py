@@ -1,6 +1,7 @@
 """Weighted draws, balanced classes and mixtures."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,6 +105,23 @@ def test_a_mixture_of_drawn_sources_keeps_the_shares_of_both():
     found = epoch(outer)
     assert np.bincount(found // 100).tolist() == [20, 20, 20]
     assert set(found) == {*range(5), *range(100, 105), 201}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["a", np.nan, "b", np.nan],
+        [0, -1, 1, None],
+        pd.Series([0, -1, 1, pd.NA], dtype=object),
+        np.ma.array([0, -1, 1, 7], mask=[0, 0, 0, 1]),
+    ],
+)
+def test_missing_labels_among_python_values_are_never_drawn(labels):
+    assert set(epoch(numbers(4).balanced(labels, size=60))) == {0, 2}
+
+
+def test_weights_may_be_a_column_of_objects():
+    assert set(epoch(numbers(3).weighted(pd.Series([1, 0, 0.5], dtype=object), size=60))) == {0, 2}
 
 
 def test_each_draw_and_copy_of_a_sample_is_augmented_anew():
