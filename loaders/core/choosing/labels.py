@@ -70,7 +70,14 @@ def _as_array(name: str, given: Any) -> NDArray[Any]:
     except ValueError as error:
         raise ValueError(f"{name} must be one array of one shape, but its rows differ.") from error
     if values.dtype.kind in "SU" and isinstance(given, list | tuple):
-        return np.array(given, object)  # Beside text, NumPy turns NaN into the text "nan".
+        values = np.array(given, object)  # Beside text, NumPy turns NaN into the text "nan".
+    if values.dtype == object and values.ndim == 1:
+        found = {isinstance(x, str | bytes): x for x in values if not _is_absent(x)}
+        if len(found) > 1:
+            raise ValueError(
+                f"{name} holds both {found[True]!r} and {found[False]!r}, so 7 and '7' would count "
+                "as two. Give all entries one type, and None for those that are missing."
+            )
     return values
 
 

@@ -249,6 +249,7 @@ def test_a_field_named_time_must_agree_with_stored_order(tmp_path):
         (lambda s: s.split([0.5, 0.5], stratify=[None] * 10), ValueError, "all 10 .* missing"),
         (lambda s: s.split([0.5, 0.5], stratify=[None] + [0.5] * 9), ValueError, "bins"),
         (lambda s: s.split([0.5, 0.5], by=[[1]] * 9 + [[1, 2]]), ValueError, "rows differ"),
+        (lambda s: s.split([0.5, 0.5], by=[7, "7"] * 5), ValueError, "both '7' and 7"),
         (lambda s: s.folds(11), ValueError, "10 samples cannot fill 11"),
         (lambda s: s.folds(1), ValueError, "at least 2"),
     ],
