@@ -1,7 +1,5 @@
 """`Source.concatenate`: the samples of several sources, one source after the other."""
 
-import collections
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,19 +25,18 @@ from crossfeed.loaders.core.source import Source
 def concatenated(given: Any) -> Source:
     sources = checked_sources("Source.concatenate", given)
     check_alike("Source.concatenate", sources)
-    counters: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
-    return Concatenated(sources, [next(counters[id(source)]) for source in sources])
+    return Concatenated(sources)
 
 
 class Concatenated(Derived):
-    """Numbers the samples of its sources in a row. `copies` counts the repeats of each source."""
+    """Numbers the samples of its sources in a row."""
 
-    def __init__(self, sources: Sequence[Source], copies: Sequence[int]) -> None:
-        self._firsts, self._copies = np.cumsum([0, *map(len, sources)]), copies
-        super().__init__(sources, copies)
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._firsts = np.cumsum([0, *map(len, sources)])
+        super().__init__(sources)
 
     def _combined(self, readings: list[Reading]) -> Reading:
-        return joint_reading(_ConcatenatedReader(readings, self._firsts, self._copies), readings)
+        return joint_reading(_ConcatenatedReader(readings, self._firsts), readings)
 
     def _call(self) -> Call:
         return Call("concatenate", {})
@@ -68,9 +65,9 @@ class Concatenated(Derived):
 
 
 class _ConcatenatedReader(Interleaver):
-    def __init__(self, readings: list[Reading], firsts: SampleIds, copies: Sequence[int]) -> None:
+    def __init__(self, readings: list[Reading], firsts: SampleIds) -> None:
         super().__init__(readings)
-        self._firsts, self._copies, self.size = firsts, copies, int(firsts[-1])
+        self._firsts, self.size = firsts, int(firsts[-1])
 
     def blocks(self) -> Blocks | None:
         readers = [each.reader for each in self._readings]
@@ -88,8 +85,9 @@ class _ConcatenatedReader(Interleaver):
 
     def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:
         def request(part: int, rows: SampleIds, own: SampleIds) -> Request:
-            copy = self._copies[part]
-            return part, rows, own, None if salts is None else salted_apart(salts[rows], copy)
+            # Every part numbers its samples from 0, so with one salt all would draw alike.
+            first = int(self._firsts[part])
+            return part, rows, own, None if salts is None else salted_apart(salts[rows], first)
 
         return self.read_all((request(*each) for each in _divided(self._firsts, ids)), len(ids))
 

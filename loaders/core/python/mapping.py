@@ -92,8 +92,10 @@ class _MapReader:
             from crossfeed.loaders.core.python.workers import Workers
 
             self._apply = Workers(mapper, workers)
-        # Functions that follow one another must not get the same numbers.
-        self._stream = sum(call.name == "map" for call in source._fingerprint(Order()).calls)
+        # Functions that follow one another must not get the same numbers. One that takes no
+        # generator changes no later generator, or it would part an image from its zipped mask.
+        depth = _depth(source._fingerprint(Order()).calls, mapper.takes_generator)
+        self._stream = depth if mapper.takes_generator else -1 - depth
 
     def expect(self, structure: Any) -> None:
         self.structure = structure
@@ -136,6 +138,16 @@ class _MapReader:
             raise samples.named(found.error, f"Mapping {subject}")
         finally:
             del found  # The traceback holds this frame, and a cycle would keep the batch alive.
+
+
+def _depth(calls: Sequence[Call], random_only: bool) -> int:
+    """Counts the most maps that a sample has been through, also within joined sources."""
+    depth = 0
+    for call in calls:
+        joined: Any = call.arguments.get("sources", ())
+        depth += max((_depth(own, random_only) for _, own in joined), default=0)
+        depth += call.name == "map" and bool(call.arguments["random"] or not random_only)
+    return depth
 
 
 def _like(leaf: Leaf, given: Leaf | None) -> Leaf:

@@ -133,6 +133,8 @@ def test_each_draw_and_copy_of_a_sample_is_augmented_anew():
         cf.Source.mixture([noisy, noisy], [1, 1], size=6),
         noisy.subset([0] * 6),
         cf.Source.concatenate([noisy] * 6),
+        cf.Source.concatenate([noisy.subset([0]) for _ in range(6)]),
+        cf.Source.concatenate([cf.Source.concatenate([noisy] * count) for count in (2, 1, 3)]),
     ):
         assert len(set(epoch(source))) == 6
 

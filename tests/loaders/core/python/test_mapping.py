@@ -40,6 +40,23 @@ def test_a_generator_depends_on_the_seed_the_epoch_and_the_sample_alone():
     assert not epoch(twice).any()
 
 
+def drawn(_, rng):
+    return rng.integers(2**62)
+
+
+@pytest.mark.one_backend
+def test_a_map_after_a_join_gets_other_numbers_than_one_before_it():
+    first = NUMBERS.map(drawn, random=True)
+    for joined in (cf.Source.concatenate([first, NUMBERS]), cf.Source.zip((first, NUMBERS))):
+        assert not set(joined.map(drawn, random=True).values()) & set(first.values())
+
+
+@pytest.mark.one_backend
+def test_a_map_that_is_not_random_leaves_an_image_and_its_mask_paired():
+    parts = tuple(each.map(drawn, random=True) for each in (NUMBERS.map(abs), NUMBERS))
+    assert_same(*cf.Source.zip(parts).read(slice(None)))
+
+
 @pytest.mark.one_backend
 @pytest.mark.parametrize("name", ["pairs", "strings", "padded images", "ragged images"])
 def test_a_function_gets_what_indexing_gives(tmp_path, name):
