@@ -22,7 +22,7 @@ from crossfeed.loaders.core.provenance import Spans
 from crossfeed.loaders.core.python import samples
 from crossfeed.loaders.core.python.generators import warning_of_draws
 from crossfeed.loaders.core.python.mapper import Failure, Mapper
-from crossfeed.loaders.core.python.objects import PYTHON_GROUP
+from crossfeed.loaders.core.python.objects import MAX_PROBES, PYTHON_GROUP, spread
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.core.source import Source
 
@@ -112,14 +112,24 @@ class _MapReader:
             if leaf.varies
         }
         count = _PROBES_IF_SHAPES_VARY if varying and shapes is None else 1
-        spread = np.unique(np.arange(count) * (self.size - 1) // max(count - 1, 1))
-        tries = [spread, *np.arange(1, min(self.size, _MAX_DAMAGED_PROBES))[:, None]]
+        tries = [
+            spread(self.size, count),
+            *np.arange(1, min(self.size, _MAX_DAMAGED_PROBES))[:, None],
+        ]
         watch = warning_of_draws("The function given to map", _GLOBALS_REMEDY)
         with contextlib.nullcontext() if self._mapper.seeds_globals else watch:
-            results = next(filter(None, (self._mapped(ids, None, None) for ids in tries)), None)
-        if results is None:
+            results = [*next(filter(None, (self._mapped(ids, None, None) for ids in tries)), ())]
+            may_vary = shapes != "same" and bool(shapes or varying)
+            for ids in spread(self.size, MAX_PROBES)[1:, None] if may_vary else ():
+                if samples.tell_every_type(results):
+                    break
+                results += self._mapped(ids, None, None)
+        if not results:
             raise DataError(f"The first {len(tries)} samples are damaged, so none could be mapped.")
-        structure = samples.structure_of(results, shapes in ("pad", "ragged"))
+        try:
+            structure = samples.structure_of(results, shapes in ("pad", "ragged"))
+        except samples.UnfitSampleError as error:
+            raise samples.named(error, "What the function given to map returns") from None
         return optree.tree_map_with_path(lambda at, leaf: _like(leaf, varying.get(at)), structure)
 
     def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +25,10 @@ from crossfeed.loaders.limits import Limits
 
 PYTHON_GROUP = 64
 """How many samples to fetch or map at once. More would only delay the first batch."""
+MAX_PROBES = 256
+"""How many samples to try, at most, for one in which a list is not empty."""
+
+_MAX_COLUMNS = 3  # Inputs, labels and weights.
 
 
 def as_source(
@@ -37,7 +42,7 @@ def as_source(
 
     It reads the first sample, to learn the structure, types and shapes that all must have. Samples
     may nest tuples, lists and dicts of numbers, text, and what NumPy can take for an array. Where
-    the object has `__getitems__`, several are fetched at once.
+    the object has `__getitems__`, several are fetched at once. A `DataFrame` gives its rows.
 
         train, held_out = as_source(my_dataset, name="scans-v3").split([0.9, 0.1])
 
@@ -47,10 +52,22 @@ def as_source(
         shapes: Whether arrays may differ in size between samples, and how they are batched then.
         threads: How many may read at once. Pass 1 for an object that is not thread-safe.
     """
-    if isinstance(obj, Source) and (name, shapes, threads) == (None, "same", None):
-        return obj
+    if isinstance(obj, Source):
+        if (name, shapes, threads) == (None, "same", None):
+            return obj
+        # Read by index, it would repeat epoch 0, and a split could not see that windows overlap.
+        raise TypeError(
+            "This is a source already, so it takes no name, shapes or threads. Pass those where it "
+            "is opened or mapped, and a key to steps.cache."
+        )
+    if isinstance(obj, Mapping) or _holds_columns(obj):
+        raise TypeError(
+            f"A source needs numbered samples; got {type(obj).__name__}, which seems to hold whole "
+            "columns or datasets. Choose one, or make a source of each with as_source and join "
+            "those with Source.zip or Source.concatenate. If it does hold samples, pass a list."
+        )
     is_indexed = hasattr(type(obj), "__len__") and hasattr(type(obj), "__getitem__")
-    if not is_indexed or isinstance(obj, str | bytes | dict | os.PathLike | DrawnSource):
+    if not is_indexed or isinstance(obj, str | bytes | os.PathLike | DrawnSource):
         raise TypeError(
             "A source must be a crossfeed.Source, as open_hdf5 gives, or have a length and "
             f"numbered samples; got {type(obj).__name__}. For a tf.data.Dataset, use Loader."
@@ -61,14 +78,48 @@ def as_source(
     limits = Limits(threads=threads)
     if not len(obj):
         raise ValueError(f"This {type(obj).__name__} has 0 samples, and a source needs 1 or more.")
+    obj = _by_position(obj)
     remedy = "Move the random part into source.map, with random=True or with workers."
     with warning_of_draws(f"This {type(obj).__name__}", remedy):
-        (first,) = _fetched(obj, [0])
-    try:
-        structure = samples.structure_of([samples.as_arrays(first)], shapes != "same")
-    except samples.UnfitSampleError as error:
-        raise samples.named(error, _subject(obj, 0)) from None
+        structure = _structure(obj, shapes != "same")
     return ObjectSource(obj, name, structure, shapes == "pad", limits.thread_count)
+
+
+def _holds_columns(obj: Any) -> bool:
+    """Knows a list of sources, and a tuple such as `(inputs, labels)`."""
+    if type(obj) not in (list, tuple) or not obj:
+        return False
+    if isinstance(obj[0], Source | DrawnSource):
+        return True
+    is_short = isinstance(obj, tuple) and len(obj) <= _MAX_COLUMNS
+    are_arrays = is_short and all(isinstance(x, list) or getattr(x, "shape", ()) for x in obj)
+    return are_arrays and len({len(each) for each in obj}) == 1
+
+
+def _by_position(obj: Any) -> Any:
+    """Replaces the objects of pandas, which take a number for a label or for a column."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(obj, pandas.DataFrame):
+        return np.asarray(obj.to_records(index=False))
+    return obj.to_numpy() if pandas and isinstance(obj, pandas.Series) else obj
+
+
+def _structure(obj: Any, all_vary: bool) -> Any:
+    """Describes sample 0. Where that has an empty list, later samples must tell the type."""
+    seen = []
+    try:
+        for index in spread(len(obj), MAX_PROBES if all_vary else 1).tolist():
+            seen.append(samples.as_arrays(_fetched(obj, [index])[0]))
+            if samples.tell_every_type(seen):
+                break
+        return samples.structure_of(seen, all_vary)
+    except samples.UnfitSampleError as error:
+        raise samples.named(error, _subject(obj, index)) from None
+
+
+def spread(size: int, count: int) -> SampleIds:
+    """Picks up to `count` sample numbers, evenly from the first to the last."""
+    return np.unique([step * (size - 1) // max(count - 1, 1) for step in range(count)])
 
 
 class ObjectSource(Source):

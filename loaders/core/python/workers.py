@@ -31,7 +31,14 @@ class Workers:
     """
 
     def __init__(self, mapper: Mapper, count: int) -> None:
-        self._mapper, self._count, self._starting = pickle.dumps(mapper), count, threading.Lock()
+        try:
+            self._mapper = pickle.dumps(mapper)
+        except Exception as error:
+            raise TypeError(
+                f"Workers get a pickled copy of the function and all that it uses, but: {error}. "
+                "Open files and make locks inside the function, or pass workers=0."
+            ) from error
+        self._count, self._starting = count, threading.Lock()
         self._files: list[_Inherited] = []
         self._free_files: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._idle: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()

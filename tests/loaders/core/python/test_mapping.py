@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import psutil
@@ -98,6 +99,14 @@ def test_any_number_of_workers_gives_the_same_batches():
     del one, two
     gc.collect()
     eventually(lambda: not any(map(is_alive, workers)))
+
+
+@pytest.mark.one_backend
+def test_functions_that_cannot_be_used_say_why():
+    with pytest.raises(TypeError, match=r"pickled copy.*lock.*workers=0"):
+        NUMBERS.map(lambda n, lock=threading.Lock(): n, workers=1)  # noqa: B008
+    with pytest.raises(cf.DataError, match="returns is empty"):
+        NUMBERS.map(lambda _: {})
 
 
 def is_alive(process):

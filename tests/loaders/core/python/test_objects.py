@@ -2,8 +2,11 @@
 
 import collections
 import time
+from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -71,6 +74,15 @@ def test_a_grain_source():
         ([[[1, 2]], [[3, 4]]], np.array([[[1, 2]], [[3, 4]]])),
         ([["a", 1], ["b\0", 2]], (np.array([b"a", b"b\0"], object), np.array([1, 2]))),
         ([["a", "é\0"]], np.array([[b"a", "é\0".encode()]], object)),
+        ([Path("a/é")], np.array(["a/é".encode()], object)),
+        ([[Path("a"), Path("b")]], np.array([[b"a", b"b"]], object)),
+        (np.array([(1, 2)], "u1,>f4"), {"f0": np.uint8([1]), "f1": np.float32([2])}),
+        (np.ma.array([[1, 2]]), np.array([[1, 2]])),
+        (pd.Series([5, 6, 7]).iloc[::-1], np.array([7, 6, 5])),
+        (
+            pd.DataFrame({"x": np.float32([1, 2]), "y": pd.Categorical(["a", "b"])}).iloc[::-1],
+            {"x": np.float32([2, 1]), "y": np.array([b"b", b"a"], object)},
+        ),
         ([0.5, 2], np.array([0.5, 2])),
         ([np.ones(1, ">i2")], np.ones((1, 1), "i2")),
         ([Image.new("L", (2, 1), 7)], np.full((1, 1, 2), 7, "u1")),
@@ -94,11 +106,37 @@ def test_python_values_become_arrays(samples, expected):
         ([[2**63, -1]], "no one type"),
         ([[[1], [2, 3]]], "no array"),
         ([()], "is empty"),
+        (np.ma.array([1, -999], mask=[0, 1]), "Sample 1 .* masked values"),
+        ([{"a": [1, {"B": None}]}], r"in field \('a', 1, 'B'\), has a NoneType"),
+        ([{"Image": [1]}, {"Image": [[1]]}], "field 'Image'.*same number of axes"),
     ],
 )
 def test_unfit_samples_are_named(samples, message):
     with pytest.raises(cf.DataError, match=message):
         cf.as_source(samples).read(slice(None))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ([[], [], [2**60 + 1]], np.array([[0], [0], [2**60 + 1]])),
+        ([[], ["a"]], np.array([[b""], [b"a"]], object)),
+        ([[], [[1, 2]], []], np.array([[[0, 0]], [[1, 2]], [[0, 0]]])),
+    ],
+)
+def test_an_empty_list_takes_its_type_and_axes_from_other_samples(lists, expected):
+    assert_same(cf.as_source(lists, shapes="pad").values(), expected)
+    mapped = cf.as_source(range(len(lists))).map(lists.__getitem__, shapes="pad")
+    assert_same(mapped.values(), expected)
+
+
+@pytest.mark.one_backend
+def test_a_source_cannot_be_wrapped_again():
+    source = cf.as_source([1])
+    assert cf.as_source(source) is source
+    with pytest.raises(TypeError, match="a source already"):
+        cf.as_source(source, name="v1")
 
 
 class Reusing:
@@ -151,6 +189,9 @@ def test_an_index_error_of_the_users_does_not_end_a_loop():
     [
         ("train/", TypeError, "open_hdf5"),
         ({"x": [1]}, TypeError, "got dict"),
+        (MappingProxyType({"x": [1]}), TypeError, "Source.zip"),
+        ((np.zeros(5), np.ones(5)), TypeError, "Source.zip"),
+        ([cf.as_source([1])], TypeError, "Source.concatenate"),
         (iter([1]), TypeError, "numbered samples"),
         ([], ValueError, "0 samples"),
     ],
@@ -169,6 +210,7 @@ def test_torchs_keywords_get_their_translation(keyword, remedy):
         lambda **k: cf.Batches([1], "numpy", **k),
         lambda **k: cf.as_source([1]).dataset(**k),
         lambda **k: cf.as_source([1]).weighted(None).dataset(**k),
+        lambda **k: cf.as_source([1]).map(abs, **k),
         lambda **k: cf.load_hdf5("a.h5", "x", **k),
         lambda **k: cf.load_tfrecord("a.tfrecord", **k),
         lambda **k: cf.Loader(cf.as_source([1]).dataset(), **k),
