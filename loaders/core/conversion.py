@@ -146,6 +146,14 @@ class Standardize:
     dtype = np.dtype(np.float32)
 
     def __call__(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        sizes = zip(reversed(self.mean.shape), reversed(values.shape), strict=False)
+        if any(own not in (1, size) for own, size in sizes):  # Its size may vary between samples.
+            if not values.size:
+                return
+            shapes = list(values.shape), list(self.mean.shape)
+            raise UnfitValueError(
+                0, "has the shape {}, which a mean of shape {} does not fit.".format(*shapes)
+            )
         if self.earlier:
             self.earlier(values, out)
             values = out

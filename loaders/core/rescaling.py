@@ -66,11 +66,14 @@ class Rescaling(NamedTuple):
         shape = tuple(itertools.dropwhile(lambda size: size == 1, mean.shape))
         for leaf in leaves.values():
             sizes = zip(reversed(shape), reversed(leaf.shape), strict=False)
-            fits = len(shape) <= len(leaf.shape) and all(own in (1, size) for own, size in sizes)
+            fits = len(shape) <= len(leaf.shape) and all(
+                own in (1, size) or size is None for own, size in sizes
+            )
             if not fits or (shape and not leaf.is_dense):
                 raise ValueError(
                     f"A mean of shape {list(mean.shape)} does not fit samples of shape "
-                    f"{list(leaf.shape)}. It must broadcast against their last axes."
+                    f"{list(leaf.shape)}. It must broadcast against their last axes: for channels "
+                    "first, give it the shape (C, 1, 1)."
                 )
         # A constant channel becomes 0.
         mean, std = mean.reshape(shape), np.where(std < _SMALLEST, 1, std).reshape(shape)

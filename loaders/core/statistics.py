@@ -69,6 +69,7 @@ def statistics(source: "Source", field: fields.Field | None, axis: Any) -> Stati
     (leaf,) = reading.collator.leaves
     axes = _checked_axes(leaf, axis)
     counter, reduced = _FrameCounter(source, number, axes), (0, *(each + 1 for each in axes))
+    kept = _KeptShape(leaf, axes)
 
     @np.errstate(invalid="ignore", over="ignore")
     def work(task: tuple[SampleIds, list[tuple[Frames, NDArray[np.bool_]]]]) -> _Moments:
@@ -77,13 +78,15 @@ def statistics(source: "Source", field: fields.Field | None, axis: Any) -> Stati
         for frames, is_new in parts:
             (values,), rows = read_sound(reading, ids[frames.rows], None)
             for some, new in _pieces(values, is_new[rows]):
-                total = total.merged(_moments(some, _mask(some, new, frames.axis), reduced))
+                if some.size or not leaf.varies:
+                    kept.check(some.shape[1:])
+                    total = total.merged(_moments(some, _mask(some, new, frames.axis), reduced))
         return total
 
     total = _NOTHING
     for part in scan(reading, "Statistics", work, map(counter.new_frames, groups_of(reading))):
         total = total.merged(part)
-    shape: Any = [size for each, size in enumerate(leaf.shape) if each not in axes]
+    shape = kept.shape
     count, nans, mean, squares, least, most = (np.broadcast_to(each, shape) for each in total)
     is_constant = (least == most) & np.isfinite(least)  # Rounding must not give it a deviation.
     mean = np.where(np.isinf(least) | np.isinf(most), _infinite(least) + _infinite(most), mean)
@@ -117,12 +120,32 @@ def _infinite(values: NDArray[Any]) -> NDArray[Any]:
 def _checked_axes(leaf: Leaf, axis: Any) -> tuple[int, ...]:
     rank = len(leaf.shape)
     axes = tuple(sorted(normalize_axis_tuple(range(rank) if axis is None else axis, rank, "axis")))
-    for each, size in enumerate(leaf.shape):
-        if each not in axes and (size is None or leaf.ragged_rows):
+    for each in range(rank) if leaf.ragged_rows else ():
+        if each not in axes:
             raise ValueError(
                 f"Samples of shape {list(leaf.shape)} vary in size, so axis must include {each}."
             )
     return axes
+
+
+class _KeptShape:
+    """Holds all samples to one size along each axis that is not reduced, even if it may vary."""
+
+    def __init__(self, leaf: Leaf, axes: tuple[int, ...]) -> None:
+        self._axes = [each for each in range(len(leaf.shape)) if each not in axes]
+        self._sizes = {each: size for each, size in enumerate(leaf.shape) if size is not None}
+
+    @property
+    def shape(self) -> list[int]:
+        return [self._sizes.get(each, 0) for each in self._axes]
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        for each in self._axes:
+            if (size := self._sizes.setdefault(each, shape[each])) != shape[each]:
+                raise ValueError(
+                    f"Samples have the sizes {size} and {shape[each]} along axis {each}, so axis "
+                    f"must include {each}."
+                )
 
 
 class _FrameCounter:

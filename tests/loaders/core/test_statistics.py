@@ -92,6 +92,21 @@ def test_padding_and_skipped_samples_do_not_count(tmp_path):
         SOURCES["strings"](folder).statistics("text")
 
 
+def test_images_of_any_size_from_python_have_statistics_for_each_channel():
+    images = [counting(2, 5, 3), [], counting(4, 1, 3) ** 2]
+    source = cf.as_source(images, shapes="pad")
+    found = source.statistics(axis=(0, 1))
+    assert_describes(found, np.concatenate([np.reshape(each, (-1, 3)) for each in images]), 0)
+    scaled = source.standardize(found).values()
+    np.testing.assert_allclose(scaled[2, :, :1], (images[2] - found.mean) / found.std, 1e-5)
+
+    with_gray = cf.as_source([*images, counting(2, 2, 1)], shapes="pad")
+    with pytest.raises(ValueError, match="sizes 3 and 1 along axis 2"):
+        with_gray.statistics(axis=(0, 1))
+    with pytest.raises(cf.DataError, match=r"Sample 3 has the shape \[2, 2, 1\]"):
+        with_gray.standardize(found).values()
+
+
 def test_progress_is_shown(monkeypatch, capsys):
     monkeypatch.setattr("crossfeed.loaders.progress.DELAY_SECONDS", 0)
     cf.as_source(range(5)).statistics()
