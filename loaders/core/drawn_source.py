@@ -7,8 +7,6 @@ from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.core.plan import Plan
 
 if TYPE_CHECKING:
-    import tensorflow as tf
-
     from crossfeed.loaders.core.source import Source
 
 _NEED_NUMBERS = ("balanced", "folds", "read", "split", "statistics", "subset", "values", "weighted")
@@ -48,7 +46,7 @@ class DrawnSource:
         """Does what `Source.standardize` does."""
         return DrawnSource(self._draws.standardize(statistics, **options))
 
-    def dataset(self, **order: Any) -> "tf.data.Dataset":
+    def dataset(self, **order: Any) -> Any:
         """Does what `Source.dataset` does."""
         return self._draws.dataset(**order)
 
