@@ -58,3 +58,5 @@ class Frames(NamedTuple):
     """A row of frames for each sample."""
     axis: int | None = None
     """The axis of a sample along which its frames lie, in equal parts, if it has several."""
+    conversions: tuple[str, ...] = ()
+    """What was done to the values. A frame that is converted in two ways counts as two."""

@@ -1,7 +1,7 @@
 """`Source.statistics`: the moments of a field, in float64 and with each frame counted once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -153,7 +153,7 @@ class _FrameCounter:
 
     def __init__(self, source: "Source", leaf: int, axes: tuple[int, ...]) -> None:
         self._source, self._leaf, self._axes = source, leaf, axes
-        self._seen: dict[tuple[int, int | None], NDArray[np.bool_]] = {}
+        self._seen: dict[Hashable, NDArray[np.bool_]] = {}
 
     def new_frames(
         self, ids: SampleIds
@@ -167,7 +167,7 @@ class _FrameCounter:
             # Taking every `width`-th window first lets most of those between them go unread.
             turns = (np.arange(len(numbers)) % width).argsort(kind="stable")
             flat = numbers[turns].ravel()
-            seen = self._seen.get(key := (id(frames.owner), frames.axis))
+            seen = self._seen.get(key := (id(frames.owner), frames.axis, frames.conversions))
             if seen is None:
                 seen = self._seen[key] = np.zeros(frames.total, bool)
             firsts = np.unique(flat, return_index=True)[1]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.combinators.derived import Derived
-from crossfeed.loaders.core.fingerprint import Call
+from crossfeed.loaders.core.fingerprint import Call, text_of
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.reader import ColumnReader
@@ -59,4 +59,7 @@ class Rescaled(Derived):
         return self._sources[0]._spans(ids)
 
     def _frames(self, ids: SampleIds, leaf: int) -> list[Frames]:
-        return self._sources[0]._frames(ids, leaf)
+        found, own = self._sources[0]._frames(ids, leaf), text_of(self._call())
+        if leaf not in self._rescaling.leaves:
+            return found
+        return [each._replace(conversions=(*each.conversions, own)) for each in found]

@@ -107,6 +107,12 @@ def test_images_of_any_size_from_python_have_statistics_for_each_channel():
         with_gray.standardize(found).values()
 
 
+def test_frames_that_are_converted_in_two_ways_count_twice():
+    source = cf.as_source(np.float32([1, 2]))
+    parts = [source, *(source.standardize((mean, 1)) for mean in (5, 9, 9))]
+    assert_describes(cf.Source.concatenate(parts).statistics(), [1, 2, -4, -3, -8, -7])
+
+
 def test_progress_is_shown(monkeypatch, capsys):
     monkeypatch.setattr("crossfeed.loaders.progress.DELAY_SECONDS", 0)
     cf.as_source(range(5)).statistics()
