@@ -188,7 +188,7 @@ def _delegate(name: str) -> Callable[..., Any]:
         self._check_process()
         try:
             with checked.explaining_symbolic_tensors():
-                result = getattr(self.dataset, name)(*args, **kwargs)
+                result = getattr(checked.input_for(name, self.dataset), name)(*args, **kwargs)
         except tf.errors.OpError as error:
             found = exceptions.original(error)
             raise found from found.__cause__

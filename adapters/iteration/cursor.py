@@ -90,7 +90,10 @@ class Cursor:
             raise StopIteration from None
         except tf.errors.OpError as error:
             found = exceptions.original(error)
-            raise found from found.__cause__
+            try:
+                raise found from found.__cause__
+            finally:
+                del found  # A cycle would keep the iterator, and with it the lock of a file cache.
 
     def close(self) -> None:
         """Destroy the iterator, which waits for its threads."""

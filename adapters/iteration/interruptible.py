@@ -7,6 +7,7 @@ fills, and for ever behind a `repeat` whose `filter` no longer matches.
 import functools
 import queue
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 from crossfeed.adapters.iteration.cursor import Cursor
 from crossfeed.adapters.iteration.pass_record import PassRecord
+from crossfeed.errors import DataWarning, callers_level
 from crossfeed.loaders.core.parallel import Threads
 from crossfeed.loaders.tfdata.cancellation import Cancellable, cancel
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
@@ -21,6 +23,10 @@ from crossfeed.loaders.tfdata.epoch_variable import EpochVariable
 T = TypeVar("T")
 
 _GRACE_SECONDS = 0.1  # Most fetches end by themselves sooner than they could be cancelled.
+_CUT_SHORT = (
+    "This pass ended after {} of {} elements. A cache() that follows a prefetch() can keep only a "
+    "part if a pass is broken off. Use steps.cache instead, and delete any files of the old cache."
+)
 
 
 class InterruptibleCursor(Cursor, Threads):
@@ -35,7 +41,7 @@ class InterruptibleCursor(Cursor, Threads):
     ) -> None:
         Cursor.__init__(self, source.dataset, variables, record)
         self._dataset, self._can_cancel = source.guarded, source.is_safe
-        self._fetching = threading.Lock()
+        self._fetched, self._fetching = 0, threading.Lock()
         self._calls: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -45,7 +51,14 @@ class InterruptibleCursor(Cursor, Threads):
         return self._call(super().iterator)
 
     def fetch(self, get: Callable[[Any], T]) -> T:
-        return self._call(functools.partial(super().fetch, get))
+        try:
+            element = self._call(functools.partial(super().fetch, get))
+        except StopIteration:
+            if not (self._can_cancel or self._stopped or self._record.read_in_graph):
+                self._check_whole()
+            raise
+        self._fetched += 1
+        return element
 
     def stop(self) -> None:
         super().stop()
@@ -59,6 +72,12 @@ class InterruptibleCursor(Cursor, Threads):
         self.stop()
         if is_idle:
             self.join()
+
+    def _check_whole(self) -> None:
+        """Tells of a cache that TensorFlow itself has cut short, by cancelling an earlier pass."""
+        if self._fetched < (length := self._record.length or 0):
+            message = _CUT_SHORT.format(self._fetched, length)
+            warnings.warn(message, DataWarning, stacklevel=callers_level())
 
     def _call(self, function: Callable[[], T]) -> T:
         if self._stopped or threading.current_thread() is not threading.main_thread():

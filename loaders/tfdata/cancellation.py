@@ -6,15 +6,46 @@ to it is, and a function cancels its requests when one of its other operations f
 
 import contextlib
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from crossfeed.loaders.tfdata import lineage
+from crossfeed.loaders.tfdata import annotations, lineage
+from crossfeed.loaders.tfdata.epoch_variable import plain_function
+from crossfeed.loaders.tfdata.length import posing_as, with_length_unchecked
 from crossfeed.loaders.tfdata.raw_ops import map_directly, raw_types
 
 _HEAD_START_MICROSECONDS = 20_000
-_STORES = "Cache", "Snapshot"
+STORING_METHODS = "cache", "snapshot"
+
+
+@dataclass(frozen=True)
+class _EndingChecked:
+    """This dataset fails if it is cancelled, and so ends only at its true end."""
+
+
+def ending_checked(ds: tf.data.Dataset) -> tf.data.Dataset:
+    """Makes a cancelled `prefetch` fail. It reports an end, up to which a cache would be kept."""
+    if not _may_end_falsely(ds):
+        return ds
+    nothing = tf.data.Dataset.range(1).filter(plain_function(lambda number: number < 0))
+    checked = ds.concatenate(posing_as(ds.element_spec, nothing))
+    lineage.annotate(checked, annotations.StatedLength(ds, checked=False))
+    return with_length_unchecked(lineage.annotate(checked, _EndingChecked()), int(ds.cardinality()))
+
+
+def may_keep_a_part(ds: tf.data.Dataset) -> bool:
+    """Says whether a pass that is broken off can leave a cache that takes a part for the whole."""
+    stores = (n for n in lineage.ancestors(ds) if lineage.operation(n).lower() in STORING_METHODS)
+    return any(map(_may_end_falsely, stores))
+
+
+def _may_end_falsely(ds: tf.data.Dataset) -> bool:
+    def unchecked_inputs(node: tf.data.Dataset) -> list[tf.data.Dataset]:
+        return [] if lineage.annotation(node, _EndingChecked) else lineage.all_inputs(node)
+
+    return any(lineage.operation(n) == "Prefetch" for n in lineage.ancestors(ds, unchecked_inputs))
 
 
 def cancel(iterator: Any) -> None:
@@ -24,7 +55,7 @@ def cancel(iterator: Any) -> None:
     """
 
     @tf.function(autograph=False)
-    def request_and_fail() -> Any:
+    def request_and_fail(cancelled: Any) -> Any:
         one = tf.data.Dataset.range(1)
         late = tf.raw_ops.SleepDataset(
             input_dataset=tf.data.experimental.to_variant(one),
@@ -33,10 +64,11 @@ def cancel(iterator: Any) -> None:
         )
         # Of all failures, only running out of elements is not logged as a warning.
         empty = tf.data.experimental.from_variant(late, one.element_spec).skip(1)
-        return iter(empty).get_next(), iterator.get_next()
+        return iter(empty).get_next(), cancelled.get_next()
 
     with contextlib.suppress(tf.errors.OpError):
-        request_and_fail()
+        # Captured, it would live until the next collection, and keep a file cache locked.
+        request_and_fail(iterator)
 
 
 class Cancellable:
@@ -47,13 +79,8 @@ class Cancellable:
 
     @functools.cached_property
     def is_safe(self) -> bool:
-        """Whether `cancel` leaves the dataset whole for later passes.
-
-        A cancelled `prefetch` reports the end of its data, and a later `cache` would keep a part.
-        """
-        stores = (n for n in lineage.ancestors(self.dataset) if lineage.operation(n) in _STORES)
-        earlier = (node for store in stores for node in lineage.ancestors(store))
-        return not any(lineage.operation(node) == "Prefetch" for node in earlier)
+        """Whether `cancel` leaves the dataset whole for later passes."""
+        return not may_keep_a_part(self.dataset)
 
     @functools.cached_property
     def guarded(self) -> tf.data.Dataset:

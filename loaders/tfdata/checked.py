@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis import mistakes, zips
+from crossfeed.loaders.tfdata.cancellation import STORING_METHODS, ending_checked
 
 METHODS = tuple(
     name
@@ -55,6 +56,11 @@ def notice_zip(caller: FrameType) -> None:
                 given = frame.f_locals
                 mistakes.check_zip(tf.nest.flatten(given["datasets"]), given["name"])
             return
+
+
+def input_for(method: str, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns the same elements, in the form that the user's call of this method must get."""
+    return ending_checked(dataset) if method in STORING_METHODS else dataset
 
 
 @contextlib.contextmanager
@@ -102,6 +108,8 @@ def _checking(name: str) -> Callable[..., Any]:
         own = getattr(super(_Checks, self), name)
         if _is_ours(sys._getframe(1)):
             return own(*args, **kwargs)
+        if (ready := input_for(name, self)) is not self:
+            own = getattr(ready, name)
         with explaining_symbolic_tensors():
             result = own(*args, **kwargs)
         if isinstance(result, tf.data.Dataset) and tf.executing_eagerly():

@@ -26,13 +26,14 @@ from crossfeed.loaders.steps.caching.identity import PipelineIdentity
 from crossfeed.loaders.tfdata import annotations, exceptions, lineage
 from crossfeed.loaders.tfdata.analysis import history
 from crossfeed.loaders.tfdata.analysis.batching import stated_batching
+from crossfeed.loaders.tfdata.cancellation import ending_checked
 from crossfeed.loaders.tfdata.epoch_variable import (
     EpochBinding,
     find_epoch_variables,
     plain_function,
     unshared_variable,
 )
-from crossfeed.loaders.tfdata.length import posing_as, with_length, with_length_unchecked
+from crossfeed.loaders.tfdata.length import posing_as, with_length
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly
 
@@ -82,7 +83,7 @@ def cache(
         fill = True
 
     if folder is None:
-        cached = _ending_checked(ds).cache()
+        cached = ending_checked(ds).cache()
         if fill:
             _read_through(cached)
     else:
@@ -90,16 +91,6 @@ def cache(
     if batching := stated_batching(ds):
         lineage.annotate(cached, batching)
     return lineage.annotate(cached, annotations.Frozen())
-
-
-def _ending_checked(ds: tf.data.Dataset) -> tf.data.Dataset:
-    """Makes a cancelled `prefetch` fail. It reports an end, up to which a cache would be kept."""
-    if not any(lineage.operation(node) == "Prefetch" for node in lineage.ancestors(ds)):
-        return ds
-    nothing = tf.data.Dataset.range(1).filter(plain_function(lambda number: number < 0))
-    checked = ds.concatenate(posing_as(ds.element_spec, nothing))
-    checked = with_length_unchecked(checked, int(ds.cardinality()))
-    return lineage.annotate(checked, annotations.StatedLength(ds, checked=False))
 
 
 def stored_elements(prefix: bytes, spec: Any, length: int) -> tf.data.Dataset:

@@ -1,5 +1,6 @@
 """A pass can be left while tf.data is still looking for its next element."""
 
+import gc
 import threading
 import time
 
@@ -110,3 +111,63 @@ def test_leaving_the_loop_leaves_no_cache_half_filled(prefetches):
         time.sleep(0.05)  # By now the pass has asked for the slow element.
         break
     assert flat(loader) == list(range(count))
+
+
+def stalling_at_4(seconds):
+    """Returns 16 numbers, and a function that leaves a loop while number 4 is being read."""
+    waiting = threading.Event()
+
+    def read(n):
+        if n == 4 and not waiting.is_set():
+            waiting.set()
+            time.sleep(seconds)
+        return n
+
+    def break_off(loader):
+        for _ in loader:
+            assert waiting.wait(30)
+            time.sleep(0.05)
+            break
+
+    return read_by(read, 16), break_off
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("start", ["step", "loader"])
+def test_a_users_cache_after_a_prefetch_is_never_cut_short(tmp_path, start, on_disk):
+    numbers, break_off = stalling_at_4(0.3)
+    if start == "step":
+        ahead = cf.steps.prepare(numbers, batch_size=None, training=False)
+    else:
+        ahead = cf.Loader(numbers, "tensorflow").prefetch(2)
+    cached = ahead.cache(str(tmp_path / "cache") if on_disk else "")
+    loader = cf.Loader(cached.batch(4), "tensorflow")
+    break_off(loader)
+    assert flat(loader) == list(range(16))
+
+
+def test_that_guard_leaves_the_state_as_it_was():
+    plain = cf.as_source(list(range(16))).dataset()
+    states = [cf.Loader(ds.cache(), "numpy").state_dict() for ds in (plain, plain.prefetch(2))]
+    assert states[0] == states[1]
+
+
+def test_a_foreign_cache_that_was_cut_short_is_reported(tmp_path):
+    def cached(count):
+        return cf.Loader(Dataset.range(count).prefetch(2).cache(str(tmp_path / "cache")), "numpy")
+
+    assert flat(cached(5)) == list(range(5))
+    with pytest.warns(cf.DataWarning, match="after 5 of 16"):
+        list(cached(16))
+
+
+def test_a_cancelled_pass_unlocks_its_file_cache_without_the_cycle_collector(tmp_path):
+    numbers, break_off = stalling_at_4(0.7)
+    parallel = numbers.map(tf.identity, num_parallel_calls=2)
+    loader = cf.Loader(parallel.cache(str(tmp_path / "cache")).batch(4), "numpy")
+    gc.disable()
+    try:
+        break_off(loader)
+        assert flat(loader) == list(range(16))
+    finally:
+        gc.enable()
