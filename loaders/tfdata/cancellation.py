@@ -37,8 +37,11 @@ def ending_checked(ds: tf.data.Dataset) -> tf.data.Dataset:
 
 def may_keep_a_part(ds: tf.data.Dataset) -> bool:
     """Says whether a pass that is broken off can leave a cache that takes a part for the whole."""
-    stores = (n for n in lineage.ancestors(ds) if lineage.operation(n).lower() in STORING_METHODS)
-    return any(map(_may_end_falsely, stores))
+    return any(map(_may_end_falsely, filter(is_store, lineage.ancestors(ds))))
+
+
+def is_store(ds: tf.data.Dataset) -> bool:
+    return lineage.operation(ds).lower() in STORING_METHODS
 
 
 def _may_end_falsely(ds: tf.data.Dataset) -> bool:

@@ -16,6 +16,7 @@ import tensorflow as tf
 from crossfeed.loaders.tfdata import lineage
 from crossfeed.loaders.tfdata.analysis import mistakes, zips
 from crossfeed.loaders.tfdata.cancellation import STORING_METHODS, ending_checked
+from crossfeed.loaders.tfdata.first_element import interruptible
 
 METHODS = tuple(
     name
@@ -90,6 +91,7 @@ class _Checks(tf.data.Dataset):
             for watch, branches in Counter(zips.watches_of(self)).items():
                 if branches == 1:
                     watch.exempt(1)
+            return interruptible(super().__iter__(), self)
         return super().__iter__()
 
 

@@ -53,7 +53,8 @@ def _drain() -> None:
     if _used.is_set() and not _running:
         # An iterator over a bare dataset goes on prefetching, errors or not, and has no `close`.
         # Emptying it drops its handle, which stops its threads while they can still finish.
-        kinds = tuple(tf.data.Iterator.__subclasses__())
+        kinds = tf.data.Iterator.__subclasses__()
+        kinds += [derived for kind in kinds for derived in kind.__subclasses__()]
         for holder in gc.get_referrers(*kinds):
             if type(holder) in kinds:
                 vars(holder).clear()

@@ -41,6 +41,11 @@ PROGRAM = """
                 except KeyboardInterrupt:
                     pass
             print(len(live()))
+    for bare in filling, filling.take(1):
+        try:
+            next(bare.as_numpy_iterator())
+        except KeyboardInterrupt:
+            print(len(live()))
     for backend in "tensorflow", "numpy":
         held.append(iter(cf.Loader(dries_up, backend)))
         next(held[-1]), next(held[-1])
@@ -52,7 +57,7 @@ PROGRAM = """
 @pytest.mark.one_backend
 def test_ctrl_c_and_exit_end_a_filling_buffer_and_a_filter_that_never_matches():
     result = run_python(PROGRAM, TF_CPP_MIN_LOG_LEVEL="1")
-    assert result.stdout.splitlines() == [*"0" * 8, "done", "threads at exit: 0"]
+    assert result.stdout.splitlines() == [*"0" * 10, "done", "threads at exit: 0"]
     assert "Traceback" not in result.stderr
 
 
@@ -171,3 +176,11 @@ def test_a_cancelled_pass_unlocks_its_file_cache_without_the_cycle_collector(tmp
         assert flat(loader) == list(range(16))
     finally:
         gc.enable()
+
+
+@pytest.mark.one_backend
+def test_the_iterator_of_a_bare_shuffled_dataset_is_still_tensorflows():
+    prepared = cf.steps.prepare(Dataset.range(4), batch_size=4, training=True)
+    for take in next, tf.function(lambda iterator: iterator.get_next(), autograph=False):
+        assert sorted(take(iter(prepared)).numpy()) == [0, 1, 2, 3]
+    assert list(prepared.take(0)) == []
