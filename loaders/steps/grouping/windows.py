@@ -10,7 +10,6 @@ from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps import base
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import mistakes
-from crossfeed.loaders.tfdata.analysis.arrangement import arrangement
 from crossfeed.loaders.tfdata.length import with_length
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, scan_directly
 
@@ -52,7 +51,7 @@ def windows(
 
     weight = base.element_bytes(ds.element_spec)
     _check_size(weight, size, span, shift)
-    _check_order(ds)
+    mistakes.check_neighbours(ds)
 
     def split(take: Callable[[int | slice], Any]) -> Any:
         window = take(slice(size))
@@ -84,16 +83,6 @@ def _check_size(weight: int | None, size: int, span: int, shift: int) -> None:
         )
     if shift > _MAX_SHIFT:
         raise ValueError(f"shift must be at most {_MAX_SHIFT:,}, got {shift:,}")
-
-
-def _check_order(ds: tf.data.Dataset) -> None:
-    moves = arrangement(ds).moves if tf.executing_eagerly() else ()
-    if scattered := next((move for move in moves if move.scatters), None):
-        mistakes.warn(
-            f"The dataset is {scattered.text}, so a window would join samples that are not "
-            "neighbours. Make the windows first, and shuffle and shard them with steps.prepare; "
-            "or let the loader cut them, as with load_hdf5(frames=)."
-        )
 
 
 def _by_blocks(

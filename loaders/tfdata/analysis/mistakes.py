@@ -93,6 +93,17 @@ def check_zip(sides: list[tf.data.Dataset], name: str | None) -> None:
         zips.watch_epochs(sides)
 
 
+def check_neighbours(dataset: tf.data.Dataset) -> None:
+    """Warns if windows over this dataset would join samples that were not stored together."""
+    moves = arrangement(dataset).moves if tf.executing_eagerly() else ()
+    if scattered := next((move for move in moves if move.scatters), None):
+        warn(
+            f"The dataset is {scattered.text}, so a window would join samples that are not "
+            "neighbours. Make the windows first, and shuffle and shard them with steps.prepare; "
+            "or let the loader cut them, as with load_hdf5(frames=)."
+        )
+
+
 def warn(message: str) -> None:
     """Points a warning at the user's line, which may lie beyond a call of TensorFlow's."""
     frames = traceback.walk_stack(sys._getframe())
@@ -188,6 +199,12 @@ def _of_cache(node: tf.data.Dataset) -> None:
         )
 
 
+def _of_window(node: tf.data.Dataset) -> None:
+    """Windows that do not overlap are left alone, since they may be meant as batches."""
+    if lineage.argument(node, "shift") < lineage.argument(node, "size"):
+        check_neighbours(lineage.inputs(node)[0])
+
+
 def _of_zip(node: tf.data.Dataset) -> None:
     check_zip(lineage.inputs(node), lineage.name(node))
 
@@ -198,5 +215,6 @@ _RULES: dict[str, Callable[[tf.data.Dataset], None]] = {
     "Shard": _of_shard,
     "Skip": _of_skip,
     "Take": _of_take,
+    "Window": _of_window,
     "Zip": _of_zip,
 }

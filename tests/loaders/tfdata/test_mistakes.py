@@ -361,3 +361,10 @@ def test_a_dataset_with_checks_works_in_a_graph(data):
         return found
 
     assert total(data()) == 2 * sum(range(COUNT))
+
+
+def test_tensorflows_own_windows_warn_if_they_overlap():
+    shuffled = cf.as_source(list(range(9))).dataset(shuffle=True, seed=0)
+    shuffled.window(3)
+    with pytest.warns(cf.DataWarning, match="not neighbours"):
+        shuffled.window(3, 1)
