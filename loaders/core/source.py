@@ -130,6 +130,7 @@ class Source(abc.ABC):
                 the same value in a field or an array. "time" cuts in stored order instead, and
                 drops the windows that straddle a cut. Samples that overlap need `by`.
             stratify: A field or an array of classes, of which each part then gets its share.
+            seed: Chooses the parts. All ranks must pass the same one.
         """
         splitter = Splitter(self, checked_shares(fractions, len(self)), by, stratify, seed)
         return list(map(self.subset, splitter.split()))
@@ -281,7 +282,10 @@ class Source(abc.ABC):
         num_shards: int = 1,
         shard_index: int = 0,
     ) -> "tf.data.Dataset":
-        """Returns the samples as a `tf.data.Dataset`. The keywords are those of `load_hdf5`."""
+        """Returns the samples as a `tf.data.Dataset`. The keywords are those of `load_hdf5`.
+
+        All ranks must pass the same `seed`, or their shards overlap.
+        """
         order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
         return self._dataset(order)
 

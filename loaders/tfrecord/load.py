@@ -43,6 +43,7 @@ def load_tfrecord(
             `EncodedImage`, or None to infer. The entry `...: None` adds all other features.
             "raw" yields each record's bytes in place of a dict.
         batch_size, drop_remainder, seed, num_shards, shard_index: As in `load_hdf5`.
+            All ranks must pass the same `seed`, or their shards overlap.
         shuffle: Plain files get a uniform shuffle. Compressed ones are read in a random order,
             several at once, through a buffer.
         shuffle_buffer: The most records in that buffer.
