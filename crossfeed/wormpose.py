@@ -20,7 +20,7 @@ from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.order import ENDLESS, Order
-from crossfeed.loaders.files.find import Paths
+from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.tfdata import exceptions
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import map_directly

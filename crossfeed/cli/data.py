@@ -13,8 +13,8 @@ from crossfeed.cli.formats import FORMATS, Format
 from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow, size_text
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import Finder, Found, warn_of_other_suffixes
 from crossfeed.loaders.files.finding.aliases import file_ids
+from crossfeed.loaders.files.finding.find import Finder, Found, warn_of_other_suffixes
 from crossfeed.loaders.files.finding.kinds import ending_in
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.names import natural_key

@@ -14,7 +14,7 @@ from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.reader import Leaf, LeafValues
-from crossfeed.loaders.files.find import Finder, Found, Paths, as_list
+from crossfeed.loaders.files.finding.find import Finder, Found, Paths, as_list
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5.finding import HDF5

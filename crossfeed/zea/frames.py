@@ -15,7 +15,7 @@ from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import SampleTable, Windows
-from crossfeed.loaders.files.find import Found
+from crossfeed.loaders.files.finding.find import Found
 from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.zea import conventions
 

@@ -14,8 +14,8 @@ from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.meanings.comparison import meant_shape
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Meaning
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import Found, warn_of_other_suffixes
 from crossfeed.loaders.files.finding.aliases import file_ids
+from crossfeed.loaders.files.finding.find import Found, warn_of_other_suffixes
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5 import masters
 from crossfeed.loaders.hdf5.aliases import Located, may_repeat

@@ -18,7 +18,7 @@ from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
-from crossfeed.loaders.files.find import Paths, as_list, find_files, local_names
+from crossfeed.loaders.files.finding.find import Paths, as_list, find_files, local_names
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.finding import HDF5
 from crossfeed.loaders.hdf5.index import index_files

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.core.order import Blocks, Order, SampleIds, Stretch
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.finding.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfrecord.index import Index, RecordFile, build_index

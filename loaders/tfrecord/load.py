@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from crossfeed.loaders.core.order import Order, Shuffle
-from crossfeed.loaders.files.find import Paths
+from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits, checked_limits
 from crossfeed.loaders.tfrecord.records import ReadOptions, Records

@@ -5,8 +5,8 @@ import re
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import Finder, Found, Paths, as_list
 from crossfeed.loaders.files.finding import shards
+from crossfeed.loaders.files.finding.find import Finder, Found, Paths, as_list
 from crossfeed.loaders.files.finding.kinds import FileKind
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.options import Remote

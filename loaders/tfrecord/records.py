@@ -12,7 +12,7 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.order import Order
 from crossfeed.loaders.core.plan import Plan, Reading
-from crossfeed.loaders.files.find import Paths
+from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits

@@ -21,7 +21,7 @@ from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.provenance import Series, Spans
 from crossfeed.loaders.core.rescaling import Rescaling
 from crossfeed.loaders.core.source import Recipe, Source, rescaled_again
-from crossfeed.loaders.files.find import Paths, as_list, local_names
+from crossfeed.loaders.files.finding.find import Paths, as_list, local_names
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits, checked_limits
 from crossfeed.loaders.tfrecord.parsing.as_arrays import parsed_reading

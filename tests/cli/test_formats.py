@@ -12,7 +12,7 @@ from PIL import Image
 from crossfeed.cli.commands import inspect, verify
 from crossfeed.cli.data import Data
 from crossfeed.cli.formats import FORMATS, Format
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.finding.find import find_files
 from tests.support import ROOT, counting, run_python, write_h5
 
 pytestmark = pytest.mark.one_backend

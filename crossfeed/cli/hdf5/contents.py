@@ -20,7 +20,7 @@ from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError, listing, printable, report_all
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.files.find import Found
+from crossfeed.loaders.files.finding.find import Found
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.aliases import Extents, extents_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crossfeed.loaders.files.find import Found, find_files
+from crossfeed.loaders.files.finding.find import Found, find_files
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.hdf5.finding import HDF5, is_hdf5
 

@@ -1,1 +1,1 @@
-"""The steps by which `find_files` lists files, and tells data from its copies."""
+"""Lists files, and tells data from its copies. `find.py` is the way in."""

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import crossfeed as cf
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.finding.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.support import aged, assert_same, counting, write_h5
 

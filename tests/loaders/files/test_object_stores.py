@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import crossfeed as cf
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.finding.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.loaders.files.servers import CloudStorage, Hub, serving
 from tests.support import assert_same, batches, counting, joined, load_all, needs, write_h5

@@ -14,7 +14,7 @@ import pytest
 import crossfeed as cf
 from crossfeed.loaders import progress
 from crossfeed.loaders.files import downloads
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.finding.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.loaders.files.servers import Web, serving
 from tests.support import assert_same, batches, counting, joined, load_all, needs, write_h5

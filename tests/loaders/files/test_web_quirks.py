@@ -10,7 +10,7 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders.files import downloads
-from crossfeed.loaders.files.find import find_files
+from crossfeed.loaders.files.finding.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from tests.loaders.files.servers import CloudStorage, Proxy, Web, serving
 from tests.support import assert_same, counting, needs, write_h5

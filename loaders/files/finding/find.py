@@ -21,7 +21,7 @@ from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.files.remote_calls import without_secrets
 
 if TYPE_CHECKING:
-    from crossfeed.loaders.files.remote_find import RemoteFinder
+    from crossfeed.loaders.files.finding.remote_find import RemoteFinder
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -192,7 +192,7 @@ class Finder:
 
     def _remotely(self) -> "RemoteFinder":
         try:
-            from crossfeed.loaders.files.remote_find import RemoteFinder
+            from crossfeed.loaders.files.finding.remote_find import RemoteFinder
         except ImportError as error:
             raise ImportError(
                 "URLs need the remote extra: pip install 'crossfeed[remote]'"
