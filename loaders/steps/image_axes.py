@@ -10,6 +10,7 @@ from crossfeed.loaders.tfdata.analysis.operations import Property, has
 
 IMAGE_RANK = 3
 _MAX_CHANNELS = 4  # A longer last axis may as well be a width.
+_CLEARLY_SQUARER = 1.5
 
 
 def has_batch_axis(ds: tf.data.Dataset) -> bool | None:
@@ -30,10 +31,28 @@ def may_be_grey_batch(shape: tf.TensorShape) -> bool:
     return bool(shape.rank == IMAGE_RANK and (shape[-1] or 0) > _MAX_CHANNELS)
 
 
+def looks_like_grey_clip(shape: tf.TensorShape) -> bool:
+    """Says whether the last two axes are clearly squarer than the two before the last.
+
+    That tells `(frames, height, width)` from an image with many bands, such as `(64, 64, 13)`.
+    """
+    if (shape.rank or 0) < IMAGE_RANK or not shape[-IMAGE_RANK:].is_fully_defined():
+        return False
+    first, middle, last = shape[-IMAGE_RANK:]
+    if min(middle, last) <= _MAX_CHANNELS or not first:
+        return False
+    as_frame, as_image = max(middle / last, last / middle), max(first / middle, middle / first)
+    return bool(as_frame * _CLEARLY_SQUARER <= as_image)
+
+
 def is_flat_beside(shape: tf.TensorShape, others: list[tf.TensorShape]) -> bool:
     """Says whether a field is shaped like one of the others without its last axis of channels."""
     is_shorter = any(missing_channel_axis(shape, other) == -1 for other in others)
-    return is_shorter and shape[-1] not in range(1, _MAX_CHANNELS + 1)
+    return is_shorter and not may_end_in_channels(shape)
+
+
+def may_end_in_channels(shape: tf.TensorShape) -> bool:
+    return shape[-1] in range(1, _MAX_CHANNELS + 1)
 
 
 def ambiguity(shape: tf.TensorShape) -> str:

@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from crossfeed.errors import DataWarning
 from crossfeed.loaders import arguments
-from crossfeed.loaders.core.fields import Fields, Path, chosen_paths, get, label, replaced
+from crossfeed.loaders.core.fields import (
+    Fields,
+    Path,
+    chosen_paths,
+    get,
+    label,
+    leaf_paths,
+    replaced,
+)
 from crossfeed.loaders.steps import base, image_axes
 from crossfeed.loaders.steps.rescale import rescale as rescale_values
 from crossfeed.loaders.steps.resize import METHODS, Resizer
@@ -51,14 +59,18 @@ def resize(
     arguments.seed(seed)
     spec = ds.element_spec
     shapes = {path: get(spec, path).shape for path in _tensor_paths(spec, fields)}
+    is_told, doubts = pair is not None or batched is False, list[str]()
     if batched is None:
-        batched = _would_resize_batch_axis(ds, list(shapes.values()), pair)
+        batched = _would_resize_batch_axis(ds, list(shapes.values()), pair, doubts)
     arguments.flag("batched", batched)
-    if method == "resize" and "interpolation" not in options:
-        _warn_of_blended_classes(spec, shapes)
     resizers = {}
     for path, shape in shapes.items():
         own = pair or _default_axes(shape, list(shapes.values()), batched)
+        if not is_told and own == _BEFORE_CHANNELS and image_axes.looks_like_grey_clip(shape):
+            doubts.append(
+                f"Shape {shape} looks like grey frames, but is taken for an image with {shape[-1]} "
+                "channels. Pass axes=(-2, -1) for frames, and otherwise axes=(-3, -2)."
+            )
         resizers[path] = Resizer(method, size, own, options)
         try:
             resizers[path].axes_in(shape.rank - batched)
@@ -66,6 +78,10 @@ def resize(
             raise ValueError(
                 f"{label(path)} has shape {shape}, so axes={own} are not two axes of a sample."
             ) from None
+    if doubts:
+        warnings.warn(doubts[0], DataWarning, stacklevel=2)
+    elif method == "resize" and "interpolation" not in options:
+        _warn_of_blended_classes(spec, shapes)
 
     def transform(element: Any, number: tf.Tensor | None = None) -> Any:
         key = None if number is None else draw_key(number, 0)
@@ -140,24 +156,36 @@ def rescale(
 
 
 def _would_resize_batch_axis(
-    ds: tf.data.Dataset, shapes: list[tf.TensorShape], axes: tuple[int, int] | None
+    ds: tf.data.Dataset,
+    shapes: list[tf.TensorShape],
+    axes: tuple[int, int] | None,
+    doubts: list[str],
 ) -> bool:
     """Says whether the axes, if counted in the whole element, would include the batch's."""
     reached = [s for s in shapes if {0, -s.rank} & {*(axes or _default_axes(s, shapes, False))}]
     has_batches = image_axes.has_batch_axis(ds)
     if has_batches is None and axes is None:
-        for shape in list(filter(image_axes.may_be_grey_batch, reached))[:1]:
-            warnings.warn(image_axes.ambiguity(shape), DataWarning, stacklevel=2)
+        doubts += map(image_axes.ambiguity, filter(image_axes.may_be_grey_batch, reached))
     return bool(has_batches and reached)
 
 
 def _warn_of_blended_classes(spec: Any, shapes: dict[Path, tf.TensorShape]) -> None:
-    """Warns of an integer field that is shaped like another one without its channels."""
+    """Warns of an integer field with one value for each pixel of another, unlike field."""
+    leaves = {path: get(spec, path) for path in leaf_paths(spec)}
+    dense = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, tf.TensorSpec)}
+    first = next(iter(dense))
     for path, shape in shapes.items():
         dtype = get(spec, path).dtype
         flat = shape[:-1] if shape[-1:].as_list() == [1] else shape
-        others = [other for other in shapes.values() if other != shape]
-        if (dtype.is_integer or dtype.is_bool) and image_axes.is_flat_beside(flat, others):
+        # The first field is the image, which may well be grey beside a target in colour.
+        images = [other for other in shapes.values() if other != shape]
+        is_like_first = False
+        if path != first and dense[first].shape.rank is not None:
+            images += [dense[first].shape] * (dense[first].shape != shape)
+            is_grey = flat.rank < shape.rank or not image_axes.may_end_in_channels(shape)
+            is_like_first = is_grey and dense[first].shape == shape and dense[first].dtype != dtype
+        is_mask = is_like_first or image_axes.is_flat_beside(flat, images)
+        if (dtype.is_integer or dtype.is_bool) and is_mask:
             warnings.warn(
                 f"{label(path)} looks like a mask, whose classes would be blended. Resize it by "
                 'itself with interpolation="nearest", or pass interpolation="bilinear".',

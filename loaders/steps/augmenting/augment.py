@@ -65,11 +65,12 @@ def augment(
     mask_path = None if mask is None else path_of(spec, mask)
     if mask_path is not None and (len(paths) != 1 or mask_path[: len(paths[0])] == paths[0]):
         raise ValueError(f"mask={mask!r} needs one other field in fields, got {fields!r}")
+    is_told = batched is False
     batched = (
         image_axes.has_batch_axis(ds) if batched is None else arguments.flag("batched", batched)
     )
     chosen = paths if mask_path is None else [*paths, mask_path]
-    context = Context(batched, [label(path) for path in _label_paths(spec, chosen)])
+    context = Context(batched, [label(path) for path in _label_paths(spec, chosen)], is_told)
     by_default = fields is None and mask is None and isinstance(spec, tuple)
     if seed is None:
         seed = next((s for s in map(keras_layers.own_seed, listed) if s is not None), None)
@@ -148,8 +149,10 @@ def _call_layer(
     def call(value: Any) -> Any:
         # Keras writes its results into a dict that it is given.
         value = tf.nest.map_structure(lambda leaf: leaf, value)
-        with with_standard_axes(context, value, key):
-            return keras_layers.call_keyed(layer, value, key, name_of(layer))
+        if keras_layers.holds_own_code(layer):  # It may use `tf.image` and `tf.random`.
+            return KeyedFunction(layer, key, context).on_fields([value])[0]
+        with with_standard_axes(context, value, key), keras_layers.drawing_from(key):
+            return keras_layers.call_for_training(layer, value)
 
     if not with_mask:
         shapes = [value.shape for value in values if isinstance(value, tf.Tensor)]

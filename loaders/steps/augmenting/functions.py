@@ -23,9 +23,14 @@ class KeyedFunction:
     """Calls a function any number of times with the same draws."""
 
     def __init__(self, function: Callable[..., Any], key: tf.Tensor, context: Context) -> None:
-        keywords = {"seed": key} if "seed" in _required(function) else {}
-        self._function = functools.partial(keras_layers.call_converted, function, **keywords)
-        self._key = fold_in(key, 0) if keywords else key
+        self._function: Callable[..., Any]
+        if keras_layers.is_keras(function):
+            self._function = functools.partial(keras_layers.call_for_training, function)
+            self._key = key
+        else:
+            keywords = {"seed": key} if "seed" in _required(function) else {}
+            self._function = functools.partial(keras_layers.call_converted, function, **keywords)
+            self._key = fold_in(key, 0) if keywords else key
         self._name, self._context = name_of(function), context
 
     def on_fields(self, values: list[Any]) -> list[Any]:
@@ -96,33 +101,52 @@ class KeyedFunction:
         as_one_image = {call.argument for call in calls if call.rank == IMAGE_RANK}
         if context.batched and as_one_image:
             return self._on_grey_batches(values, as_one_image, rewrite)
+        for call in calls if "moved" in flow.events else ():
+            context.doubt(leaves[call.argument].shape)
+        if context.batched:
+            return self._on_batches(values, flow, rewrite)
         if context.batched is None:
-            for shape in filter(
-                image_axes.may_be_grey_batch, (leaves[a].shape for a in as_one_image)
-            ):
-                context.warn(image_axes.ambiguity(shape))
-        elif context.batched:
-            if context.labels and len(values) == 1 and isinstance(values[0], tf.Tensor):
-                return [self._on_batch(values[0], flow, rewrite)]
+            for argument in as_one_image:  # Changes of contrast depend on the axes too.
+                context.doubt(leaves[argument].shape)
         elif any("random_flip" in call.name and call.rank == IMAGE_RANK + 1 for call in calls):
             return self._on_clips(values, flow, rewrite)
         return self._call(values, rewrite)
 
-    def _on_batch(self, batch: tf.Tensor, flow: PixelFlow, rewrite: Rewrite | None) -> Any:
-        """Calls the function on one field of a batch, whose rows the other fields must match."""
-        advice = (
-            f"{self._context.labels[0]} stays as it is. Augment before batching, or let the "
-            "function take and return all fields."
-        )
-        if "moved along axis 0" in flow.events:
-            self._context.warn(
-                f"{self._name} moves values between the samples of a batch. {advice}"
+    def _on_batches(self, values: list[Any], flow: PixelFlow, rewrite: Rewrite | None) -> list[Any]:
+        """Calls the function on fields of a batch, whose rows must match those that stay."""
+        results = self._call(values, rewrite)
+        given, leaves = tf.nest.flatten(values), tf.nest.flatten(results)
+        is_dense = all(isinstance(leaf, tf.Tensor) for leaf in (*given, *leaves))
+        if not is_dense or len(leaves) != len(flow.results):
+            return results
+        followed = {n: each for n, each in enumerate(flow.results) if each and each.shape.rank}
+        moved = {n: each for n, each in followed.items() if "moved" in each.events}
+        if self._context.labels and len(values) == 1:
+            advice = (
+                f"{self._context.labels[0]} stays as it is. Augment before batching, or let the "
+                "function take and return all fields."
             )
-        (result,) = self._call([batch], rewrite)
-        if "moved" not in flow.events or not (isinstance(result, tf.Tensor) and result.shape.rank):
-            return result
-        is_whole = tf.shape(result)[0] >= tf.shape(batch)[0]
-        return base.checked(result, is_whole, f"{self._name} cuts samples off the batch. {advice}")
+        elif any(not each.events & {"moved", "lost"} for each in followed.values()):
+            advice = (
+                "It leaves the rows of another field in place. Augment before batching, or use "
+                "Dataset.map if that is meant."
+            )
+            # One that is given the labels may add other samples to an image on purpose, as noise.
+            moved = {n: each for n, each in moved.items() if "lost" not in each.events}
+        else:
+            return results
+        for place, pixels in moved.items():
+            batch, result = given[min(pixels.arguments)], leaves[place]
+            is_turned = pixels.axis and result.shape.is_compatible_with(batch.shape)
+            if is_turned or "moved between rows" in pixels.events:
+                self._context.warn(
+                    f"{self._name} moves values between the samples of a batch. {advice}"
+                )
+            if batch.shape.rank and result.shape.rank and pixels.axis == 0:
+                is_whole = tf.shape(result)[0] >= tf.shape(batch)[0]
+                message = f"{self._name} cuts samples off the batch. {advice}"
+                leaves[place] = base.checked(result, is_whole, message)
+        return list(tf.nest.pack_sequence_as(results, leaves))
 
     def _on_grey_batches(
         self, values: list[Any], grey: set[int], rewrite: Rewrite | None
@@ -132,7 +156,8 @@ class KeyedFunction:
             new = [change(leaf) if place in grey else leaf for place, leaf in leaves]
             return list(tf.nest.pack_sequence_as(parts, new, expand_composites=True))
 
-        results = self._call(changed(values, lambda leaf: leaf[..., None]), rewrite)
+        values = changed(values, lambda leaf: leaf[..., None])
+        results = self._on_batches(values, self._flow(values), rewrite)
         return changed(results, lambda leaf: _without_channel(leaf, self._name))
 
     def _on_clips(self, values: list[Any], flow: PixelFlow, rewrite: Rewrite | None) -> list[Any]:
@@ -178,7 +203,7 @@ def call_on_field(function: Callable[[Any], Any], value: Any, batched: bool | No
         with with_standard_axes(Context(True, []), batch, tf.zeros([2], tf.int64)):
             return keras_layers.call_for_inference(function, batch)
 
-    if not keras_layers.is_keras(function):
+    if not keras_layers.is_keras(function) or keras_layers.holds_own_code(function):
         calls = _flow_of(call, value).image_calls
         if any(each.rank == IMAGE_RANK for each in calls):
             return _without_channel(call(value[..., None]), f"The function {function!r}")

@@ -30,12 +30,25 @@ class Context:
     batched: bool | None
     labels: list[str]
     """Names the fields that would stay as they are if samples were blended."""
+    is_told: bool = False
+    """Whether the caller has said that the elements are single images, whatever their shape."""
     moves_pixels: bool = False
     warnings: dict[str, None] = field(default_factory=dict)
 
     def warn(self, message: str) -> None:
         """Keeps a warning for when the step is built, since a function is traced many times."""
         self.warnings[message] = None
+
+    def doubt(self, shape: tf.TensorShape) -> None:
+        """Warns if images that are taken to end in channels may as well be grey."""
+        if self.batched is None and image_axes.may_be_grey_batch(shape):
+            self.warn(image_axes.ambiguity(shape))
+        elif not self.is_told and image_axes.looks_like_grey_clip(shape):
+            self.warn(
+                f"Shape {shape} looks like grey frames, but is taken for an image with "
+                f"{shape[-1]} channels. Add a channel axis, with x[..., None]. If it is such an "
+                "image, use steps.augment before batching, with batched=False."
+            )
 
 
 @contextlib.contextmanager
@@ -95,10 +108,22 @@ def frame_by_frame(function: Callable[[Any], Any], clips: Any, axis: int) -> Any
     return tf.nest.map_structure(lambda frames: stacked(frames, first), results)
 
 
+def _kinds(layer: Any) -> set[str]:
+    return {kind.__name__ for kind in type(layer).__mro__}
+
+
 def _note(layer: Any, data: Any, context: Context) -> None:
-    kinds = {kind.__name__ for kind in type(layer).__mro__}
+    kinds = _kinds(layer)
     context.moves_pixels |= bool(kinds & _GEOMETRIC)
     keys = data.keys() if isinstance(data, dict) else ()
+    for name in keys if kinds & _GEOMETRIC and "segmentation_masks" not in keys else ():
+        shape = getattr(data[name], "shape", tf.TensorShape(None))
+        is_mask = image_axes.shares_pixels(shape, _images(data).shape, bool(context.batched))
+        if is_mask and name != "images":
+            context.warn(
+                f"Field {name!r} is shaped like the images, but only they are moved. Use "
+                f"steps.augment with fields=['images'], and with mask={name!r} to move it too."
+            )
     if kinds & _BLENDING and context.labels and "labels" not in keys:
         raise ValueError(
             f"The layer {layer.name!r} would mix the images and not their labels. "
@@ -119,11 +144,12 @@ def _call(
     new_key: Callable[[], tf.Tensor],
 ) -> Any:
     shape = _images(data).shape
+    rank = shape.rank - bool(context.batched)
+    is_judged = context.batched is None or (rank >= IMAGE_RANK and _kinds(layer) & _GEOMETRIC)
+    if is_judged and layer.data_format == "channels_last":
+        context.doubt(shape)
     if context.batched is None:
-        if layer.data_format == "channels_last" and image_axes.may_be_grey_batch(shape):
-            context.warn(image_axes.ambiguity(shape))
         return call(data)
-    rank = shape.rank - context.batched
     if rank == IMAGE_RANK - 1:
         axis = -1 if layer.data_format == "channels_last" else -3
         flat = [name for name, part in _pixels(data).items() if part.shape.rank == shape.rank]

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from crossfeed.loaders.steps.augmenting import batch_axis
 from crossfeed.loaders.tfdata.analysis import graphs
 from crossfeed.loaders.tfdata.analysis.operations import unversioned
 
@@ -22,7 +23,7 @@ _STATISTICS = _names("All Any Equal Greater GreaterEqual Less LessEqual Max Mean
 _RECOLOURS = _names(
     "Abs Add AdjustContrastv2 AdjustHue AdjustSaturation Ceil ClipByValue DivNoNan Exp Floor "
     "FloorDiv HSVToRGB Log Log1p Maximum Minimum Mul Neg Pow RGBToHSV RealDiv Relu Rint Round "
-    "Sigmoid Sqrt Square Sub Tanh"
+    "Sigmoid Sqrt Square Sub Tanh DecodeJpeg EncodeJpeg EncodeJpegVariableQuality"
 )
 _KEEPS = _names("Cast CheckNumerics EnsureShape Identity IdentityN StopGradient")
 _RESHAPES = _names("BroadcastTo ExpandDims Pack Reshape Squeeze Transpose Unpack")
@@ -34,8 +35,6 @@ _SAMPLERS = {
     "CropAndResize": ("method", b"nearest"),
     "ImageProjectiveTransform": ("interpolation", b"NEAREST"),
 }
-# Which input of each gives the axis that it works along, or its stride along each axis.
-_AXIS_INPUTS = {"Gather": 2, "Reverse": 1, "Roll": 2, "StridedSlice": 3}
 # How many inputs of each come before the arguments of its functions.
 _CALLS = {"Case": 1, "If": 1, "PartitionedCall": 0, "StatefulPartitionedCall": 0}
 _CALLS |= {"StatelessCase": 1, "StatelessIf": 1}
@@ -45,6 +44,7 @@ _IMAGE_SCOPE = re.compile(
     r"|central_crop|(?:crop|pad)_to_bounding_box|resize_image_with_(?:crop_or_)?pad"
     r"|adjust_contrast|per_image_standardization)(?:_\d+)?/"
 )
+_GREY_SCOPE = re.compile(r"(?:^|/)rgb_to_grayscale(?:_\d+)?/Tensordot")
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,15 @@ class Pixels:
 
     tensor: str
     """Names the tensor that holds them in the same places, but with their first values."""
-    rank: int | None
+    shape: tf.TensorShape
     arguments: frozenset[int]
     """Which of the function's arguments they come from."""
     events: frozenset[str] = frozenset()
-    """Any of "moved", "moved by hand" (outside `tf.image`), "moved along axis 0", "rearranged",
+    """Any of "moved", "moved by hand" (outside `tf.image`), "moved between rows", "rearranged",
     "recoloured", and "lost" for an operation that cannot be followed."""
     scope: str = ""
+    axis: int | None = 0
+    """Where the arguments' first axis now lies, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,12 @@ class PixelFlow:
         self.image_calls: set[ImageCall] = set()
         self.casts: set[tf.DType] = set()
         known: _Known = {
-            _key(tensor.name): Pixels(tensor.name, tensor.shape.rank, frozenset([place]))
+            _key(tensor.name): Pixels(tensor.name, tensor.shape, frozenset([place]))
             for place, tensor in enumerate(inputs)
         }
         self._follow(graph.node, known, "")
-        results = [known.get(_key(tensor.name)) for tensor in outputs]
-        self.events = frozenset().union(*(r.events if r else {"lost"} for r in results))
+        self.results = [known.get(_key(tensor.name)) for tensor in outputs]
+        self.events = frozenset().union(*(r.events if r else {"lost"} for r in self.results))
 
     def _follow(self, nodes: Sequence[Any], known: _Known, outer_scope: str) -> None:
         by_name = {node.name: node for node in nodes}
@@ -109,9 +111,11 @@ class PixelFlow:
             for place, pixels in given.items():
                 if pixels is None:
                     continue
-                node.input[place] = pixels.tensor
+                if node.op != "DecodeJpeg":  # It is bypassed, but must still be given text.
+                    node.input[place] = pixels.tensor
                 if scope and not pixels.scope and "rearranged" not in pixels.events:
-                    self.image_calls |= {ImageCall(scope, pixels.rank, a) for a in pixels.arguments}
+                    rank = pixels.shape.rank
+                    self.image_calls |= {ImageCall(scope, rank, a) for a in pixels.arguments}
             if node.op in _CALLS:
                 results = self._call(node, given, scope)
             else:
@@ -120,7 +124,7 @@ class PixelFlow:
                 known[node.name, index] = result and replace(
                     result,
                     tensor=result.tensor or _reference(nodes, node.name, index),
-                    rank=_rank(node, index),
+                    shape=_shape(node, index),
                     scope=scope,
                 )
 
@@ -136,6 +140,10 @@ class PixelFlow:
         moved = {"moved"} if scope else {"moved", "moved by hand"}
         if "random_flip" in scope and op in ("Add", "Mul"):
             events = moved  # It chooses between a batch and its mirror image by arithmetic.
+        elif _GREY_SCOPE.search(node.name):
+            if op == "MatMul":
+                _take_first_channel(node, by_name)
+            return {0: _merged(pixels, {"recoloured"})}
         elif op in _RECOLOURS or (op == "Select" and by_value):
             if len({each.tensor for each in pixels}) == 1:
                 return {0: replace(_merged(pixels, {"recoloured"}), tensor=pixels[0].tensor)}
@@ -150,8 +158,8 @@ class PixelFlow:
             events = {"rearranged", *(moved if op == "Transpose" else ())}
         elif op in _MOVES or op == "ResizeNearestNeighbor":
             events = moved
-            if _along_first_axis(node, by_name) and "rearranged" not in pixels[0].events:
-                events = {"moved along axis 0", *moved}
+            if batch_axis.moves_along(node, by_name, pixels[0].axis, pixels[0].shape):
+                events = {"moved between rows", *moved}
         elif op in _RESIZES or op in _SAMPLERS:
             events = {"moved", "recoloured"}
             _take_nearest(node)
@@ -159,7 +167,9 @@ class PixelFlow:
             events = {"lost"}
         if scope:  # What `tf.image` rearranges is still an image.
             events = events - {"rearranged"}
-        return dict.fromkeys(outputs, _merged(pixels, events))
+        merged = _merged(pixels, events)
+        axis = batch_axis.axis_after(node, by_name, merged.axis, pixels[0].shape, _shape(node, 0))
+        return dict.fromkeys(outputs, replace(merged, axis=axis))
 
     def _call(
         self, node: Any, given: dict[int, Pixels | None], scope: str
@@ -201,7 +211,10 @@ def _returns(function: Any) -> Any:
 
 def _merged(pixels: list[Pixels], events: set[str]) -> Pixels:
     arguments = frozenset().union(*(each.arguments for each in pixels))
-    return Pixels("", None, arguments, frozenset(events).union(*(each.events for each in pixels)))
+    all_events = frozenset(events).union(*(each.events for each in pixels))
+    axes = [each.axis for each in pixels if each.axis is not None]
+    axis = max(axes) if len(axes) == len(pixels) else None  # One branch that turns it is enough.
+    return Pixels("", tf.TensorShape(None), arguments, all_events, axis=axis)
 
 
 def _key(tensor: str) -> tuple[str, int]:
@@ -215,20 +228,17 @@ def _reference(nodes: Sequence[Any], name: str, index: int) -> str:
     return next((text for text in uses if _key(text) == (name, index)), f"{name}:{index}")
 
 
-def _rank(node: Any, index: int) -> int | None:
+def _shape(node: Any, index: int) -> tf.TensorShape:
     shapes = node.attr.get("_output_shapes")
-    return tf.TensorShape(shapes.list.shape[index]).rank if shapes else None
+    return tf.TensorShape(shapes.list.shape[index] if shapes else None)
 
 
-def _along_first_axis(node: Any, by_name: dict[str, Any]) -> bool:
-    op = unversioned(node.op)
-    argument = by_name.get(_key(node.input[_AXIS_INPUTS[op]])[0]) if op in _AXIS_INPUTS else None
-    if argument is None or argument.op != "Const":
-        return False
-    numbers = tf.make_ndarray(argument.attr["value"].tensor).ravel()
-    if op == "StridedSlice":
-        return bool(numbers[0] < 0)
-    return bool({0, -(_rank(node, 0) or 0)} & set(numbers))
+def _take_first_channel(product: Any, by_name: dict[str, Any]) -> None:
+    weights = by_name[_key(product.input[1])[0]]
+    while weights.op != "Const":
+        weights = by_name[_key(weights.input[0])[0]]
+    old = weights.attr["value"].tensor
+    old.CopyFrom(tf.make_tensor_proto([1, 0, 0], old.dtype, tf.TensorShape(old.tensor_shape)))
 
 
 def _take_nearest(node: Any) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import Sequential, layers
+from keras import Sequential, config, layers
 
 from crossfeed import DataWarning, steps
 from tests.loaders.steps.helpers import Dataset
@@ -250,3 +250,97 @@ def test_cutmix_pastes_a_mask_and_mixup_refuses_one():
     assert_same(masks, images[..., 0].astype("uint8"))
     with pytest.raises(ValueError, match="blend the mask's classes"):
         steps.augment(ds, layers.MixUp(), mask=1)
+
+
+class OwnLayer(layers.Layer):
+    def __init__(self, function):
+        super().__init__(autocast=False)
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+@pytest.mark.skipif(config.backend() != "tensorflow", reason="Only there can it use tf.image.")
+@pytest.mark.parametrize("layer", [OwnLayer, layers.Lambda])
+def test_a_layer_that_uses_tf_image_is_followed_like_a_function(layer):
+    ds, flip = samples(GREY, LABELS).batch(8), layer(tf.image.flip_up_down)
+    assert_same(first(steps.augment(ds, flip))[0], GREY[:, ::-1])
+    assert_same(first(steps.map_fields(ds, {0: flip}))[0], GREY[:, ::-1])
+    with pytest.warns(DataWarning, match="mask=1"):
+        steps.augment(samples(COLOUR, MASKS), layer(tf.image.flip_up_down))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.transpose(x, [1, 0, 2]),
+        lambda x: tf.pad(x, [[1, 0], [0, 0], [0, 0]])[:-1],
+        lambda x: tf.reverse(x[..., None], [0])[..., 0],
+        lambda x: tf.roll(tf.image.flip_up_down(x), 1, 0),
+        lambda x, y: (x[::-1], y),
+    ],
+)
+def test_the_batch_axis_is_followed_through_a_function(function):
+    with pytest.warns(DataWarning, match="between the samples") as caught:
+        steps.augment(samples(GREY, LABELS).batch(8), function)
+    assert len(caught) == 1
+
+
+def test_functions_that_keep_rows_with_their_labels_get_no_warning():
+    def mixup(x, y):
+        return (x + x[::-1]) / 2, (y + y[::-1]) / 2
+
+    ds = samples(COLOUR, np.eye(8, dtype="float32")).batch(8)
+    for function in (
+        mixup,
+        lambda x, y: (flip_both_ways(x), y),
+        lambda x, y: (x + 0.1 * tf.roll(x, 1, 0), y),
+        lambda x: tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])[:, 2:, ::-1],
+        lambda x: tf.transpose(tf.transpose(x, [1, 0, 2, 3])[::-1], [1, 0, 2, 3]),
+        lambda x: tf.stack([x, tf.image.flip_up_down(x)]),
+    ):
+        first(steps.augment(ds, function))
+
+
+def test_grey_frames_that_would_pass_for_one_image_are_warned_of():
+    clips = samples(counting(4, 3, 8, 8))
+    for ds in (clips, clips.batch(2)):
+        for function in (layers.RandomFlip(), flip_both_ways):
+            with pytest.warns(DataWarning, match="grey frames"):
+                steps.augment(ds, function)
+        with pytest.warns(DataWarning, match="grey frames"):
+            steps.resize(ds, (4, 4))
+        steps.resize(ds, (4, 4), axes=(-2, -1))
+        steps.augment(ds, [layers.RandomBrightness(0.1), lambda x: x[..., ::-1]])
+    steps.augment(clips, layers.RandomFlip(), batched=False)
+
+
+@pytest.mark.parametrize(
+    "recolour",
+    [
+        tf.image.rgb_to_grayscale,
+        lambda x: tf.image.grayscale_to_rgb(tf.image.rgb_to_grayscale(x)),
+        lambda x: tf.image.random_jpeg_quality(x, 50, 90),
+    ],
+)
+def test_a_mask_keeps_its_classes_through_grey_and_jpeg(recolour):
+    ds = samples(COLOUR / 255, MASKS)
+    ds = steps.augment(ds, lambda x: tf.image.flip_up_down(recolour(x)), mask=1)
+    assert_same(np.stack([mask for _, mask in ds.as_numpy_iterator()]), MASKS[:, ::-1])
+
+
+def test_a_mask_that_keras_does_not_know_by_name_is_warned_of():
+    ds = Dataset.from_tensor_slices({"images": COLOUR, "masks": MASKS, "labels": LABELS})
+    with pytest.warns(DataWarning, match="mask='masks'"):
+        steps.augment(ds, layers.RandomFlip())
+    moved = first(steps.augment(ds, layers.RandomFlip(), fields=["images"], mask="masks").batch(8))
+    assert_same(moved["masks"], moved["images"][..., 0].astype("uint8"))
+
+
+def test_resize_knows_a_mask_by_the_image_beside_it():
+    for images, fields in ((COLOUR, [1]), (GREY, [0, 1])):
+        with pytest.warns(DataWarning, match="nearest"):
+            steps.resize(samples(images, MASKS), (3, 3), fields=fields)
+    steps.resize(samples(MASKS, MASKS), (3, 3), fields=[0, 1])
+    steps.resize(samples(MASKS, GREY), (3, 3))
