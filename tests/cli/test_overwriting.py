@@ -157,3 +157,21 @@ def test_shards_of_another_count_are_removed(run):
     assert "named like a gzip file" in result.err
     assert os.listdir("out") == ["b.tfrecord.gz"]
     assert len(list(tf.data.TFRecordDataset("out/b.tfrecord.gz"))) == len(VALUES)
+
+
+@pytest.mark.one_backend
+def test_a_glob_points_out_copies_of_removed_files(run):
+    for name in ("a.h5", "b.h5"):
+        write_h5(Path("src", name), {"x": VALUES})
+    run("convert", "src/*.h5", "dst/")
+    os.remove("src/b.h5")
+    assert "none for: 'dst/b.h5'" in run("convert", "src/*.h5", "dst/", "--overwrite").err
+    assert len(contents("dst")) == 2
+
+
+@pytest.mark.one_backend
+def test_a_master_that_is_copied_with_its_parts_is_pointed_out(run):
+    write_h5(Path("src/t.h5"), {"x": VALUES})
+    refer("virtual", "src/m.h5", "t.h5")
+    assert "gives them twice" in run("convert", "src", "dst").err
+    assert run("convert", "src/m.h5", "whole.h5").err == ""

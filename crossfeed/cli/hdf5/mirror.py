@@ -24,13 +24,13 @@ class Mirror:
         is_single = not request.is_folder and is_one_file(data)
         if not (request.is_folder or is_single) and format_by_name(target.name):
             raise RefusalError("Each file of SRC is rechunked by itself, so DST must be a folder.")
-        top = os.path.abspath(os.path.expanduser(data.paths[0]))
+        top = self._pattern = os.path.abspath(os.path.expanduser(data.paths[0]))
         self._is_whole_folder = os.path.isdir(top)
         if not self._is_whole_folder:
             top = os.path.commonpath([os.path.dirname(name) for name in names])
         elif target.resolve().is_relative_to(Path(top).resolve()):
             raise RefusalError("DST lies in SRC, which would then hold every sample twice.")
-        self._target, self._real_top = target, os.path.realpath(top)
+        self._target, self._top, self._real_top = target, top, os.path.realpath(top)
         relative = {name: os.path.relpath(name, top) for name in names}
         self.finals = {name: target if is_single else target / relative[name] for name in names}
         self.origins = {name: self._origin(relative[name]) for name in names}
@@ -38,6 +38,7 @@ class Mirror:
     def stale_copies(self) -> list[Path]:
         """Returns the copies of files that SRC no longer has, and warns of other data in DST."""
         if not self._is_whole_folder:  # A file or a glob says nothing of the rest of DST.
+            self._warn_of_lost_matches()
             return []
         stale, unproven, unrelated = [], [], []
         paths = sorted(set(self._files_in_target()).difference(self.finals.values()))
@@ -67,6 +68,23 @@ class Mirror:
                 stacklevel=2,
             )
         return stale
+
+    def _warn_of_lost_matches(self) -> None:
+        """Warns of files in DST whose source the glob would have matched, were it still there."""
+        if os.path.exists(self._pattern):
+            return
+        lost = []
+        for path in sorted(self._files_in_target()):
+            source = Path(self._top, os.path.relpath(path, self._target))
+            if source.match(self._pattern) and not source.exists():
+                lost.append(repr(str(path)))
+        if lost:
+            warnings.warn(
+                f"DST holds files that SRC has none for: {listing(lost)}. They stay, and may load "
+                "with the new ones. Remove them, or give a whole folder as SRC.",
+                DataWarning,
+                stacklevel=2,
+            )
 
     def _has_lost_its_source(self, copy: Path, origin: object) -> bool:
         relative = os.path.relpath(copy, self._target)

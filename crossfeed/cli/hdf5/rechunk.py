@@ -28,7 +28,7 @@ from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DamageError, DataError, DataWarning, printable, report_all
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
-from crossfeed.loaders.hdf5 import layout
+from crossfeed.loaders.hdf5 import layout, linked
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
 from crossfeed.loaders.progress import progress_bar
 
@@ -41,6 +41,7 @@ class Rechunking:
     axis: int | None
     compression: str | None  # None keeps each dataset's own.
     relink: Callable[[str], str]  # Gives the new file name for an external link.
+    is_copied: Callable[[str], bool]  # Says whether a file is among those that are converted.
     advance: Callable[[float], None]  # Takes the stored bytes that were copied or read back.
 
 
@@ -50,10 +51,15 @@ def plan(data: Data, request: Request) -> Plan:
     chosen = data.guarded(_chosen_names) if data.wanted else None
     drafts = {file.name: str(number) for number, file in enumerate(data.files)}
 
+    def is_copied(path: str) -> bool:
+        return os.path.realpath(path) in copies
+
     def write(folder: Path) -> list[str]:
         def copy(file: SourceFile) -> tuple[int, float]:
             relink = functools.partial(relinked, file, mirror.finals[file.name], copies)
-            options = Rechunking(chosen, data.axis, request.compression, relink, bar.update)
+            options = Rechunking(
+                chosen, data.axis, request.compression, relink, is_copied, bar.update
+            )
             draft = folder / drafts[file.name]
             draft.unlink(missing_ok=True)  # That of a child that crashed.
             return _rechunk(file, draft, mirror.origins[file.name], options), bar.n
@@ -184,8 +190,21 @@ class _Copy:
             self._options.advance(self.piece_bytes[name])
         if unwritten := unwritten_rows(dataset, self._source.name, name, self._options.axis):
             warnings.warn(str(unwritten), DataWarning, stacklevel=2)
+        self._warn_if_doubled(dataset, name)
         self.rechunked += rewrite
         return rewrite
+
+    def _warn_if_doubled(self, dataset: h5py.Dataset, name: str) -> None:
+        holder = self._source.name
+        parts = {each.file_name for each in linked.mappings(dataset)} - {"."}
+        if any(self._options.is_copied(linked.locate(part, holder)) for part in parts):
+            warnings.warn(
+                f"{name!r} in {holder!r} is virtual over other files of SRC. Its copy holds their "
+                "values again, so loading all of DST gives them twice. Convert either the master "
+                "or its parts.",
+                DataWarning,
+                stacklevel=2,
+            )
 
     def _gains(self, dataset: h5py.Dataset, stored: DatasetLayout) -> bool:
         axis, compression = self._options.axis, self._options.compression
