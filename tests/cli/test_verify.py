@@ -86,3 +86,9 @@ def test_no_file_is_passed_over_in_silence(run, tmp_path):
     report = run("verify", ".", status=1).out
     assert "b.h5.gz" in report
     assert "No damage found" not in report
+
+
+@pytest.mark.one_backend
+def test_verify_fails_for_a_missing_shard(run, tmp_path):
+    write_h5(tmp_path / "src/a-00000-of-00002.h5", {"x": [0]})
+    assert "a-00001-of-00002.h5" in run("verify", "src", status=1).out

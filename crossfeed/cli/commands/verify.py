@@ -58,7 +58,7 @@ def verify(data: Data) -> bool:
     for name, problems in bad.items():
         section(short_path(name), problems, _MAX_PROBLEMS_OF_A_FILE)
     section("Never written", unwritten, _MAX_UNWRITTEN)
-    if unread := data.files.unreadable:
+    if unread := data.files.unreadable + data.files.missing:
         section("Not checked", [short_path(name) for name in unread], _MAX_PROBLEMS_OF_A_FILE)
     if bad or unread or unwritten:
         say()

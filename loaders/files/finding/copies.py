@@ -1,9 +1,11 @@
 """Tell backups and copies from their originals. The name suggests one, and the bytes decide."""
 
+import collections
+import contextlib
 import functools
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.files.base import SourceFile
@@ -16,7 +18,9 @@ _MARK = re.compile(
     r"|\.[0-9]\Z|\Acopy of |\A(?:backups?|bak|old)\Z",
     re.IGNORECASE,
 )
-_BACKUP = re.compile(r"(?<![a-z])(?:bak|backups?|conflict(?:ed)?)(?![a-z])|\.old\b|~", re.I)
+_BACKUP = re.compile(
+    r"(?<![a-z])(?:bak|backups?|conflict(?:ed)?)(?![a-z])|\.(?:\w+[_-])?(?:old|orig)\b|~", re.I
+)
 _DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 _FIRST_BYTES, _MAX_BLOCK_BYTES = 2**16, 2**23
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
@@ -31,9 +35,12 @@ def without_copies(files: Sequence[SourceFile], notes: list[str]) -> list[Source
     left_out: dict[str, str] = {}
     doubtful: list[str] = []
     twins: set[str] = set()
+    orphans = collections.defaultdict(list)
     for name, file in by_name.items():
         folder, _, base = name.rpartition("/")
-        if unmarked_folder(folder) == folder and not is_marked(base.translate(_DIGITS_AS_ZERO)):
+        shorter = f"{folder}/{base.rpartition('.')[0]}"  # Tools add endings of every kind.
+        has_mark = unmarked_folder(folder) != folder or is_marked(base.translate(_DIGITS_AS_ZERO))
+        if not (has_mark or shorter in by_name):
             continue
         if (plain := without_compression(name)) != name and plain in by_name:
             same = _unpacks_to(file, by_name[plain])
@@ -45,14 +52,16 @@ def without_copies(files: Sequence[SourceFile], notes: list[str]) -> list[Source
         bare = LEFTOVER.sub("", base)
         unmarked = _MARK.sub("", bare)
         guesses = f"{folder}/{bare}", f"{folder}/{unmarked}", f"{unmarked_folder(folder)}/{base}"
-        guess = next((guess for guess in guesses if guess != name and guess in by_name), None)
-        if guess is None:
+        guess = next((each for each in (*guesses, shorter) if each != name and each in by_name), "")
+        if not guess:
+            orphans[guesses[1]].append(file)
             continue
         pair = f"{file.name!r} of {by_name[guess].name!r}"
         if guess == guesses[0] or _is_start_of(file, by_name[guess]):
             left_out[file.name] = pair
         elif _says_backup(name, guess) or _is_start_of(by_name[guess], file):
             doubtful.append(pair)
+    doubtful += (pair for siblings in orphans.values() for pair in _equal_siblings(siblings))
     if left_out:
         notes.append(
             f"Left out backups and copies: {listing([*left_out.values()])}. Move them away, or "
@@ -64,6 +73,16 @@ def without_copies(files: Sequence[SourceFile], notes: list[str]) -> list[Source
             "read. Move them away, or list the files to read by name."
         )
     return [file for file in files if file.name not in left_out and file.name not in twins]
+
+
+def _equal_siblings(files: Sequence[SourceFile]) -> Iterator[str]:
+    """Yields pairs like `a (2)` and `a (1)` with the same bytes, where no `a` is there."""
+    firsts: dict[int, SourceFile] = {}
+    for file in files if len(files) > 1 else ():
+        with contextlib.suppress(DataError, OSError):  # Whoever reads the file reports it.
+            first = firsts.setdefault(file.identity().size, file)
+            if first is not file and _is_start_of(file, first):
+                yield f"{file.name!r} of {first.name!r}"
 
 
 def _is_marked(base: str) -> bool:

@@ -55,6 +55,8 @@ class Found(list[SourceFile]):
         """Files of the format that their suffix kept out. The format tells if they matter."""
         self.unreadable: list[str] = []
         """The archives, partial downloads and broken links that may hold more data."""
+        self.missing: list[str] = []
+        """The shards that sets lack."""
 
 
 def find_files(
@@ -118,7 +120,9 @@ class Finder:
         names = dict.fromkeys([*found.searches, *(file.name for file in found)])
         found.oddly_named = [file for file in found.oddly_named if file.name not in names]
         found.unreadable = [name for name in dict.fromkeys(found.unreadable) if name not in names]
-        notes = [*self._notes, *shards.missing_shards([*names], searched, whole)]
+        gaps = dict(shards.missing_shards([*names], searched, whole))
+        found.missing = [name for missing in gaps.values() for name in missing]
+        notes = [*self._notes, *gaps]
         notes += shards.conflicting_sets([*found.searches], whole)
         if found.unreadable:
             notes.append(
@@ -183,6 +187,10 @@ class Finder:
             if (first := firsts.setdefault(file_id, number)) != number:
                 other = self._found[first].name
                 repeated.append(repr(file.name) + f" (which is {other!r})" * (other != file.name))
+        distinct = [self._found[number] for number in firsts.values()]
+        if self._found.searches:  # A list of names alone is how a copy is asked for.
+            kept = {file.name for file in copies.without_copies(distinct, [])}
+            repeated += [f"{file.name!r} (a copy)" for file in distinct if file.name not in kept]
         if repeated:
             yield (
                 f"Several of the paths lead to {listing([*dict.fromkeys(repeated)])}, so those "

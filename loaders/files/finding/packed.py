@@ -1,6 +1,8 @@
 """Find data that lies compressed or in an archive, where no loader reads it."""
 
 import bz2
+import collections
+import functools
 import gzip
 import io
 import lzma
@@ -8,7 +10,7 @@ import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from crossfeed.errors import DataError
@@ -27,11 +29,12 @@ _TARS = (".tar", ".tgz", ".tbz2", ".txz", *(f".tar{ending}" for ending in COMPRE
 _ARCHIVES = (".zip", ".7z", ".rar", *_TARS)
 _OPENERS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _UNREADABLE = (
-    *(DataError, OSError, EOFError, ValueError),
+    *(DataError, OSError, EOFError, ValueError, RuntimeError),
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
 # A tar has no table of contents, so only its start is listed, and only so many files are opened.
 _MAX_TAR_BYTES, _MAX_TAR_MEMBERS, _MAX_OPENED = 2**22, 100, 32
+_HEAD_BYTES, _MAX_NAMESAKES = 2**16, 100
 
 
 def is_packed(name: str) -> bool:
@@ -46,13 +49,15 @@ def packed_data(
     if not candidates:
         return []
     present = {without_compression(unescaped(file.name)) for file in chosen}
-    tails = {tail for name in present for tail in _tails(name)}
+    by_tail = collections.defaultdict(list)
+    for file in chosen:
+        for tail in _tails(without_compression(unescaped(file.name))):
+            by_tail[tail].append(file)
     folders = {folder for name in present for folder in _folders_of(name)}
     found, opened = [], 0
-    for file in candidates:
-        name = unescaped(file.name)
-        archive = next((ending for ending in _ARCHIVES if name.lower().endswith(ending)), "")
-        stem = name[: -len(archive)] if archive else without_compression(name)
+    # Those without a folder of their name are the likelier to be lost, so they are opened first.
+    for file in sorted(candidates, key=lambda file: _split(file)[0] in folders):
+        stem, archive = _split(file)
         if stem in present:
             continue
         if kind.has_name(stem):
@@ -63,13 +68,19 @@ def packed_data(
         opened += 1
         if not archive:
             is_lost = may_read and _starts_with(file, kind.signature)
-        elif (members := _members(file, archive) if may_read else None) is None:
+        elif (members := _members(file, archive, kind) if may_read else None) is None:
             is_lost = stem not in folders
         else:
-            data = (m for m in members if kind.has_name(without_compression(m)) or kind.has_name(m))
-            is_lost = any(not _is_unpacked(member, tails) for member in data)
+            is_lost = not all(_is_unpacked(*member, stem, by_tail) for member in members)
         found += [file.name] * is_lost
     return found
+
+
+def _split(file: SourceFile) -> tuple[str, str]:
+    """Returns a packed file's name without its ending, and that ending if it is an archive's."""
+    name = unescaped(file.name)
+    archive = next((ending for ending in _ARCHIVES if name.lower().endswith(ending)), "")
+    return name[: -len(archive)] if archive else without_compression(name), archive
 
 
 def _tails(name: str) -> Iterator[str]:
@@ -82,27 +93,54 @@ def _folders_of(name: str) -> Iterator[str]:
     return ("/".join(parts[:stop]) for stop in range(len(parts)))
 
 
-def _is_unpacked(member: str, tails: set[str]) -> bool:
+def _is_unpacked(
+    member: str, head: bytes, stem: str, by_tail: Mapping[str, list[SourceFile]]
+) -> bool:
     """Looks for a member among the files, with or without the archive's top folder."""
-    name = without_compression(os.path.normpath(member).lstrip("/"))
-    return any(map(is_hidden, name.split("/"))) or name in tails or name.partition("/")[2] in tails
+    name = without_compression(member)
+    inner = name.partition("/")[2]
+    usual = f"{stem}/{name}", f"{stem}/{inner}", f"{os.path.dirname(stem)}/{name}"
+    if any(place in by_tail for place in usual):
+        return True
+    # `s02.zip` may hold a `data.h5` other than the one in `s01/`.
+    namesakes = by_tail.get(name) or by_tail.get(inner, [])
+    if not head or name != member:
+        return bool(namesakes)
+    return any(_head(file) == head for file in namesakes[:_MAX_NAMESAKES])
 
 
-def _members(file: SourceFile, ending: str) -> list[str] | None:
-    """Returns the names in an archive, or None if it cannot be listed."""
+def _head(file: SourceFile) -> bytes:
+    try:
+        return bytes(file.read_bytes(0, min(_HEAD_BYTES, file.identity().size)))
+    except _UNREADABLE:
+        return b""
+
+
+def _members(file: SourceFile, ending: str, kind: FileKind) -> list[tuple[str, bytes]] | None:
+    """Returns the names of an archive's data, with the start of the first file, or None."""
+    members: list[tuple[str, bytes]] = []
+
+    def note(name: str, opener: Callable[[], Any]) -> None:
+        name = os.path.normpath(name).lstrip("/")
+        is_data = kind.has_name(name) or kind.has_name(without_compression(name))
+        if is_data and not any(map(is_hidden, name.split("/"))):
+            members.append((name, b"" if members else opener().read(_HEAD_BYTES)))
+
     try:
         with io.BufferedReader(Stream(file), 2**16) as stream:
             if ending == ".zip":
                 with zipfile.ZipFile(stream) as archive:
-                    return archive.namelist()
-            names = []
+                    for name in archive.namelist():
+                        note(name, functools.partial(archive.open, name))
+                return members
             with tarfile.open(fileobj=stream) as tar:
-                for member in tar:
-                    names.append(member.name)
+                for count, member in enumerate(tar, 1):
+                    if member.isfile():
+                        note(member.name, functools.partial(tar.extractfile, member))
                     is_far = ending != ".tar" and member.offset_data + member.size > _MAX_TAR_BYTES
-                    if is_far or len(names) >= _MAX_TAR_MEMBERS:
+                    if is_far or count >= _MAX_TAR_MEMBERS:
                         break
-            return names
+            return members
     except _UNREADABLE:
         return None
 

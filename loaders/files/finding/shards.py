@@ -13,8 +13,10 @@ MAX_SHARDS = 99_999
 _SHARD = re.compile(r"(.*[-_./])([0-9]{1,9})([-_]of[-_]([0-9]{1,9})(?:\.[^/]*)?)", re.DOTALL)
 
 
-def missing_shards(names: Sequence[str], searched: Collection[str], whole: bool) -> Iterator[str]:
-    """Yields a message for each set that lacks shards. Choosing part of one may be on purpose.
+def missing_shards(
+    names: Sequence[str], searched: Collection[str], whole: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """Yields a message and the missing names for each set. Part of one may be chosen on purpose.
 
     Raises:
         FileNotFoundError: If sets must be `whole`, and a local search finds one that is not.
@@ -42,7 +44,7 @@ def missing_shards(names: Sequence[str], searched: Collection[str], whole: bool)
         if was_searched and is_local and is_strict:
             raise FileNotFoundError(message)
         if was_searched or (is_strict and len(numbers) > 1):
-            yield message
+            yield message, missing
 
 
 def conflicting_sets(names: Sequence[str], whole: bool) -> Iterator[str]:

@@ -206,3 +206,31 @@ def test_the_links_of_an_index_page():
     page = "".join(f"<A HREF={link}>" for link in links)
     folder = "http://127.0.0.1/é"
     assert web_pages.entries(page, folder) == [f"{folder}/{name}" for name in ("a:b", "c", "d/")]
+
+
+def test_copies_without_an_original_are_pointed_out(tmp_path):
+    first, _ = write(tmp_path, "a (1).h5", "a (2).h5")
+    assert found(tmp_path) == [0, 1]
+    shutil.copy(first, tmp_path / "a (3).h5")
+    assert warned("other versions", found, tmp_path) == [0, 1, 0]
+
+
+def test_any_ending_may_mark_a_copy(tmp_path):
+    for name, number in (("a.tfrecord", 0), ("a.tfrecord.aB3xYz", 0), ("a.tfrecord.val", 1)):
+        write_records(tmp_path / name, [example(id=[number])])
+    assert warned("Left out backups", records, tmp_path) == ["a.tfrecord", "a.tfrecord.val"]
+
+
+def test_two_globs_that_give_a_file_and_its_twin(tmp_path):
+    write_records(tmp_path / "a.tfrecord", [example(id=[0])])
+    write_records(tmp_path / "a.tfrecord.gz", [example(id=[0])], "GZIP")
+    assert len(warned("a copy", records, [f"{tmp_path}/*.tfrecord", f"{tmp_path}/*.gz"])) == 2
+
+
+@pytest.mark.parametrize("name", ["s02.zip", "s02.tar.gz"])
+def test_an_archive_is_not_unpacked_because_its_names_occur_elsewhere(tmp_path, name):
+    _, second = write(tmp_path, "data/s01/scan.h5", "scan.h5")
+    pack(tmp_path / "data" / name, second)
+    assert warned(name, found, tmp_path / "data") == [0]
+    shutil.copy(second, write(tmp_path, "data/unpacked/scan.h5")[0])
+    assert found(tmp_path / "data") == [0, 1]
