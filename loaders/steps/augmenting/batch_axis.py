@@ -10,7 +10,14 @@ from crossfeed.loaders.tfdata.analysis.operations import unversioned
 
 # Which input of each gives its axes, its strides, its padding or its permutation.
 _AXIS_INPUTS = {"Gather": 2, "Reverse": 1, "Roll": 2, "StridedSlice": 3}
-_AXIS_INPUTS |= {"MirrorPad": 1, "Pad": 1, "Transpose": 1}
+_AXIS_INPUTS |= {"ExpandDims": 1, "MirrorPad": 1, "Pad": 1, "Transpose": 1}
+_FILTERS = {"AvgPool", "Conv2D", "DepthwiseConv2dNative", "ImageProjectiveTransform", "MaxPool"}
+
+
+def filters_along(node: Any, axis: int | None) -> bool:
+    """Says whether a node takes this axis of its input for the height of images."""
+    is_channels_first = "data_format" in node.attr and node.attr["data_format"].s == b"NCHW"
+    return axis == 1 and unversioned(node.op) in _FILTERS and not is_channels_first
 
 
 def moves_along(node: Any, nodes: dict[str, Any], axis: int | None, shape: tf.TensorShape) -> bool:
@@ -39,7 +46,11 @@ def axis_after(
     if op == "Transpose":
         order = _axis_input(node, nodes)
         return None if order is None else list(order % len(order)).index(axis)
+    if op == "ExpandDims" and after.rank and (place := _axis_input(node, nodes)) is not None:
+        return axis + int(place[0] % after.rank <= axis)
     if op == "StridedSlice" and before.rank != after.rank:
+        if axis == 0 and "new_axis_mask" in node.attr and node.attr["new_axis_mask"].i == 1:
+            return 1
         is_replaced = _first_bit(node, "new_axis_mask") or _first_bit(node, "shrink_axis_mask")
         return None if axis or is_replaced else 0
     if op != "Reshape" and before.rank == after.rank:

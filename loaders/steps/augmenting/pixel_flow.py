@@ -165,6 +165,8 @@ class PixelFlow:
             _take_nearest(node)
         else:
             events = {"lost"}
+        if batch_axis.filters_along(node, pixels[0].axis):
+            events = {"moved between rows", *moved, *events}
         if scope:  # What `tf.image` rearranges is still an image.
             events = events - {"rearranged"}
         merged = _merged(pixels, events)

@@ -12,6 +12,7 @@ from tests.support import assert_same, counting
 pytestmark = pytest.mark.one_backend
 
 GREY = counting(8, 6, 6)
+BLUR = np.ones((3, 3, 6, 1), "float32")
 LABELS = np.arange(8)
 MASKS = np.random.default_rng(0).choice(np.uint8([0, 3, 200]), (8, 6, 6))
 COLOUR = np.repeat(MASKS[..., None], 3, -1).astype("float32")
@@ -279,6 +280,8 @@ def test_a_layer_that_uses_tf_image_is_followed_like_a_function(layer):
         lambda x: tf.reverse(x[..., None], [0])[..., 0],
         lambda x: tf.roll(tf.image.flip_up_down(x), 1, 0),
         lambda x, y: (x[::-1], y),
+        lambda x: tf.nn.avg_pool2d(x[None], 3, 1, "SAME")[0],
+        lambda x: tf.nn.depthwise_conv2d(tf.expand_dims(x, 0), BLUR, [1] * 4, "SAME")[0],
     ],
 )
 def test_the_batch_axis_is_followed_through_a_function(function):
@@ -298,6 +301,8 @@ def test_functions_that_keep_rows_with_their_labels_get_no_warning():
         lambda x, y: (x + 0.1 * tf.roll(x, 1, 0), y),
         lambda x: tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])[:, 2:, ::-1],
         lambda x: tf.transpose(tf.transpose(x, [1, 0, 2, 3])[::-1], [1, 0, 2, 3]),
+        lambda x: x[None],
+        lambda x: tf.nn.avg_pool2d(x, 3, 1, "SAME"),
         lambda x: tf.stack([x, tf.image.flip_up_down(x)]),
     ):
         first(steps.augment(ds, function))
