@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 
 import numpy as np
 
@@ -18,13 +19,18 @@ class Provenance:
         self._numbering = functools.cache(self._number_frames)
 
     def spans(self, ids: SampleIds) -> Spans:
-        places, series = self._table.locate(ids), []
+        places, series, datasets = self._table.locate(ids), [], []
+        framed = [each for each in self._table.fields if each[0].axis is not None]
         for segment in self._table.segments:
             groups = (segment.file.record[n][match].group for n, match in segment.matches.items())
             series.append(Series(segment.file.source.name, max(groups, key=len)))
-        first = min((f.offset for f, _ in self._table.fields if f.axis is not None), default=0)
+            names = [segment.found(lookup).name for _, lookup in framed[:1]]
+            datasets.append(zlib.crc32(ascii(names).encode()))
+        # Two datasets of one group may have been recorded at once, but they share no frame.
+        lanes = places.inner ^ (np.array(datasets) << 31)[places.segments]
+        first = min((field.offset for field, _ in framed), default=0)
         stops = places.starts + self._table.windows.span
-        return Spans(series, places.segments, places.inner, places.starts + first, stops)
+        return Spans(series, places.segments, lanes, places.starts + first, stops)
 
     def frames(self, ids: SampleIds, index: int | None) -> Frames:
         """Numbers the frames of `table.fields[index]`. With None, each segment has one value."""

@@ -257,3 +257,11 @@ def test_a_field_named_time_must_agree_with_stored_order(tmp_path):
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call(numbers(10))
+
+
+def test_two_datasets_of_one_file_do_not_overlap_but_one_that_is_opened_twice_does(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x_train": np.arange(6), "x_test": np.arange(6, 10)})
+    train, test, again = (cf.open_hdf5(path, key) for key in ("x_train", "x_test", "/x_test"))
+    assert_partition(ids(cf.Source.concatenate([train, test]).split([0.5, 0.5])), 10)
+    with pytest.raises(ValueError, match="overlap"):
+        cf.Source.concatenate([test, again]).split([0.5, 0.5])
