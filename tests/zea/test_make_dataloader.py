@@ -228,7 +228,9 @@ def test_file_order_and_directory_splits(tmp_path):
 def test_a_directory_split_loses_no_file_to_rounding(tmp_path):
     for number in range(100):
         write_h5(tmp_path / f"{number:03}.h5", {"data/image": np.full((1, 1, 1), number, "u1")})
-    assert joined(ordered([tmp_path], directory_splits=[0.29])).ravel().tolist() == [*range(29)]
+    for share in 0.29, np.float32(0.29):
+        found = joined(ordered([tmp_path], directory_splits=[share]))
+        assert found.ravel().tolist() == [*range(29)]
 
 
 def test_short_files_are_counted_in_one_warning(scan):

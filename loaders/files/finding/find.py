@@ -109,7 +109,8 @@ class Finder:
             self._in_folders.update(file.name for file in listed.inside)
             self._note_leftovers(path, files)
         # Rounded first, since 0.29 * 100 falls just short of 29.
-        self._found += files[: int(round(share * len(files), 6))]
+        # The margin covers a share's rounding, even to float32.
+        self._found += files[: int(share * len(files) * (1 + 1e-7))]
         self._paths_added += 1
 
     def finish(self) -> Found:
