@@ -18,6 +18,13 @@ from tests.adapters.common import Dataset, flat, pass_threads, read_by
 from tests.support import KERAS_BACKEND, eventually, every_backend, run_python, write_h5
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_passes():
+    """An earlier test's traceback can hold a pass in a cycle, and these tests count threads."""
+    if pass_threads():
+        gc.collect()
+
+
 class Source:
     """An endless generator that knows whether a pass still has it open."""
 
