@@ -112,8 +112,8 @@ class States:
             return place
         raise ValueError(
             f"{self._listed(saved, changed)} In the middle of an epoch, only a seeded pipeline "
-            "that can seek may change that: HDF5 or uncompressed records, with no repeat, and "
-            "only stateless maps and batching after them."
+            "that can seek may change that: HDF5, plain records or another source, with no "
+            "repeat, and only stateless maps and batching after them."
         )
 
     def _listed(self, saved: "_Saved", names: list[str]) -> str:

@@ -55,6 +55,8 @@ class Reading(NamedTuple):
     """The numbers stand for random draws, so they are read in order whatever `shuffle` says."""
     draws_once: bool = False
     """The draws are without replacement, so all shards must make the same ones."""
+    has_gaps: Callable[[], bool] = bool
+    """Says whether samples that follow each other were chosen from unevenly distant places."""
 
     def read(self, ids: SampleIds, salts: SampleIds | None) -> Sequence[LeafValues]:
         """Reads samples. With no `salts`, they are what epoch 0 gives with seed 0."""

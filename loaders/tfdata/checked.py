@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 import sys
 import traceback
 from collections import Counter
@@ -71,7 +72,7 @@ def explaining_symbolic_tensors() -> Iterator[None]:
         yield
     except Exception as error:
         text = str(error)
-        if _IN_PYTHON in text or not ("SymbolicTensor" in text or "symbolic tf.Tensor" in text):
+        if _IN_PYTHON in text or not re.search(r"[Ss]ymbolic ?`?(tf\.)?Tensor", text):
             raise
         cause = [line for line in text.splitlines() if "ymbolic" in line][-1].strip()
         raise TypeError(f"{_IN_PYTHON} The error was: {cause}") from error

@@ -56,7 +56,11 @@ class Subset(Derived):
         super().__init__(sources, indices)
 
     def _combined(self, readings: list[Reading]) -> Reading:
-        return readings[0]._replace(reader=_SubsetReader(readings[0], self._chosen))
+        (given,), (source,), indices = readings, self._sources, self._indices
+        return given._replace(
+            reader=_SubsetReader(given, self._chosen),
+            has_gaps=lambda: given.has_gaps() or _leaves_gaps(source, indices),
+        )
 
     def _call(self) -> Call:
         return Call("subset", {"indices": self._described})
@@ -83,6 +87,17 @@ class Subset(Derived):
 
     def _frames(self, ids: SampleIds, leaf: int) -> list[Frames]:
         return self._sources[0]._frames(self._chosen.take(ids), leaf)
+
+
+def _leaves_gaps(source: Source, indices: range | SampleIds) -> bool:
+    """Says whether the indices jump unevenly within a file or group."""
+    if isinstance(indices, range):
+        return False
+    for spans in source._spans(indices):
+        stays = (np.diff(spans.which) == 0) & (np.diff(spans.lanes) == 0)
+        if len(np.unique(np.diff(indices)[stays])) > 1:
+            return True
+    return False
 
 
 class _SubsetReader(FillingReader):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -52,6 +52,8 @@ class Arrangement:
     """False for a counter, a constant or random numbers, which go with any order."""
     is_frozen: bool = False
     """A `Dataset.cache` has fixed a shuffled order, and nothing shuffles again."""
+    has_gaps: Callable[[], bool] = field(default=bool, compare=False)
+    """Says whether the source itself leaves out samples here and there, as a random split does."""
 
     @property
     def per_element(self) -> int:
@@ -141,7 +143,8 @@ def _of_plan(planned: annotations.Planned) -> Arrangement:
         moves.append(Move("selection", (id(plan),), text, scatters=False))
     batch_sizes = () if order.batch_size is None else (plan.batch_size,)
     repeats = math.inf if plan.repeats < 0 else plan.repeats
-    return Arrangement(tuple(moves), samples, batch_sizes, repeats)
+    has_gaps = plan.reading.has_gaps if plan.reading else bool
+    return Arrangement(tuple(moves), samples, batch_sizes, repeats, has_gaps=has_gaps)
 
 
 def _way_of_shuffling(plan: Plan) -> tuple[object, str]:
@@ -213,7 +216,7 @@ def _regrouped(node: tf.data.Dataset, before: Arrangement) -> Arrangement:
         return before.but(batch_sizes=sizes[:-1])
     if operation == "Unbatch" or has(node, Property.FLATTENS):
         # The parts of a sample, such as the records of a file, still follow each other.
-        parts = before if sizes else before.with_each_move(scatters=False)
+        parts = before if sizes else before.with_each_move(scatters=False).but(has_gaps=bool)
         return parts.but(samples=None, batch_sizes=(), is_data=True)
     if operation == "Repeat":
         count = lineage.argument(node, "count")

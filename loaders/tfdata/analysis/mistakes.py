@@ -95,12 +95,20 @@ def check_zip(sides: list[tf.data.Dataset], name: str | None) -> None:
 
 def check_neighbours(dataset: tf.data.Dataset) -> None:
     """Warns if windows over this dataset would join samples that were not stored together."""
-    moves = arrangement(dataset).moves if tf.executing_eagerly() else ()
-    if scattered := next((move for move in moves if move.scatters), None):
+    if not tf.executing_eagerly():
+        return
+    before = arrangement(dataset)
+    if scattered := next((move for move in before.moves if move.scatters), None):
         warn(
             f"The dataset is {scattered.text}, so a window would join samples that are not "
             "neighbours. Make the windows first, and shuffle and shard them with steps.prepare; "
             "or let the loader cut them, as with load_hdf5(frames=)."
+        )
+    elif before.has_gaps():
+        warn(
+            "The source is a subset with gaps, so a window would join samples that are not "
+            "neighbours. Split with by='time' or by='file'; or let the loader cut the windows, "
+            "as with open_hdf5(frames=), and choose among those."
         )
 
 

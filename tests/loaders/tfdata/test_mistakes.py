@@ -368,3 +368,34 @@ def test_tensorflows_own_windows_warn_if_they_overlap():
     shuffled.window(3)
     with pytest.warns(cf.DataWarning, match="not neighbours"):
         shuffled.window(3, 1)
+
+
+@bare
+@pytest.mark.parametrize(
+    ("choose", "has_gaps"),
+    [
+        (lambda s: s.split([0.9, 0.1])[0], True),
+        (lambda s: s.split([0.5, 0.5])[0].map(lambda n: n).subset(slice(9)), True),
+        (lambda s: cf.Source.concatenate([s, s.subset([5, 1, 2, 3])]), True),
+        (lambda s: s.split([0.9, 0.1], by="time")[0], False),
+        (lambda s: s.split([0.6, 0.4], by="file", seed=1)[0], False),
+        (lambda s: s.subset(np.arange(0, 60, 2)), False),
+    ],
+)
+def test_windows_over_a_subset_warn_if_it_has_gaps(tmp_path, choose, has_gaps):
+    for number, values in enumerate(np.arange(60).reshape(5, 12)):
+        write_h5(tmp_path / f"{number}.h5", {"n": values})
+    dataset = choose(cf.open_hdf5(tmp_path, "n")).dataset()
+    warned = pytest.warns(cf.DataWarning, match="with gaps")
+    with warned if has_gaps else contextlib.nullcontext():
+        windows = np.array(list(cf.steps.windows(dataset, 3).as_numpy_iterator()))
+    in_one_file = windows[np.ptp(windows // 12, axis=1) == 0]
+    assert np.diff(in_one_file, 2).any() == has_gaps
+
+
+@pytest.mark.one_backend("torch")
+def test_torch_code_in_a_traced_function_is_sent_to_source_map(data):
+    torch = pytest.importorskip("torch")
+    for function in torch.as_tensor, torch.tensor, torch.from_numpy, torch.sqrt:
+        with pytest.raises(TypeError, match=r"source\.map\(function\)"):
+            data().map(lambda n: function(n))  # noqa: B023
