@@ -37,6 +37,9 @@ _PIECE_SAMPLES = 2**16  # This many sample numbers of a pass are worked out at o
 Group = SampleIds
 """Sample numbers. For a reader that draws at random, rows of a number and its salt."""
 
+Draw = Callable[[SampleIds, SampleIds], tuple[SampleIds, SampleIds]]
+"""Turns the numbers of draws, and their salts, into what is to be read and its salts."""
+
 UNCOUNTED = "a loader that may skip samples, or has not counted them"
 """Names a plan with no `total` in a message."""
 
@@ -51,12 +54,19 @@ class Reading(NamedTuple):
     """For a `RandomReader`: returns the salt that the samples of a pass begin with."""
     max_group: int | None = None
     """For a reader that is slow for each sample: how many to read at once, at most."""
-    is_drawn: bool = False
-    """The numbers stand for random draws, so they are read in order whatever `shuffle` says."""
+    draw: Draw | None = None
+    """For random draws, which are made in order whatever `shuffle` says. `read` takes its results.
+
+    It is apart from `read` so that the plan can make many draws in one call.
+    """
     draws_once: bool = False
     """The draws are without replacement, so all shards must make the same ones."""
     has_gaps: Callable[[], bool] = bool
     """Says whether samples that follow each other were chosen from unevenly distant places."""
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.draw is not None
 
     def read(self, ids: SampleIds, salts: SampleIds | None) -> Sequence[LeafValues]:
         """Reads samples. With no `salts`, they are what epoch 0 gives with seed 0."""
@@ -173,7 +183,7 @@ class Plan:
             key = key._replace(seed=0)  # Each rank has drawn a seed of its own.
         size = reading.reader.size
         ids = resumed_ids(order, size, key, self._blocks, start, restarts, reading.is_drawn)
-        return Pieces(ids, reading.salt(key) if reading.salt else None)
+        return Pieces(ids, reading.salt(key) if reading.salt else None, reading.draw)
 
     def groups(self, key: PassKey, start: Start) -> Iterator[Group]:
         """Yields the sample numbers of a pass in groups of `group_size`. The last may be short."""
@@ -201,8 +211,8 @@ class Plan:
 class Pieces:
     """Divides the sample numbers of one repeat into pieces, which are worked out one by one."""
 
-    def __init__(self, ids: IdSequence, salt: int | None) -> None:
-        self._ids, self._salt = ids, salt
+    def __init__(self, ids: IdSequence, salt: int | None, draw: Draw | None) -> None:
+        self._ids, self._salt, self._draw = ids, salt, draw
 
     def __len__(self) -> int:
         return -(-len(self._ids) // _PIECE_SAMPLES)
@@ -212,4 +222,7 @@ class Pieces:
 
     def piece(self, number: int) -> Group:
         ids = np.asarray(self._ids[number * _PIECE_SAMPLES : (number + 1) * _PIECE_SAMPLES])
-        return ids if self._salt is None else np.stack([ids, np.full_like(ids, self._salt)], 1)
+        if self._salt is None:
+            return ids
+        salted = ids, np.full_like(ids, self._salt)
+        return np.stack(self._draw(*salted) if self._draw else salted, 1)

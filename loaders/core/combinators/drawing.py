@@ -26,7 +26,7 @@ from crossfeed.loaders.core.fingerprint import Call, digest
 from crossfeed.loaders.core.hashing import below, hashed, permuted, uniform
 from crossfeed.loaders.core.plan import Reading, salt_of_pass
 from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.core.sequences import SampleIds
+from crossfeed.loaders.core.sequences import SampleIds, rows_of_each
 from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.limits import MAX_SAMPLES
 
@@ -90,15 +90,13 @@ class Weighted(Derived):
 
     def _combined(self, readings: list[Reading]) -> Reading:
         reader = _WeightedReader(readings[0], self._weights, self._size)
-        return readings[0]._replace(reader=reader, salt=salt_of_pass, is_drawn=True)
+        return readings[0]._replace(reader=reader, salt=salt_of_pass, draw=reader.draw)
 
     def _call(self) -> Call:
         return Call("weighted", {"weights": self._described, "size": self._size})
 
     def _describe(self, sample: int, salt: int) -> str:
-        reader: Any = self._reading.reader
-        (pick,), (onward,) = reader.picks(np.array([sample]), np.array([salt]))
-        return self._sources[0]._describe(int(pick), int(onward))
+        return self._sources[0]._describe(sample, salt)
 
     @functools.cached_property
     def _described(self) -> str | None:
@@ -116,15 +114,17 @@ class _WeightedReader:
         return None
 
     def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:
-        return self._reading.read(*self.picks(ids, cast(SampleIds, salts)))
+        return self._reading.read(ids, salts)
 
-    def picks(self, ids: SampleIds, salts: SampleIds) -> tuple[SampleIds, SampleIds]:
+    def draw(self, ids: SampleIds, salts: SampleIds) -> tuple[SampleIds, SampleIds]:
         """Returns the sample that each draw gives, and a salt of the draw's own."""
         bits = hashed(_shortened(salts), _PICK, ids)
         if self._edges is None:
-            picks = below(bits, self._reading.reader.size)
-        else:  # The product stays below the last edge, and a weight of 0 has no room.
-            picks = self._edges.searchsorted(uniform(bits) * self._edges[-1], side="right")
+            return below(bits, self._reading.reader.size), bits
+        # The product stays below the last edge, and a weight of 0 has no room.
+        points, picks = uniform(bits) * self._edges[-1], np.empty_like(ids)
+        order = points.argsort()  # In ascending order, the searches stay in the CPU's cache.
+        picks[order] = self._edges.searchsorted(points[order], side="right")
         return picks, bits
 
 
@@ -136,16 +136,16 @@ class Mixture(Derived):
         super().__init__(sources, weights, size)
 
     def _combined(self, readings: list[Reading]) -> Reading:
-        joint = joint_reading(_MixtureReader(readings, self._weights, self._size), readings)
-        return joint._replace(salt=salt_of_pass, is_drawn=True, draws_once=True)
+        reader = _MixtureReader(readings, self._weights, self._size)
+        joint = joint_reading(reader, readings)
+        return joint._replace(salt=salt_of_pass, draw=reader.draw, draws_once=True)
 
     def _call(self) -> Call:
         return Call("mixture", {"weights": self._weights.tolist(), "size": self._size})
 
     def _describe(self, sample: int, salt: int) -> str:
-        reader: Any = self._reading.reader
-        ((part, _, (own,), (onward,)),) = reader.requests(np.array([sample]), np.array([salt]))
-        return f"{self._sources[part]._describe(int(own), int(onward))} of source {part + 1}"
+        own, part = divmod(sample, len(self._sources))
+        return f"{self._sources[part]._describe(own, salt)} of source {part + 1}"
 
 
 class _MixtureReader(Interleaver):
@@ -158,10 +158,18 @@ class _MixtureReader(Interleaver):
         return None
 
     def read(self, ids: SampleIds, salts: SampleIds | None = None) -> Sequence[LeafValues]:
-        return self.read_all(self.requests(ids, cast(SampleIds, salts)), len(ids))
+        own, parts = np.divmod(ids, len(self._readings))
+        salts = cast(SampleIds, salts)
+        requests = ((part, rows, own[rows], salts[rows]) for part, rows in rows_of_each(parts))
+        return self.read_all(requests, len(ids))
 
-    def requests(self, ids: SampleIds, salts: SampleIds) -> Iterator[Request]:
-        return self._requests(0, len(self._readings), np.arange(len(ids)), ids, _shortened(salts))
+    def draw(self, ids: SampleIds, salts: SampleIds) -> tuple[SampleIds, SampleIds]:
+        """Returns each draw's sample and source as one number, and a salt for that sample."""
+        count, picks, onward = len(self._readings), np.empty_like(ids), np.empty_like(ids)
+        requests = self._requests(0, count, np.arange(len(ids)), ids, _shortened(salts))
+        for part, rows, own, own_salts in requests:
+            picks[rows], onward[rows] = own * count + part, own_salts
+        return picks, onward
 
     def _requests(
         self, first: int, stop: int, rows: SampleIds, turns: SampleIds, salts: SampleIds
@@ -197,8 +205,7 @@ class _MixtureReader(Interleaver):
         size = reading.reader.size
         rounds, places = np.divmod(turns, size)
         keys = hashed(salts, _ONWARD, part, _shortened(rounds))
-        ids = places if reading.is_drawn else permuted(places, size, keys)
-        return ids, np.broadcast_to(keys, ids.shape)
+        return reading.draw(places, keys) if reading.draw else (permuted(places, size, keys), keys)
 
 
 def _shortened(numbers: SampleIds) -> SampleIds:

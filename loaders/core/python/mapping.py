@@ -138,6 +138,8 @@ class _MapReader:
     def _mapped(self, ids: SampleIds, salts: SampleIds | None, structure: Any) -> Sequence[Any]:
         if salts is None:
             salts = np.full_like(ids, salt_of_pass(PassKey(0, 0, 0, 0)))
+            if self._given.draw:  # Only a probe gets here, and it counts draws.
+                ids, salts = self._given.draw(ids, salts)
         values, rows = read_sound(self._given, ids, salts)
         found = self._apply(values, hashed(salts, ids, self._stream)[rows], structure)
         if not isinstance(found, Failure):
