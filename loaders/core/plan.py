@@ -31,6 +31,7 @@ from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 # the first batch quick.
 _GROUP_BYTES = 2**23
 _GROUP_SAMPLES = 4096
+_MAX_PARTS = 4  # Joined sources each pay that cost, so their group grows, up to this factor.
 
 _PIECE_SAMPLES = 2**16  # This many sample numbers of a pass are worked out at once.
 
@@ -61,6 +62,8 @@ class Reading(NamedTuple):
     """
     draws_once: bool = False
     """The draws are without replacement, so all shards must make the same ones."""
+    parts: int = 1
+    """Among how many readers the samples of one call are divided."""
     has_gaps: Callable[[], bool] = bool
     """Says whether samples that follow each other were chosen from unevenly distant places."""
 
@@ -82,8 +85,9 @@ class Reading(NamedTuple):
 
 def samples_at_once(reading: Reading) -> int:
     """Says how many samples are worth reading in one call."""
-    most = min(_GROUP_SAMPLES, reading.max_group or _GROUP_SAMPLES)
-    return max(1, min(most, _GROUP_BYTES // max(reading.reader.sample_bytes, 1)))
+    each = min(_GROUP_SAMPLES, _GROUP_BYTES // max(reading.reader.sample_bytes, 1))
+    wanted = max(1, each * min(reading.parts, _MAX_PARTS))
+    return min(wanted, reading.max_group or wanted)
 
 
 def salt_of_pass(key: PassKey) -> int:

@@ -34,6 +34,7 @@ def joint_reading(reader: SampleReader, parts: Sequence[Reading]) -> Reading:
         next(filter(None, (part.salt for part in parts)), None),
         min(filter(None, (part.max_group for part in parts)), default=None),
         draws_once=any(part.draws_once for part in parts),
+        parts=(sum if isinstance(reader, Interleaver) else max)(part.parts for part in parts),
         has_gaps=lambda: any(part.has_gaps() for part in parts),
     )
 
