@@ -78,10 +78,10 @@ class Collator:
                 columns.append(list(map(np.array, each)))
         return list(map(list, zip(*columns, strict=True)))
 
-    def sample(self, values: Sequence[LeafValues], row: int) -> Leaves:
-        """Copies one of the samples that were read."""
-        some = [[each[row].copy()] if isinstance(each, list) else each[row:][:1] for each in values]
-        return self.samples(some)[0]
+    def copies(self, values: Sequence[LeafValues]) -> list[Leaves]:
+        """Separates the samples that were read, so that each can be changed in place."""
+        own = [[x.copy() for x in each] if isinstance(each, list) else each for each in values]
+        return self.samples(own)
 
     def batches(self, values: Sequence[LeafValues], size: int) -> list[Leaves]:
         """Divides the samples that were read into batches, of which the last may be short."""

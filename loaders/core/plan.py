@@ -76,8 +76,13 @@ class Reading(NamedTuple):
         if self.salt is None:
             return self.reader.read(ids)
         if salts is None:
-            salts = np.full_like(ids, self.salt(PassKey(0, 0, 0, 0)))
+            ids, salts = self.in_first_pass(ids)
         return cast(RandomReader, self.reader).read(ids, salts)
+
+    def in_first_pass(self, ids: SampleIds) -> tuple[SampleIds, SampleIds]:
+        """Returns what these numbers stand for in epoch 0 with seed 0, and its salts."""
+        salts = np.full_like(ids, salt_of_pass(PassKey(0, 0, 0, 0)))
+        return self.draw(ids, salts) if self.draw else (ids, salts)
 
     def read_group(self, group: Group) -> Sequence[LeafValues]:
         return self.read(group, None) if group.ndim == 1 else self.read(*group.T)

@@ -1,15 +1,47 @@
-"""Seeds and watches the global random generators of Python, NumPy and torch."""
+"""Makes each sample's random generator, and seeds and watches the global ones."""
 
 import contextlib
+import functools
 import pickle
 import random
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
+from numpy.typing import NDArray
 
 from crossfeed.errors import DataWarning, callers_level
+from crossfeed.loaders.core.hashing import Bits, hashed
+
+_STATE_WORDS = 4  # PCG64's state and increment.
+
+
+def one_for_each(keys: NDArray[np.int64]) -> Iterator[np.random.Generator]:
+    """Yields a new generator for each key."""
+    for words in hashed(keys[:, None], np.arange(_STATE_WORDS)).view(np.uint64):
+        yield np.random.Generator(np.random.PCG64(_HashedSeed(words)))  # type: ignore[arg-type]
+
+
+class _HashedSeed(ISpawnableSeedSequence):
+    """Hands over bits that are random already. NumPy's own mixing costs as much as a small crop."""
+
+    def __init__(self, words: Bits) -> None:
+        self._words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        if n_words == _STATE_WORDS and dtype is np.uint64:
+            return self._words
+        return self._sequence.generate_state(n_words, dtype)
+
+    def spawn(self, n_children: int) -> Any:
+        return self._sequence.spawn(n_children)
+
+    @functools.cached_property
+    def _sequence(self) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self._words.tolist())
 
 
 def seed_all(bits: int) -> None:

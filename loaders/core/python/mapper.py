@@ -48,12 +48,13 @@ class Mapper:
         stacker = None if structure is None else samples.Stacker(structure)
         outputs = stacker.empty(len(keys)) if stacker else []
         had_torch = "torch" in sys.modules
+        given, rngs = self._given.copies(values), generators.one_for_each(keys)
         for row, key in enumerate(keys.view(np.uint64).tolist()):
-            sample = self._given.tree.unflatten(map(scalar, self._given.sample(values, row)))
+            sample = self._given.tree.unflatten(map(scalar, given[row]))
             try:
                 if self.seeds_globals:
                     generators.seed_all(key)
-                rng = [np.random.Generator(np.random.PCG64(key))] if self.takes_generator else []
+                rng = [next(rngs)] if self.takes_generator else []
                 result = self._function(sample, *rng)
                 if stacker:
                     stacker.put(outputs, row, result)

@@ -16,7 +16,7 @@ from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.combinators.joining import read_sound
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
 from crossfeed.loaders.core.hashing import hashed
-from crossfeed.loaders.core.order import Order, PassKey, SampleIds
+from crossfeed.loaders.core.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Reading, salt_of_pass
 from crossfeed.loaders.core.provenance import Spans
 from crossfeed.loaders.core.python import samples
@@ -137,9 +137,7 @@ class _MapReader:
 
     def _mapped(self, ids: SampleIds, salts: SampleIds | None, structure: Any) -> Sequence[Any]:
         if salts is None:
-            salts = np.full_like(ids, salt_of_pass(PassKey(0, 0, 0, 0)))
-            if self._given.draw:  # Only a probe gets here, and it counts draws.
-                ids, salts = self._given.draw(ids, salts)
+            ids, salts = self._given.in_first_pass(ids)
         values, rows = read_sound(self._given, ids, salts)
         found = self._apply(values, hashed(salts, ids, self._stream)[rows], structure)
         if not isinstance(found, Failure):

@@ -124,6 +124,7 @@ class Stacker:
         self._paths, self._leaves, self._tree = optree.tree_flatten_with_path(structure)
         sizes = (math.prod(n or 64 for n in x.shape) * x.dtype.itemsize for x in self._leaves)
         self.sample_bytes = sum(sizes)
+        self._is_dense = not any(x.varies or x.dtype == _TEXT for x in self._leaves)
 
     def empty(self, count: int) -> list[Any]:
         return [
@@ -133,6 +134,10 @@ class Stacker:
 
     def put(self, outputs: Sequence[LeafValues], row: int, sample: Any) -> None:
         """Copies a sample, since whoever made it may change or reuse its memory."""
+        if (values := self._as_they_are(sample)) is not None:
+            for out, value in zip(outputs, values, strict=True):
+                out[row] = value
+            return
         arrays, tree = optree.tree_flatten(as_arrays(sample))
         if tree != self._tree:
             raise UnfitSampleError(
@@ -145,6 +150,21 @@ class Stacker:
                 out[row] = np.array(array, order="C")
             else:
                 out[row, ...] = array
+
+    def _as_they_are(self, sample: Any) -> list[Any] | None:
+        """Returns the leaves of a sample if none needs converting, which is the common case."""
+        if not self._is_dense:
+            return None
+        try:
+            values = self._tree.flatten_up_to(sample)
+        except ValueError:
+            return None
+        for leaf, value in zip(self._leaves, values, strict=True):
+            array = np.asarray(value) if type(value) in (bool, int, float) else value
+            is_plain = type(array) is np.ndarray or isinstance(array, np.number)
+            if not (is_plain and array.dtype == leaf.dtype and array.shape == leaf.shape):
+                return None
+        return values
 
 
 def _name(path: fields.Path) -> str:

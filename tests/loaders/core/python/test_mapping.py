@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
+import scipy.stats
 
 import crossfeed as cf
 from tests.adapters.test_ways_agree import exactly
@@ -213,3 +215,16 @@ def test_no_process_outlives_its_parent(end):
         finally:
             parent.kill()
     eventually(lambda: not any(map(is_alive, children)))
+
+
+@pytest.mark.one_backend
+def test_a_samples_generator_is_uniform_and_can_be_spawned_and_pickled():
+    def draws(_, rng):
+        copy = pickle.loads(pickle.dumps(rng))
+        children = [*rng.spawn(2), *rng.spawn(1)]
+        return np.array([each.random() for each in (copy, rng, *children)])
+
+    found = cf.as_source(range(2000)).map(draws, random=True).values()
+    assert (found[:, 0] == found[:, 1]).all()
+    assert scipy.stats.kstest(found[:, 1:].ravel(), "uniform").pvalue > 1e-3
+    assert np.abs(np.corrcoef(found[:, 1:].T) - np.eye(4)).max() < 0.1
