@@ -168,7 +168,7 @@ class _MixtureReader(Interleaver):
         count, picks, onward = len(self._readings), np.empty_like(ids), np.empty_like(ids)
         requests = self._requests(0, count, np.arange(len(ids)), ids, _shortened(salts))
         for part, rows, own, own_salts in requests:
-            picks[rows], onward[rows] = own * count + part, own_salts
+            picks[rows], onward[rows] = own * count + part, cast(SampleIds, own_salts)
         return picks, onward
 
     def _requests(
