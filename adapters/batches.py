@@ -14,7 +14,7 @@ from crossfeed.adapters.iteration.loader_base import LoaderBase
 from crossfeed.adapters.iteration.plan_pipeline import PlanPipeline
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.drawn_source import DrawnSource
-from crossfeed.loaders.core.order import ENDLESS, Order, Seed, Shuffle
+from crossfeed.loaders.core.ordering.order import ENDLESS, Order, Seed, Shuffle
 from crossfeed.loaders.core.python.objects import as_source
 from crossfeed.loaders.torch_keywords import translating_torch_keywords
 

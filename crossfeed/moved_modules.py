@@ -15,7 +15,7 @@ _NEW_NAMES = {
         "images": "image_sets.load",
         "images_preprocessing": "image_sets.preprocessing",
         "loaders.hdf5.fields": "loaders.arrays.fields",
-        "loaders.order": "loaders.core.order",
+        "loaders.order": "loaders.core.ordering.order",
         "loaders.steps.cache_store": "loaders.steps.caching.cache_store",
         "loaders.tfrecord.features": "loaders.tfrecord.parsing.features",
         "zca_arrays": "zca.arrays",

@@ -19,7 +19,7 @@ from crossfeed.loaders.arrays.compiled.in_memory import convert
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Call
-from crossfeed.loaders.core.order import ENDLESS, Order
+from crossfeed.loaders.core.ordering.order import ENDLESS, Order
 from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.tfdata import exceptions
 from crossfeed.loaders.tfdata.python_call import call_python

@@ -13,7 +13,7 @@ from crossfeed.adapters.batching import options as rules
 from crossfeed.adapters.batching.options import PADDING, BatchOptions, round_up
 from crossfeed.loaders.core.collate import ArraySpec, Leaves
 from crossfeed.loaders.core.containers import Ragged, Sparse
-from crossfeed.loaders.core.order import Start
+from crossfeed.loaders.core.ordering.order import Start
 from crossfeed.loaders.core.plan import UNCOUNTED, Plan
 
 _FLOAT = np.dtype(np.float32)

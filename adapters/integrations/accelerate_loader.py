@@ -11,7 +11,7 @@ from typing import Any
 from crossfeed.adapters.integrations.call_stack import Watch, methods_in
 from crossfeed.adapters.iteration.pass_record import Progress
 from crossfeed.adapters.iteration.resume_planner import ResumePlanner
-from crossfeed.loaders.core.order import EngineShards
+from crossfeed.loaders.core.ordering.order import EngineShards
 
 _MODULE = "accelerate.data_loader"
 _TWICE = (

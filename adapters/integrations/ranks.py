@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any, TypedDict
 
-from crossfeed.loaders.core.order import EngineShards
+from crossfeed.loaders.core.ordering.order import EngineShards
 
 ENGINES = ("torch", "jax")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from crossfeed.adapters.iteration.pass_record import PassRecord
-from crossfeed.loaders.core.seeking import Link
+from crossfeed.loaders.core.ordering.seeking import Link
 
 
 class Current(NamedTuple):

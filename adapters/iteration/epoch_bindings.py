@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from crossfeed.adapters.iteration.pass_record import PassRecord
-from crossfeed.loaders.core.order import Start
+from crossfeed.loaders.core.ordering.order import Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis.determinism import users_nodes
 from crossfeed.loaders.tfdata.analysis.operations import Property, has

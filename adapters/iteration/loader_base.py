@@ -25,7 +25,7 @@ from crossfeed.adapters.iteration.state import States
 from crossfeed.adapters.iteration.stats import Stats
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core import worker_server
-from crossfeed.loaders.core.order import ENDLESS, EngineShards
+from crossfeed.loaders.core.ordering.order import ENDLESS, EngineShards
 from crossfeed.loaders.descriptors import close_descriptors
 
 # Lightning takes `len` batches, and saves a loader's state after them as that of a whole epoch.

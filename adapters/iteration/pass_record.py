@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from crossfeed.errors import DataWarning, callers_level
-from crossfeed.loaders.core.order import Resharding, Start
+from crossfeed.loaders.core.ordering.order import Resharding, Start
 
 PEEK_BATCHES = 3
 """A first pass that is dropped after at most this many batches was only a peek."""

@@ -13,9 +13,9 @@ from crossfeed.adapters.iteration.pass_record import PassRecord
 from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.execution import execute
 from crossfeed.loaders.core.fingerprint import Fact, Verbatim
-from crossfeed.loaders.core.order import ENDLESS, UNKNOWN_LENGTH, PassKey, Seed, Start
+from crossfeed.loaders.core.ordering.order import ENDLESS, UNKNOWN_LENGTH, PassKey, Seed, Start
+from crossfeed.loaders.core.ordering.seeking import Link, Seek
 from crossfeed.loaders.core.plan import Plan
-from crossfeed.loaders.core.seeking import Link, Seek
 
 
 class PlanPipeline:

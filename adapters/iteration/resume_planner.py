@@ -9,8 +9,8 @@ from crossfeed.adapters.iteration.epochs import EpochClock
 from crossfeed.adapters.iteration.pass_record import EpochProgress, PassRecord, Resume
 from crossfeed.errors import DataWarning, callers_level
 from crossfeed.loaders.core.fingerprint import Fact
-from crossfeed.loaders.core.order import Resharding, Seed
-from crossfeed.loaders.core.seeking import Link, Seek
+from crossfeed.loaders.core.ordering.order import Resharding, Seed
+from crossfeed.loaders.core.ordering.seeking import Link, Seek
 
 _ON_THE_LAST = "Call state_dict and load_state_dict on the loader that you iterate."
 _RIVALS = (

@@ -10,8 +10,8 @@ from crossfeed.adapters.iteration.resume_planner import ResumePlanner, seek
 from crossfeed.errors import DataWarning, listing, printable
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core import fingerprint
-from crossfeed.loaders.core.order import Resharding, Seed
-from crossfeed.loaders.core.seeking import Seek
+from crossfeed.loaders.core.ordering.order import Resharding, Seed
+from crossfeed.loaders.core.ordering.seeking import Seek
 
 FORMAT_VERSION = 1
 

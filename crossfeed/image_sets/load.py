@@ -21,7 +21,7 @@ from crossfeed.image_sets.preprocessing import (
 )
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.core.ordering.order import Order, Shuffle
 from crossfeed.loaders.files.cache_folder import cache_folder
 from crossfeed.loaders.images import store as stores
 from crossfeed.loaders.images.collection import Snapshot

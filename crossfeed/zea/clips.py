@@ -12,7 +12,7 @@ from crossfeed.loaders.arrays.compiled.in_memory import stack
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Rescale, UnfitValueError
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.zea.bilinear import Bilinear
 

@@ -14,8 +14,8 @@ from crossfeed.loaders.arrays.storage.crops import Crops
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale
-from crossfeed.loaders.core.hashing import scrambled
-from crossfeed.loaders.core.order import PassKey, SampleIds
+from crossfeed.loaders.core.ordering.hashing import scrambled
+from crossfeed.loaders.core.ordering.order import PassKey, SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 
 _SALT_SHIFT = 31

@@ -17,7 +17,7 @@ from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
 from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale
 from crossfeed.loaders.core.fingerprint import Call
-from crossfeed.loaders.core.order import ENDLESS, Order, Shuffle
+from crossfeed.loaders.core.ordering.order import ENDLESS, Order, Shuffle
 from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.steps.resize import METHODS, Resizer

@@ -16,7 +16,7 @@ from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Fingerprint
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.reader import LeafValues
 from crossfeed.loaders.steps import keras_layers

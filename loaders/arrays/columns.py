@@ -20,7 +20,7 @@ from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.meanings.terms import FieldTerms
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.conversion import Cast, Rescale, Scaling, Standardize, UnfitValueError
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.core.rescaling import FLOAT
 

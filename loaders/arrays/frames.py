@@ -17,7 +17,7 @@ from crossfeed.loaders.arrays.storage.gather import Gatherer
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Conversion, UnfitValueError
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import LeafValues
 from crossfeed.loaders.files.io_pool import Overlap
 from crossfeed.loaders.limits import Limits

@@ -10,7 +10,7 @@ from crossfeed.loaders.arrays.geometry import Geometry, count_chunks
 from crossfeed.loaders.arrays.storage.cells import tile_extents
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.table import SampleTable, Windows
-from crossfeed.loaders.core.order import Blocks, Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds
 
 # The rest of the cache holds tiles that are finished with, and those of batches being read ahead.
 _WINDOW_SHARE_OF_CACHE = 0.5

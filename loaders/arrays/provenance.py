@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 
 from crossfeed.loaders.arrays.table import SampleTable
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.provenance import Frames, Series, Spans
 
 

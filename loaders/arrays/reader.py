@@ -19,7 +19,7 @@ from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.conversion import Scaling
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
-from crossfeed.loaders.core.order import Blocks, Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds
 from crossfeed.loaders.core.reader import ColumnReader, FillingReader, LeafValues
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.io_pool import Overlap

@@ -4,7 +4,7 @@ from crossfeed.loaders.arrays.columns import FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.source import Recipe, Source

@@ -18,7 +18,7 @@ from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup, Meaning
 from crossfeed.loaders.core.fingerprint import Call
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.limits import MAX_SAMPLES
 
 

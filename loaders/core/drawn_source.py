@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.core.plan import Plan
 
 if TYPE_CHECKING:

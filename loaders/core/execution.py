@@ -8,7 +8,7 @@ import numpy as np
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.core.collate import Leaves
-from crossfeed.loaders.core.order import PassKey, SampleIds, Start
+from crossfeed.loaders.core.ordering.order import PassKey, SampleIds, Start
 from crossfeed.loaders.core.parallel import OrderedMap
 from crossfeed.loaders.core.plan import Plan
 from crossfeed.loaders.core.reader import LeafValues

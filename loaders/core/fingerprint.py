@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from crossfeed.loaders.core.order import Order, Seed
+from crossfeed.loaders.core.ordering.order import Order, Seed
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import distinct_names
 

@@ -12,8 +12,8 @@ import numpy as np
 from crossfeed.errors import DataError
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Fingerprint
-from crossfeed.loaders.core.hashing import hashed
-from crossfeed.loaders.core.order import (
+from crossfeed.loaders.core.ordering.hashing import hashed
+from crossfeed.loaders.core.ordering.order import (
     ENDLESS,
     MAX_TABLE_SAMPLES,
     Blocks,
@@ -22,9 +22,9 @@ from crossfeed.loaders.core.order import (
     SampleIds,
     Start,
 )
+from crossfeed.loaders.core.ordering.resuming import resumed_ids
+from crossfeed.loaders.core.ordering.sequences import IdSequence
 from crossfeed.loaders.core.reader import LeafValues, RandomReader, SampleReader
-from crossfeed.loaders.core.resuming import resumed_ids
-from crossfeed.loaders.core.sequences import IdSequence
 from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 
 # Each read has a fixed cost, so small batches are read several at a time. The cap on samples keeps

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crossfeed.loaders.core.sequences import SampleIds
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 
 
 class Series(NamedTuple):

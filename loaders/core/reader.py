@@ -10,7 +10,7 @@ import optree
 from numpy.typing import NDArray
 
 from crossfeed.loaders.core.conversion import Scaling
-from crossfeed.loaders.core.order import Blocks, SampleIds
+from crossfeed.loaders.core.ordering.order import Blocks, SampleIds
 
 LeafValues = NDArray[Any] | list[NDArray[Any]]
 """One array with a row per sample; or, for a leaf whose shape varies, an array per sample."""

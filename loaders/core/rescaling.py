@@ -21,7 +21,7 @@ from crossfeed.loaders.core.conversion import (
     UnfitValueError,
 )
 from crossfeed.loaders.core.fingerprint import Call
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.reader import LeafValues
 

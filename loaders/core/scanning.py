@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.parallel import OrderedMap
 from crossfeed.loaders.core.plan import Reading, samples_at_once
-from crossfeed.loaders.core.sequences import SampleIds
 from crossfeed.loaders.progress import progress_bar
 
 T = TypeVar("T")

@@ -22,7 +22,7 @@ from crossfeed.loaders.core.choosing.splitting import Splitter, checked_shares
 from crossfeed.loaders.core.collate import Collator, Leaves, scalar
 from crossfeed.loaders.core.drawn_source import DrawnSource
 from crossfeed.loaders.core.fingerprint import Fingerprint, digest
-from crossfeed.loaders.core.order import Order, SampleIds, Shuffle
+from crossfeed.loaders.core.ordering.order import Order, SampleIds, Shuffle
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.provenance import Frames, Series, Spans
 from crossfeed.loaders.core.reader import ColumnReader, PickedReader

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.core import fields
 from crossfeed.loaders.core.combinators.joining import read_sound
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.provenance import Frames
 from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.core.rescaling import Rescaling
 from crossfeed.loaders.core.scanning import groups_of, scan
-from crossfeed.loaders.core.sequences import SampleIds
 
 if TYPE_CHECKING:
     from crossfeed.loaders.core.source import Source

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from crossfeed.loaders.arrays.fields import Channels, Selector
 from crossfeed.loaders.arrays.unwritten import MissingChunks
-from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.core.ordering.order import Order, Shuffle
 from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.hdf5.source import open_hdf5

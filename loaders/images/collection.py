@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile, wait_until_changes_would_show
 from crossfeed.loaders.files.inodes import lasting_states
 from crossfeed.loaders.images.store import digest

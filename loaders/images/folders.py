@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from crossfeed.errors import DataError, DataWarning, listing
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.finding.packed import is_packed
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.files.names import is_hidden, is_wanted

@@ -5,7 +5,7 @@ import tensorflow as tf
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.core.ordering.order import Order, Shuffle
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.images import tfds_builders
 from crossfeed.loaders.images.tfds_builders import Location

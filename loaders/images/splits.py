@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Fingerprint
-from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.files.atomic_write import backdate

@@ -8,7 +8,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.images.collection import Collection, Encoded, Split
 from crossfeed.loaders.images.store import digest
 from crossfeed.loaders.images.tfds_builders import tfds_offline

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, printable
-from crossfeed.loaders.core.order import Blocks, Order, SampleIds, Stretch
+from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds, Stretch
 from crossfeed.loaders.files.finding.find import find_files
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.limits import Limits

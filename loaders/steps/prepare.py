@@ -9,7 +9,7 @@ import tensorflow as tf
 from crossfeed.errors import DataWarning
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core import fields
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.empty_epochs import warn_of_empty_epochs
 from crossfeed.loaders.steps import base, keras_layers, shuffle
 from crossfeed.loaders.steps.augmenting.augment import Functions, checked_functions

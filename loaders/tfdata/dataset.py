@@ -7,7 +7,7 @@ from typing import Any
 import optree
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Plan
 from crossfeed.loaders.core.reader import Leaf
 from crossfeed.loaders.tfdata import annotations, gpus, lineage, transport

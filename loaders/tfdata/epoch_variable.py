@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Seed, Start
+from crossfeed.loaders.core.ordering.order import Seed, Start
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.epoch_watch import EpochWatch
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly

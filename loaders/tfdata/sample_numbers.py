@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import PassKey, SampleIds
+from crossfeed.loaders.core.ordering.order import PassKey, SampleIds
 from crossfeed.loaders.core.plan import Group, Pieces, Plan
 from crossfeed.loaders.tfdata.epoch_variable import KEY_SIZE, EpochVariable, PassStart
 from crossfeed.loaders.tfdata.python_call import call_python

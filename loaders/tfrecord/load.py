@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Order, Shuffle
+from crossfeed.loaders.core.ordering.order import Order, Shuffle
 from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits, checked_limits

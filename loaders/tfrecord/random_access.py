@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError
 from crossfeed.loaders.arrays.compiled.slabs import read_ranges
-from crossfeed.loaders.core.order import Blocks, SampleIds
+from crossfeed.loaders.core.ordering.order import Blocks, SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.tfrecord.framing import (

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.files.local import OpenFiles

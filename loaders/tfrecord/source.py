@@ -16,7 +16,7 @@ from crossfeed.loaders.core import worker_server
 from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.provenance import Series, Spans
 from crossfeed.loaders.core.rescaling import Rescaling

@@ -21,7 +21,7 @@ from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.encoded_images import has_palette
 from crossfeed.loaders.arrays.fields import Field, is_number
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.limits import MAX_SAMPLES, Limits
 

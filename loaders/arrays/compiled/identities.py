@@ -7,7 +7,7 @@ import numpy as np
 
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.inodes import Inode
 
 

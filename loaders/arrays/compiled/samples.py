@@ -18,7 +18,7 @@ from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE, Geometry
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Conversion
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
 
 _SHARE_OF_CACHE_HELD = 1 / 16  # By each thread, which keeps tiles alive while it copies from them.

@@ -11,7 +11,7 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile
 

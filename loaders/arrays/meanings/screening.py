@@ -12,7 +12,7 @@ from crossfeed.loaders.arrays.compiled.loop import Kernel
 from crossfeed.loaders.arrays.compiled.samples import CompiledSamples
 from crossfeed.loaders.arrays.storage.layouts import RareGaps
 from crossfeed.loaders.core.conversion import Cast, Conversion, RangeCheck, Rescale, Standardize
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.rescaling import FLOAT
 
 _UNSPOKEN = RangeCheck("", "", "")  # The loop only gives up, and words no error.

@@ -18,7 +18,7 @@ from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
 from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
 from crossfeed.loaders.arrays.table import Places, SampleTable
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 
 
 class Gatherer:

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.core.sequences import SampleIds
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 
 Shares = NDArray[np.float64]
 _TIE_BREAK = 1e-6

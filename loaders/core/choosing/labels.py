@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.core import fields
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.scanning import groups_of, scan
-from crossfeed.loaders.core.sequences import SampleIds
 
 if TYPE_CHECKING:
     from crossfeed.loaders.core.source import Source

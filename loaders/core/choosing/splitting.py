@@ -9,9 +9,9 @@ import numpy as np
 
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.choosing import apportioning, labels
-from crossfeed.loaders.core.order import frozen_generator
+from crossfeed.loaders.core.ordering.order import frozen_generator
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.provenance import Spans
-from crossfeed.loaders.core.sequences import SampleIds
 
 if TYPE_CHECKING:
     from crossfeed.loaders.core.source import Source

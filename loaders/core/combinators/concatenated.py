@@ -14,11 +14,16 @@ from crossfeed.loaders.core.combinators.joining import (
 )
 from crossfeed.loaders.core.combinators.subset import salted_apart
 from crossfeed.loaders.core.fingerprint import Call
-from crossfeed.loaders.core.order import Blocks
+from crossfeed.loaders.core.ordering.order import Blocks
+from crossfeed.loaders.core.ordering.sequences import (
+    IdSequence,
+    SampleIds,
+    end_to_end,
+    rows_of_each,
+)
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.core.sequences import IdSequence, SampleIds, end_to_end, rows_of_each
 from crossfeed.loaders.core.source import Source
 
 

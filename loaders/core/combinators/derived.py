@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.core.plan import Plan, Reading
 from crossfeed.loaders.core.rescaling import Rescaling
 from crossfeed.loaders.core.source import Source

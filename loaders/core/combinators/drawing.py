@@ -23,10 +23,10 @@ from crossfeed.loaders.core.combinators.joining import (
 )
 from crossfeed.loaders.core.drawn_source import DrawnSource
 from crossfeed.loaders.core.fingerprint import Call, digest
-from crossfeed.loaders.core.hashing import below, hashed, permuted, uniform
+from crossfeed.loaders.core.ordering.hashing import below, hashed, permuted, uniform
+from crossfeed.loaders.core.ordering.sequences import SampleIds, rows_of_each
 from crossfeed.loaders.core.plan import Reading, salt_of_pass
 from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.core.sequences import SampleIds, rows_of_each
 from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.limits import MAX_SAMPLES
 

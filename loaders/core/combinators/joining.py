@@ -10,9 +10,9 @@ import optree
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.collate import Collator
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.reader import FillingReader, Leaf, LeafValues, SampleReader, joint_leaf
-from crossfeed.loaders.core.sequences import SampleIds
 from crossfeed.loaders.core.source import Source
 
 Request = tuple[int, SampleIds, SampleIds, SampleIds | None]

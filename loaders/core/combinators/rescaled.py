@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.combinators.derived import Derived
 from crossfeed.loaders.core.fingerprint import Call, text_of
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.reader import ColumnReader
 from crossfeed.loaders.core.rescaling import RescaledReader, Rescaling
-from crossfeed.loaders.core.sequences import SampleIds
 from crossfeed.loaders.core.source import Source
 
 

@@ -11,12 +11,12 @@ from crossfeed.loaders.core.collate import Leaves
 from crossfeed.loaders.core.combinators.derived import Derived
 from crossfeed.loaders.core.combinators.joining import fill
 from crossfeed.loaders.core.fingerprint import Call, digest
-from crossfeed.loaders.core.hashing import hashed
-from crossfeed.loaders.core.order import Blocks
+from crossfeed.loaders.core.ordering.hashing import hashed
+from crossfeed.loaders.core.ordering.order import Blocks
+from crossfeed.loaders.core.ordering.sequences import IdSequence, SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.reader import FillingReader, LeafValues
-from crossfeed.loaders.core.sequences import IdSequence, SampleIds
 from crossfeed.loaders.core.source import Source
 
 

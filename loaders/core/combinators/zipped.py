@@ -9,7 +9,7 @@ import optree
 from crossfeed.loaders.core.combinators.derived import Derived, checked_sources
 from crossfeed.loaders.core.combinators.joining import joint_reading
 from crossfeed.loaders.core.fingerprint import Call
-from crossfeed.loaders.core.order import Blocks, SampleIds
+from crossfeed.loaders.core.ordering.order import Blocks, SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.reader import LeafValues

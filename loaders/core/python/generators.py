@@ -14,7 +14,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataWarning, callers_level
-from crossfeed.loaders.core.hashing import Bits, hashed
+from crossfeed.loaders.core.ordering.hashing import Bits, hashed
 
 _STATE_WORDS = 4  # PCG64's state and increment.
 

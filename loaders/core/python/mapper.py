@@ -9,9 +9,9 @@ import cloudpickle
 import numpy as np
 
 from crossfeed.loaders.core.collate import Collator, scalar
+from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.python import generators, samples
 from crossfeed.loaders.core.reader import LeafValues
-from crossfeed.loaders.core.sequences import SampleIds
 
 
 class Failure(NamedTuple):

@@ -15,8 +15,8 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.combinators.joining import read_sound
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
-from crossfeed.loaders.core.hashing import hashed
-from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.ordering.hashing import hashed
+from crossfeed.loaders.core.ordering.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Reading, salt_of_pass
 from crossfeed.loaders.core.provenance import Spans
 from crossfeed.loaders.core.python import samples

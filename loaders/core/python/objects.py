@@ -15,7 +15,7 @@ from crossfeed.loaders import arguments
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.drawn_source import DrawnSource
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
-from crossfeed.loaders.core.order import Order, SampleIds
+from crossfeed.loaders.core.ordering.order import Order, SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.python import samples
 from crossfeed.loaders.core.python.generators import warning_of_draws

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from crossfeed.loaders.core.fingerprint import Fact
-from crossfeed.loaders.core.order import Seed
-from crossfeed.loaders.core.seeking import Link, Seek
+from crossfeed.loaders.core.ordering.order import Seed
+from crossfeed.loaders.core.ordering.seeking import Link, Seek
 from crossfeed.loaders.tfdata.analysis import determinism, fingerprint, seeking
 from crossfeed.loaders.tfdata.epoch_variable import random_variables
 

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Start
-from crossfeed.loaders.core.seeking import Link, Seek
+from crossfeed.loaders.core.ordering.order import Start
+from crossfeed.loaders.core.ordering.seeking import Link, Seek
 from crossfeed.loaders.tfdata import annotations, lineage
 from crossfeed.loaders.tfdata.analysis import determinism
 from crossfeed.loaders.tfdata.analysis.operations import Property, has

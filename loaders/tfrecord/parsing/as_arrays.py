@@ -8,7 +8,7 @@ from crossfeed.errors import printable
 from crossfeed.loaders.core import fields
 from crossfeed.loaders.core.collate import Collator, Leaves
 from crossfeed.loaders.core.containers import Ragged
-from crossfeed.loaders.core.order import SampleIds
+from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.plan import Reading
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Order
+from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function
 from crossfeed.loaders.tfdata.raw_ops import shuffle_directly

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from crossfeed.loaders.core.order import Order, Stretch
+from crossfeed.loaders.core.ordering.order import Order, Stretch
 from crossfeed.loaders.tfdata import annotations
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfrecord.compression import compression_of

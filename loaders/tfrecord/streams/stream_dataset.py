@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from crossfeed.loaders.core.buffers import BufferPool
-from crossfeed.loaders.core.order import PassKey
+from crossfeed.loaders.core.ordering.order import PassKey
 from crossfeed.loaders.tfdata.epoch_variable import EpochVariable, plain_function
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfdata.raw_ops import flat_map_directly, map_directly

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from crossfeed.loaders.core.order import Order, PassKey, Stretch, shuffled_in_buffer
+from crossfeed.loaders.core.ordering.order import Order, PassKey, Stretch, shuffled_in_buffer
 from crossfeed.loaders.core.parallel import prefetched
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfrecord.framing import Record, refuse

@@ -6,8 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.core.order import Blocks, EngineShards, Order, PassKey, Resharding, Start
-from crossfeed.loaders.core.resuming import resumed_ids
+from crossfeed.loaders.core.ordering.order import (
+    Blocks,
+    EngineShards,
+    Order,
+    PassKey,
+    Resharding,
+    Start,
+)
+from crossfeed.loaders.core.ordering.resuming import resumed_ids
 from tests.adapters.common import flat
 from tests.adapters.iteration.common import hdf5, records, rest_of, state_after, stored, take
 from tests.support import batches

@@ -21,7 +21,7 @@ def test_long_recordings_are_cheap_or_refused_under_a_cap_on_memory(tmp_path):
             file.create_dataset(name, (4, length), "u1", chunks=(1, 2**20))[3, -1] = 7
     code = """
         import resource, sys, crossfeed as cf
-        from crossfeed.loaders.core.order import Order
+        from crossfeed.loaders.core.ordering.order import Order
 
         resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from crossfeed.loaders.core.order import Resharding, Seed, Start
+from crossfeed.loaders.core.ordering.order import Resharding, Seed, Start
+from crossfeed.loaders.core.ordering.resuming import samples_left
 from crossfeed.loaders.core.plan import Plan
-from crossfeed.loaders.core.resuming import samples_left
 
 
 class Link(NamedTuple):

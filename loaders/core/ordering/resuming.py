@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from crossfeed.loaders.core.order import Blocks, Order, PassKey, Resharding, Start
-from crossfeed.loaders.core.sequences import IdSequence, end_to_end, taking_turns
+from crossfeed.loaders.core.ordering.order import Blocks, Order, PassKey, Resharding, Start
+from crossfeed.loaders.core.ordering.sequences import IdSequence, end_to_end, taking_turns
 
 
 def resumed_ids(

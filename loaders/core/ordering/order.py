@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from crossfeed.loaders import arguments
-from crossfeed.loaders.core.blocks import Blocks as Blocks
-from crossfeed.loaders.core.blocks import DealtBlocks
-from crossfeed.loaders.core.hashing import hashed, permuted
-from crossfeed.loaders.core.sequences import IdSequence
-from crossfeed.loaders.core.sequences import SampleIds as SampleIds
+from crossfeed.loaders.core.ordering.blocks import Blocks as Blocks
+from crossfeed.loaders.core.ordering.blocks import DealtBlocks
+from crossfeed.loaders.core.ordering.hashing import hashed, permuted
+from crossfeed.loaders.core.ordering.sequences import IdSequence
+from crossfeed.loaders.core.ordering.sequences import SampleIds as SampleIds
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.core import blocks
-from crossfeed.loaders.core.hashing import hashed, permuted
-from crossfeed.loaders.core.order import Blocks, Order, PassKey
+from crossfeed.loaders.core.ordering import blocks
+from crossfeed.loaders.core.ordering.hashing import hashed, permuted
+from crossfeed.loaders.core.ordering.order import Blocks, Order, PassKey
 from tests.support import aged
 
 HUGE = 10**10

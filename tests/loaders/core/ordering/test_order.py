@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.core.order import Blocks, Order, PassKey
+from crossfeed.loaders.core.ordering.order import Blocks, Order, PassKey
 from tests.support import batches, joined, run_python, write_h5
 
 SIZE = 103

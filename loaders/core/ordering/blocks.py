@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crossfeed.loaders.core.sequences import IdSequence, SampleIds, rows_of_each
+from crossfeed.loaders.core.ordering.sequences import IdSequence, SampleIds, rows_of_each
 
 _SAMPLES_AT_ONCE = 2**21
 _MAX_BANDS = 64  # Each band costs one look at a byte of every sample.
