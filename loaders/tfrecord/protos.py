@@ -69,6 +69,16 @@ def parse_example(data: bytes) -> Any:
     return example if is_known and not _has_split_values(data) else None
 
 
+def strings_of(data: bytes, name: str, in_lists: bool) -> list[bytes]:
+    """Returns the strings of one feature or feature list, or none if this is no Example."""
+    if (example := parse_example(data)) is None:
+        return []
+    entries = (example.lists if in_lists else example.features).entries
+    named = [entry.value for entry in entries if entry.key == name.encode()][-1:]
+    features = [step for each in named for step in each.steps] if in_lists else named
+    return [value for feature in features for value in getattr(feature, BYTES).value]
+
+
 def _has_split_values(data: bytes) -> bool:
     """Says whether a list comes in parts. Protobuf joins them; TensorFlow keeps only the first."""
     example = _UnmergedExample.FromString(data)

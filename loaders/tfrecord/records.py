@@ -1,7 +1,7 @@
 """Opens TFRecord files, and reads them by number, as a stream, or with TensorFlow's reader."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.tfdata import annotations
 from crossfeed.loaders.tfdata.dataset import NEEDS_PYTHON, Division, Stage, plan_dataset, with_plan
+from crossfeed.loaders.tfrecord.framing import Record
 from crossfeed.loaders.tfrecord.index import RecordFile, build_index
 from crossfeed.loaders.tfrecord.names import find_record_files
 from crossfeed.loaders.tfrecord.parsing.columns import Column
@@ -78,6 +79,9 @@ class Records:
             self.columns = Schema(survey, names, limits.item_bytes).columns(requests)
         if options.graph_only and index is None:
             self._check_first_records()
+        may_run_in_graph = not options.skip_damaged  # A graph cannot warn, so look now.
+        for column in self.columns.values() if may_run_in_graph else ():
+            column.check_contents(self._first_records(self.files[:1]))
 
     def reading(self) -> Reading | None:
         """Returns how to read records by their numbers, or None if the files are a stream."""
@@ -160,9 +164,12 @@ class Records:
 
     def _check_first_records(self) -> None:
         """TensorFlow's reader names no record in its errors, and takes foreign ones for empty."""
-        for file in self.files:
-            for record in itertools.islice(file.records(self.options.limits.item_bytes), 1):
-                if self.columns:
-                    survey = Survey()
-                    survey.add(record)
-                    check_columns(self.columns, survey)
+        for record in self._first_records(self.files):
+            if self.columns:
+                survey = Survey()
+                survey.add(record)
+                check_columns(self.columns, survey)
+
+    def _first_records(self, files: Iterable[RecordFile]) -> Iterator[Record]:
+        for file in files:
+            yield from itertools.islice(file.records(self.options.limits.item_bytes), 1)

@@ -2,12 +2,13 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from crossfeed.loaders.tfrecord.framing import Record
 from crossfeed.loaders.tfrecord.parsing import expectations as expect
 from crossfeed.loaders.tfrecord.parsing.inference import LIST_PREFIX, FeatureType
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
@@ -48,6 +49,9 @@ class Column(abc.ABC):
     @abc.abstractmethod
     def check(self, survey: Survey) -> None:
         """Raise `DataError` if a surveyed record cannot be read this way."""
+
+    def check_contents(self, records: Iterable[Record]) -> None:  # noqa: B027
+        """Warns of what a survey cannot see. Most columns need not read the records at all."""
 
     @abc.abstractmethod
     def batch(self, parsed: Parsed) -> Any: ...

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,19 +14,14 @@ from crossfeed.errors import DataWarning, callers_level, printable
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.python_call import call_python
-from crossfeed.loaders.tfrecord.framing import Place
+from crossfeed.loaders.tfrecord.framing import Place, Record
 from crossfeed.loaders.tfrecord.parsing.columns import Column, Parsed, Shaped, Values, map_strings
 from crossfeed.loaders.tfrecord.parsing.expectations import unfit
 from crossfeed.loaders.tfrecord.parsing.features import EncodedImage
 from crossfeed.loaders.tfrecord.parsing.survey import Key, Survey
+from crossfeed.loaders.tfrecord.protos import strings_of
 
 _DEEP_PNG = r"\CPNG\C{20}\x10"  # The signature, and the header up to a bit depth of 16.
-_PALETTE_PNG = r"\CPNG\C{21}\x03"  # Likewise, up to the colour type.
-_NOT_IN_GRAPH = " (without graph_only and tf.data service)"
-_BRIGHTNESS = (
-    "has a palette, and channels=1 gives the brightness of its colours. Pass channels='index' for "
-    "the classes of a mask{}, or else channels=3, and then use tf.image.rgb_to_grayscale."
-)
 
 
 @dataclass(frozen=True)
@@ -64,12 +59,25 @@ class ImageDecoder:
                 problem = f"is not the image asked for: {printable(error)}"
                 remedy = "Correct the EncodedImage, or write the record again."
                 raise unfit(place, self.strings.key, problem, remedy) from None
-            if self.image.channels == 1 and has_palette(data) and self._unwarned.acquire(False):
-                where = f"The {self.strings.key} of record {number} in {self.file_names[file]!r}"
-                message = printable(f"{where} {_BRIGHTNESS.format('')}")
-                warnings.warn(message, DataWarning, stacklevel=callers_level())
+            self._warn_of_palette(data, self.file_names[file], number)
         values = np.concatenate([np.empty(0, self.image.dtype), *(each.ravel() for each in images)])
         return [values, np.array([each.shape for each in images], np.int64).reshape(-1, 3)]
+
+    def look_for_palettes(self, records: Iterable[Record]) -> None:
+        """Warns if these records would lose a mask's classes, which a graph could not do."""
+        key = self.strings.key
+        for data, file, number, _ in records if self.image.channels == 1 else ():
+            for image in strings_of(data, key.name, key.in_lists):
+                self._warn_of_palette(image, file, number)
+
+    def _warn_of_palette(self, image: bytes, file: str, number: int) -> None:
+        if self.image.channels == 1 and has_palette(image) and self._unwarned.acquire(False):
+            message = (
+                f"The {self.strings.key} of record {number} in {file!r} has a palette, and "
+                "channels=1 gives the brightness of its colours. Pass channels='index' for the "
+                "classes of a mask, or else channels=3, and then use tf.image.rgb_to_grayscale."
+            )
+            warnings.warn(printable(message), DataWarning, stacklevel=callers_level())
 
     def _decode_one(self, data: bytes) -> NDArray[Any]:
         pixels = decode_image(data, self.image.channels, self.max_bytes)
@@ -94,12 +102,6 @@ class ImageDecoder:
             tf.debugging.assert_equal(
                 is_deep, dtype == tf.uint16, f"An image of {self.strings.key} is not {dtype.name}."
             )
-            if channels == 1:  # A graph cannot warn.
-                tf.debugging.assert_equal(
-                    tf.strings.regex_full_match(tf.strings.substr(data, 0, 26), _PALETTE_PNG),
-                    False,
-                    f"An image of {self.strings.key} {_BRIGHTNESS.format(_NOT_IN_GRAPH)}",
-                )
             if dtype == tf.uint16:
                 pixels = tf.io.decode_png(data, channels, dtype)
             else:  # This operation reads PNG too.
@@ -124,6 +126,9 @@ class _Images(Column):
 
     def check(self, survey: Survey) -> None:
         self._strings.check(survey)
+
+    def check_contents(self, records: Iterable[Record]) -> None:
+        self._decoder.look_for_palettes(records)
 
 
 class ImagesOfOneSize(_Images):

@@ -128,8 +128,8 @@ def test_the_classes_of_a_mask_with_a_palette(tmp_path):
         assert_same(read(3, graph_only=graph_only), np.asarray(image.convert("RGB")))
     with pytest.raises(ValueError, match="without graph_only"):
         read("index", graph_only=True)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="has a palette"):
-        read(1, graph_only=True)
+    with pytest.warns(cf.DataWarning, match="has a palette"):
+        assert_same(read(1, graph_only=True), tf.io.decode_png(stream.getvalue(), 1).numpy())
 
 
 @either_reader
