@@ -7,6 +7,8 @@ import hypothesis
 import pytest
 
 gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
+_paths = os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"

@@ -79,6 +79,7 @@ def test_hdf5_commands_import_no_framework(tmp_path):
     assert run_python(code, tmp_path).stderr == ""  # No progress bar goes into a pipe.
 
 
+@pytest.mark.one_backend
 def test_tensorflow_is_imported_in_silence(tmp_path):
     path = write_examples(tmp_path / "a.tfrecord", [{"x": [1]}])
     environment = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}

@@ -76,6 +76,7 @@ def test_accelerate_and_lightning_on_gloo(tmp_path):
 
 
 @needs("jax")
+@pytest.mark.one_backend("jax")  # The ranks set their own backend.
 def test_jax_distributed(tmp_path):
     first, second = two_ranks("jax", tmp_path)
     assert first["global"] == second["global"]
