@@ -145,7 +145,7 @@ def python() -> None:
                     trials.append(process.call("sources", "take_turn"))
             best[name] = settings[np.argmax(trials)]
         rates: dict[str, float] = dict.fromkeys(best, 0)
-        for _, (name, setting) in itertools.product(range(3), best.items()):
+        for _, (name, setting) in itertools.product(range(TURNS), best.items()):
             with Process() as process:
                 process.call("sources", "start", name, size, setting)
                 rates[name] = max(rates[name], process.call("sources", "take_turn"))
