@@ -1,4 +1,4 @@
-"""Run the benchmarks, and rewrite the chart and the tables of docs/performance.md."""
+"""Run the benchmarks, and rewrite the chart and the tables of figures in docs/."""
 
 import argparse
 import json
@@ -98,10 +98,11 @@ def rewrite(part: str, text: str) -> None:
     """Replace what stands between the two comments of this part."""
     text = f"{text.strip()}\n\n"
     marked = re.compile(rf"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page, count = marked.subn(lambda found: f"{found[1]}{text}{found[2]}", PAGE.read_text())
-    if count != 1:
-        raise RuntimeError(f"{PAGE} must hold one <!-- {part} -->, and an <!-- end --> after it.")
-    PAGE.write_text(page)
+    pages = [page for page in PAGE.parent.glob("*.md") for _ in marked.finditer(page.read_text())]
+    if len(pages) != 1:
+        raise RuntimeError(f"The docs must hold one <!-- {part} -->, and an <!-- end --> after it.")
+    (page,) = pages
+    page.write_text(marked.sub(lambda found: f"{found[1]}{text}{found[2]}", page.read_text()))
 
 
 def rewrite_workloads(names: list[str]) -> None:
