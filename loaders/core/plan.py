@@ -81,7 +81,7 @@ class Reading(NamedTuple):
 
     def in_first_pass(self, ids: SampleIds) -> tuple[SampleIds, SampleIds]:
         """Returns what these numbers stand for in epoch 0 with seed 0, and its salts."""
-        salts = np.full_like(ids, salt_of_pass(PassKey(0, 0, 0, 0)))
+        salts = np.full_like(ids, (self.salt or salt_of_pass)(PassKey(0, 0, 0, 0)))
         return self.draw(ids, salts) if self.draw else (ids, salts)
 
     def read_group(self, group: Group) -> Sequence[LeafValues]:
