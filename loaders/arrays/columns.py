@@ -65,7 +65,7 @@ class FieldColumn:
             raise DataError(f"{frames.describe(0)} holds text, so dtype={wanted!r} cannot apply.")
         members = self._members_of(dtype, frames.shape, lambda values: values)
         self._members, tree = optree.tree_flatten(members)
-        leaves = [member.leaf for member in self._members]
+        leaves = [replace(member.leaf, frame_axis=frames.frame_axis) for member in self._members]
         if terms:
             leaves = [replace(leaf, terms=(terms,), codes=terms.codes) for leaf in leaves]
         self.structure = tree.unflatten(leaves)
@@ -202,7 +202,8 @@ class ImageColumn:
         dtype = image.dtype if frames.field.dtype is None else np.dtype(frames.field.dtype)
         size = (None, None) if may_vary else image.shape[-3:-1]
         shape = (*leading, *size, image.shape[-1])
-        self.structure = Leaf(dtype, shape, pad_value=_checked_padding(frames, dtype))
+        padding = _checked_padding(frames, dtype)
+        self.structure = Leaf(dtype, shape, pad_value=padding, frame_axis=frames.frame_axis)
         self.sample_bytes = image.nbytes
 
     def read(self, places: Places) -> list[LeafValues]:

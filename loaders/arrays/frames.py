@@ -97,6 +97,12 @@ class FrameReader:
         return all(done)
 
     @property
+    def frame_axis(self) -> int | None:
+        """The axis of a sample that its frames are stacked on, if it has one."""
+        is_stacked = self.field.frames and not self.field.concatenate
+        return self.field.stack_axis % len(self.shape) if is_stacked else None
+
+    @property
     def images_in_front(self) -> bool:
         """Says whether all cells have one shape, and share their first two axes with a sample."""
         field, cell = self.field, self.cell_shape(0)

@@ -41,6 +41,8 @@ class Leaf:
     """One for each source that the values come from, as far as those say what they mean."""
     codes: frozenset[int] = field(default=frozenset(), compare=False, repr=False)
     """The numbers that stand for a category, if all values are known to be such codes or gaps."""
+    frame_axis: int | None = field(default=None, compare=False, repr=False)
+    """The axis of a sample on which a window's frames are stacked, if that is known."""
 
     @property
     def varies(self) -> bool:

@@ -23,9 +23,10 @@ from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
+from crossfeed.loaders.arrays.opening import open_reader
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.table import Windows
-from crossfeed.loaders.hdf5.source import open_reader
+from crossfeed.loaders.hdf5.source import Hdf5Files
 from crossfeed.loaders.limits import Limits
 
 
@@ -97,7 +98,7 @@ class Choice:
         files = self.keys[0].files if is_local and not is_all else self.data.paths
         # The commands report unwritten rows themselves.
         options: dict[str, Any] = {"conventions": True, "missing_chunks": "fill"}
-        return open_reader(files, keys, windows, Limits(), shapes_vary=True, **options)
+        return open_reader(Hdf5Files(files), keys, windows, Limits(), shapes_vary=True, **options)
 
     def _field(self, key: Key, decode: bool) -> str | Call:
         options: dict[str, Any] = {}

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.opening import open_reader
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5.lookups import index_file
-from crossfeed.loaders.hdf5.source import open_reader
+from crossfeed.loaders.hdf5.source import Hdf5Files
 from tests.support import SAMPLES, assert_same, batches, counting, load_all, needs_samples
 
 DIRECT_FILTERS = {
@@ -121,7 +122,7 @@ def test_any_layout_and_selection(tmp_path_factory, case, shuffle):
     # Beneath tf.data, whose tracing would take most of the time.
     field = cf.Field("x", **{k: v for k, v in options.items() if k not in ("shift", "limits")})
     windows = Windows(span=field.reach, step=options["shift"])
-    reader = open_reader(path, Keys(field, {}), windows, options["limits"])
+    reader = open_reader(Hdf5Files(path), Keys(field, {}), windows, options["limits"])
     assert reader.size == len(expected)
     ids = np.random.default_rng(0).permutation(reader.size) if shuffle else np.arange(reader.size)
     for some in np.array_split(ids, min(3, reader.size)):

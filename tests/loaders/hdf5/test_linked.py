@@ -109,7 +109,8 @@ def test_virtual_sources_when_descriptors_run_out(tmp_path):
     """h5py gives fill values for the sources that it cannot open."""
     code = """
         import contextlib, os, resource, sys, numpy as np, crossfeed as cf
-        from crossfeed.loaders.hdf5.source import open_reader
+        from crossfeed.loaders.arrays.opening import open_reader
+        from crossfeed.loaders.hdf5.source import Hdf5Files
         from crossfeed.loaders.arrays.keys import Keys
         from crossfeed.loaders.arrays.table import Windows
 
@@ -123,7 +124,7 @@ def test_virtual_sources_when_descriptors_run_out(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
         for axis in (0, None):
             keys, windows = Keys("x", {"axis": axis}), Windows(span=1, step=1)
-            attempt(reader := open_reader(sys.argv[1], keys, windows, cf.Limits()))
+            attempt(reader := open_reader(Hdf5Files(sys.argv[1]), keys, windows, cf.Limits()))
         taken = []
         with contextlib.suppress(OSError):
             while True:

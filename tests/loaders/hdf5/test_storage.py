@@ -56,13 +56,14 @@ def test_every_filter_of_hdf5plugin_loads_without_an_import(tmp_path):
         np.savez(tmp_path / "expected.npz", **{name: file[name][()] for name in file})
     code = """
         import sys, numpy as np, crossfeed as cf
-        from crossfeed.loaders.hdf5.source import open_reader
+        from crossfeed.loaders.arrays.opening import open_reader
+        from crossfeed.loaders.hdf5.source import Hdf5Files
         from crossfeed.loaders.arrays.keys import Keys
         from crossfeed.loaders.arrays.table import Windows
 
         for name, expected in np.load(f"{sys.argv[1]}/expected.npz").items():
             windows = Windows(span=1, step=1)
-            reader = open_reader(sys.argv[1], Keys(name, {}), windows, cf.Limits())
+            reader = open_reader(Hdf5Files(sys.argv[1]), Keys(name, {}), windows, cf.Limits())
             np.testing.assert_array_equal(reader.read(np.arange(4))[0], expected, strict=True)
             print(name)
     """

@@ -7,8 +7,9 @@ import pytest
 import crossfeed as cf
 from crossfeed.loaders.arrays.conventions.convention import unpack
 from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.opening import open_reader
 from crossfeed.loaders.arrays.table import Windows
-from crossfeed.loaders.hdf5.source import open_reader
+from crossfeed.loaders.hdf5.source import Hdf5Files
 from tests.support import assert_same
 
 
@@ -45,6 +46,8 @@ def refused(paths, key, match, **options):
 
 def categories(paths, key, conventions=True):
     windows = Windows(span=1, step=1)
-    reader = open_reader(paths, Keys(key, {}), windows, cf.Limits(), conventions=conventions)
+    reader = open_reader(
+        Hdf5Files(paths), Keys(key, {}), windows, cf.Limits(), conventions=conventions
+    )
     (terms,) = reader.structure.terms
     return dict(unpack(terms.convention.categories or "[]"))

@@ -1,0 +1,161 @@
+"""Open the files of any array format as a `Source`, with the options that all formats share."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+
+from numpy.typing import DTypeLike
+
+from crossfeed.loaders import arguments
+from crossfeed.loaders.arrays.fields import Channels, Selector
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.meanings.comparison import settle_meanings
+from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.source import ArraySource
+from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.storage.layouts import Lookup
+from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
+from crossfeed.loaders.core.fingerprint import Call
+from crossfeed.loaders.core.source import Source
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.limits import Limits, checked_limits
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every array format takes. `open_hdf5` describes them."""
+
+    axis: int | None
+    frames: int | None
+    stride: int
+    iterate: Sequence[int]
+    select: Mapping[int, Selector] | None
+    dtype: DTypeLike | None
+    decode: bool
+    channels: Channels | None
+    shift: int | None
+    skip_frames: int
+    max_frames: int | None
+    short: Literal["error", "skip"]
+    shapes: Literal["same", "pad", "ragged"]
+    conventions: bool | None
+    missing_chunks: MissingChunks
+    skip_damaged: bool | Literal["files", "samples"]
+    limits: Limits | None
+
+
+_OF_FIELDS = ("axis", "frames", "stride", "iterate", "select", "dtype", "decode", "channels")
+
+
+class Query(NamedTuple):
+    """Says what to find in each file."""
+
+    lookups: Sequence[Lookup]
+    resources: Resources
+    conventions: bool | None = None
+    skip_damaged: bool = False
+    """Files that cannot be indexed are left out with a warning."""
+    framed: Collection[int] = ()
+    """The lookups whose datasets are cut into samples."""
+
+
+class ArrayFiles(Protocol):
+    """Stands for the files that one call names. Each array format implements this."""
+
+    @property
+    def call(self) -> Call:
+        """The format's name, and those of its own arguments that decide the samples."""
+
+    def index(self, query: Query) -> tuple[list[IndexedFile], list[str]]:
+        """Returns the files that could be indexed, and a message for each one that could not."""
+
+    def opener(self, files: list[SourceFile]) -> Callable[..., Source]:
+        """Returns a function of a key and `Options` that pickles, and opens these files again."""
+
+
+def open_source(files: ArrayFiles, key: Any, options: Options) -> Source:
+    """Checks the options, indexes the files, and numbers their samples."""
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise TypeError(f"open_{files.call.name}() got an unexpected keyword {unknown[0]!r}")
+    given: dict[str, Any] = dict(options)
+    defaults = {name: given.pop(name) for name in _OF_FIELDS if name in given}
+    keys = Keys(key, {**defaults, "select": defaults.get("select") or {}})
+    windows = _windows(keys, options)
+    shapes = arguments.choice("shapes", options.get("shapes", "same"), ("same", "pad", "ragged"))
+    conventions = arguments.choice("conventions", options.get("conventions"), (None, False, True))
+    missing_chunks = options.get("missing_chunks", "warn")
+    arguments.choice("missing_chunks", missing_chunks, ("warn", "fill", "error"))
+    skip_damaged = options.get("skip_damaged", False)
+    arguments.choice("skip_damaged", skip_damaged, (False, True, "files", "samples"))
+    if skip_damaged and skip_damaged != "files":
+        skip_damaged = "samples"
+    reader = open_reader(
+        files,
+        keys,
+        windows,
+        checked_limits(options.get("limits")),
+        shapes_vary=shapes != "same",
+        conventions=conventions,
+        missing_chunks=missing_chunks,
+        skip_damaged=skip_damaged,
+    )
+
+    recipe = partial(files.opener(reader.files), keys.tree, **given)
+    deciding = {
+        "key": keys.tree,
+        "shift": windows.step,
+        "skip_frames": windows.skip or None,
+        "max_frames": windows.limit,
+        "short": windows.skip_short and "skip",
+        "shapes": shapes != "same" and shapes,
+        "conventions": bool(conventions),
+        "skip_damaged": skip_damaged or False,
+    }
+    name, own = files.call.name, files.call.arguments
+    version_1 = name, keys.tree, windows.in_version_1(), shapes, bool(conventions), skip_damaged
+    return ArraySource(reader, shapes == "pad", recipe, Call(name, deciding | {**own}), version_1)
+
+
+def _windows(keys: Keys, options: Options) -> Windows:
+    fields = [field for field, _ in keys.fields]
+    shift, short = options.get("shift"), options.get("short", "error")
+    windows = Windows(
+        span=max(field.reach for field in fields),
+        step=arguments.optional_integer("shift", shift, 1)
+        or max(field.offset + field.frame_count * field.stride for field in fields),
+        skip=arguments.integer("skip_frames", options.get("skip_frames", 0), 0),
+        limit=arguments.optional_integer("max_frames", options.get("max_frames"), 1),
+        skip_short=arguments.choice("short", short, ("error", "skip")) == "skip",
+    )
+    if all(field.axis is None for field in fields) and (shift or windows.skip or windows.limit):
+        raise ValueError(
+            "shift, skip_frames and max_frames count frames, and with axis=None there are none. "
+            "To take a part of each dataset, pass select={0: slice(start, stop)}."
+        )
+    return windows
+
+
+def open_reader(
+    files: ArrayFiles,
+    keys: Keys,
+    windows: Windows,
+    limits: Limits,
+    *,
+    shapes_vary: bool = False,
+    conventions: bool | None = None,
+    missing_chunks: MissingChunks = "warn",
+    skip_damaged: bool | str = False,
+) -> ArrayReader:
+    """Indexes and checks the files. The options are those of `open_hdf5`."""
+    resources = Resources(limits)
+    framed = [lookup for field, lookup in keys.fields if field.axis is not None]
+    lookups = [each._replace(by_convention=bool(conventions)) for each in keys.lookups]
+    query = Query(lookups, resources, conventions, bool(skip_damaged), framed)
+    indexed, problems = files.index(query)
+    table = SampleTable(indexed, lookups, keys.fields, windows, problems)
+    settle_meanings(table, conventions, shapes_vary)
+    may_skip = skip_damaged == "samples"
+    reader = keys.reader(table, resources, shapes_vary, may_skip, conventions is not False)
+    check_written(table, missing_chunks)
+    return reader
