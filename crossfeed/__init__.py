@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from crossfeed.image_sets.load import ImageInfo, ImageSet, load_images
     from crossfeed.image_sets.preprocessing import Preprocessing
     from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
+    from crossfeed.loaders.arrays.raw_array import RawArray
     from crossfeed.loaders.core.containers import Ragged, Sparse
     from crossfeed.loaders.core.drawn_source import DrawnSource
     from crossfeed.loaders.core.python.objects import as_source
@@ -28,8 +29,9 @@ if TYPE_CHECKING:
     from crossfeed.loaders.hdf5.source import open_hdf5
     from crossfeed.loaders.images.load_tfds import load_tfds
     from crossfeed.loaders.limits import Limits
+    from crossfeed.loaders.npy.source import open_npy
     from crossfeed.loaders.tfrecord.load import load_tfrecord
-    from crossfeed.loaders.tfrecord.parsing.features import EncodedImage, RawArray
+    from crossfeed.loaders.tfrecord.parsing.features import EncodedImage
     from crossfeed.loaders.tfrecord.source import open_tfrecord
     from crossfeed.loaders.tfrecord.writing.writer import TFRecordWriter, write_tfrecord
     from crossfeed.zca.transform import ZCA
@@ -69,6 +71,7 @@ __all__ = [
     "load_tfrecord",
     "make_dataloader",
     "open_hdf5",
+    "open_npy",
     "open_tfrecord",
     "steps",
     "testing",
@@ -92,7 +95,7 @@ _HOMES = {
     "Origin": "loaders.arrays.fields",
     "Preprocessing": "image_sets.preprocessing",
     "Ragged": "loaders.core.containers",
-    "RawArray": "loaders.tfrecord.parsing.features",
+    "RawArray": "loaders.arrays.raw_array",
     "Remote": "loaders.files.options",
     "Service": "adapters.integrations.service",
     "Source": "loaders.core.source",
@@ -108,6 +111,7 @@ _HOMES = {
     "load_tfrecord": "loaders.tfrecord.load",
     "make_dataloader": "zea.dataloader",
     "open_hdf5": "loaders.hdf5.source",
+    "open_npy": "loaders.npy.source",
     "open_tfrecord": "loaders.tfrecord.source",
     "write_tfrecord": "loaders.tfrecord.writing.writer",
 }

@@ -120,7 +120,7 @@ class FieldColumn:
                 for name in dtype.names
             }
         if dtypes.is_text(dtype):
-            return _Member(Leaf(TEXT, shape), lambda values: get(values).astype(object))
+            return _Member(Leaf(TEXT, shape), lambda values: dtypes.as_bytes(get(values)))
         row = dtypes.row_dtype(dtype)
         number = dtypes.native(dtype if row is None else row)
         delivered = self._cast.dtype if self._cast and number.kind in "biufc" else number

@@ -9,6 +9,7 @@ import json
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 VARIABLE_TEXT = np.dtype(object, metadata={"vlen": str})
 
@@ -27,7 +28,19 @@ def row_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
 def is_text(dtype: np.dtype[Any]) -> bool:
     """Says whether the type holds strings of any kind, or opaque bytes."""
     plain_void = dtype.kind == "V" and not (dtype.names or dtype.subdtype or dtype.isbuiltin == 2)
-    return plain_void or dtype.kind in "ST" or _element(dtype) in (str, bytes)
+    return plain_void or dtype.kind in "STU" or _element(dtype) in (str, bytes)
+
+
+def as_bytes(values: NDArray[Any]) -> NDArray[Any]:
+    """Returns text of any kind as an object array of bytes. Unicode becomes UTF-8."""
+    texts = values.astype(object)
+    if values.dtype.kind in "OTU":  # Where files differ in their kind of text, these are mixed.
+        encoded = (
+            each.encode(errors="surrogatepass") if isinstance(each, str) else each
+            for each in texts.flat
+        )
+        return np.fromiter(encoded, object, texts.size).reshape(texts.shape)
+    return texts
 
 
 def _element(dtype: np.dtype[Any]) -> Any:

@@ -46,7 +46,8 @@ class IndexedFile(abc.ABC):
 
     def meaning(self, layout: DatasetLayout) -> Meaning:
         """Returns the shape that a dataset has for the user. A convention may change it."""
-        return Meaning(layout.shape, layout.dtype)
+        shape = layout.shape[::-1] if layout.reversed_axes else layout.shape
+        return Meaning(shape, layout.dtype, layout.reversed_axes)
 
     def source_of(self, layout: DatasetLayout) -> SourceFile:
         return self.holders[layout.holder][0] if layout.holder else self.source

@@ -31,6 +31,30 @@ class Tree(Protocol):
         """Returns a mapping from names to values."""
 
 
+class FlatTree:
+    """Most of a `Tree`, made from the paths of its arrays. A subclass adds `layout`."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = dict.fromkeys(paths).keys()
+        self._groups: dict[str, dict[str, None]] = {"": {}}
+        for path in self.paths:
+            while path:
+                path, _, name = path.rpartition("/")
+                self._groups.setdefault(path, {})[name] = None
+
+    def exists(self, path: str) -> bool:
+        return path in self.paths or path in self._groups
+
+    def children(self, path: str) -> Iterable[str]:
+        return self._groups.get(path, ())
+
+    def is_array(self, path: str) -> bool:
+        return path in self.paths
+
+    def attributes(self, path: str) -> Any:
+        return {}
+
+
 def find_all(tree: Tree, file_name: str, lookups: Sequence[Lookup]) -> FileRecord:
     """Runs the lookups on one file."""
     return [_matches(tree, file_name, lookup) for lookup in lookups]

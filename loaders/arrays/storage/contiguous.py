@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.geometry import Geometry, pick, span
+from crossfeed.loaders.arrays.geometry import (
+    Geometry,
+    HyperslabReader,
+    Indices,
+    Request,
+    pick,
+    span,
+)
 from crossfeed.loaders.arrays.storage.chunks import byte_view
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
@@ -22,6 +29,7 @@ CellReader = Callable[[Runs, NDArray[Any]], None]
 CALL_BYTES = 8 * 1024  # One read call costs about as much as copying this.
 _SMALL_BYTES = 64 * 1024
 _MAX_WASTE = 4
+_SCRATCH_BYTES = 4 * 2**20
 
 
 def each_cell(runs: Runs) -> Iterator[tuple[int, int]]:
@@ -95,6 +103,35 @@ def scattered_reader(
             origin = [0] * split + [run.start for run in covered]
             target = geometry.stored_view(out[row : row + 1], [1] * len(geometry.varying))
             target[...] = pick(scratch, rest, origin)
+
+    return read
+
+
+def hyperslab_reader(layout: DatasetLayout, source: SourceFile) -> HyperslabReader:
+    """Returns a reader of any hyperslab, for a format that has no library to fall back on."""
+    strides = _strides(layout)
+
+    def fill(slab: Sequence[Indices], offset: int, out: NDArray[Any]) -> None:
+        if not slab:
+            out[...] = np.frombuffer(source.read_bytes(offset, out.nbytes), layout.dtype)[0]
+            return
+        axis, covered = len(strides) - len(slab), span(slab[0])
+        inner = len(span(slab[1])) * strides[axis + 1] if slab[1:] else strides[axis]
+        size = len(covered) * strides[axis]
+        if size <= min(len(slab[0]) * (inner + CALL_BYTES), _SCRATCH_BYTES):
+            scratch = np.empty((len(covered), *layout.shape[axis + 1 :]), layout.dtype)
+            source.read_ranges([(offset + covered.start * strides[axis], byte_view(scratch))])
+            out[...] = pick(scratch, slab, [covered.start, *[0] * len(slab[1:])])
+        elif half := len(slab[0]) // 2:
+            fill([slab[0][:half], *slab[1:]], offset, out[:half])
+            fill([slab[0][half:], *slab[1:]], offset, out[half:])
+        else:
+            fill(slab[1:], offset + covered.start * strides[axis], out[0, ...])
+
+    def read(requests: Sequence[Request]) -> None:
+        for slab, out in requests:
+            if out.size:
+                fill(slab, layout.offset, out)
 
     return read
 

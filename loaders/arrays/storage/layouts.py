@@ -54,6 +54,8 @@ class DatasetLayout:
     """If some values were never written, the `Boxes` of all others."""
     declares_fill: bool = False
     """The writer chose the value that the unwritten ones read as."""
+    reversed_axes: bool = False
+    """The values lie in Fortran order, so the user's axes are those of `shape` in reverse."""
 
 
 Decoder = Callable[[NDArray[Any]], NDArray[Any]]

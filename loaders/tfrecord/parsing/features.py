@@ -1,38 +1,12 @@
 """Ways to read a bytes feature that tf.io has no spec for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from crossfeed.loaders import arguments
-from crossfeed.loaders.tfrecord.stored_format import NUMBERS
+from crossfeed.loaders.arrays.raw_array import RawArray
 
-
-@dataclass(frozen=True, init=False)
-class RawArray:
-    """Each bytes value is an array, as `ndarray.tobytes` gives it: little-endian, in C order.
-
-        load_tfrecord(paths, features={"depth": RawArray("float32", (480, 640))})
-
-    Args:
-        dtype: A NumPy or TensorFlow dtype.
-        shape: The first size may be None, for arrays of differing lengths.
-    """
-
-    dtype: str
-    shape: tuple[int | None, ...]
-
-    def __init__(self, dtype: DTypeLike, shape: Sequence[int | None]) -> None:
-        given = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
-        if dtype is None or given.name not in NUMBERS or given.byteorder == ">":
-            raise ValueError(f"dtype must be a little-endian number type or bool, got {dtype!r}")
-        varies = isinstance(shape, Sequence) and len(shape) > 0 and shape[0] is None
-        sizes = arguments.integers("shape", shape[1:] if varies else shape, int(varies))
-        object.__setattr__(self, "dtype", given.name)
-        object.__setattr__(self, "shape", (None, *sizes) if varies else sizes)
+__all__ = ["EncodedImage", "RawArray"]
 
 
 @dataclass(frozen=True)

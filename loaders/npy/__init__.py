@@ -1,0 +1,1 @@
+"""NumPy's files, headerless files, and arrays that are in memory."""

@@ -1,0 +1,102 @@
+"""Index .npy, .npz and headerless files for the array readers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crossfeed.errors import DataError, listing
+from crossfeed.loaders.arrays.geometry import HyperslabReader, Request, pick
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.lookups import find_all
+from crossfeed.loaders.arrays.raw_array import RawArray
+from crossfeed.loaders.arrays.storage.contiguous import hyperslab_reader
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.npy.trees import ROOT, NpzTree, open_tree
+
+
+class NpyFile(IndexedFile):
+    """An indexed .npy, .npz or headerless file. Indexing is too quick to be worth a cache."""
+
+    __slots__ = ("_archive", "_raw")
+
+    def __init__(
+        self, source: SourceFile, lookups: Sequence[Lookup], raw: RawArray | None = None
+    ) -> None:
+        # The identity is taken first, so that a change during indexing is noticed.
+        super().__init__(source, source.identity(), lookups, [])
+        self._raw, self._archive = raw, None
+        self.record = self.reindex()
+
+    def reindex(self) -> FileRecord:
+        tree, lookups = open_tree(self.source, self._raw), self._lookups
+        if isinstance(tree, NpzTree):
+            self._archive = tree
+            lookups = [self._with_member(lookup, tree) for lookup in lookups]
+        return find_all(tree, self.source.name, lookups)
+
+    def _with_member(self, lookup: Lookup, tree: NpzTree) -> Lookup:
+        """Lets the root stand for an archive's only array."""
+        if lookup.paths != (ROOT,) or lookup.kind != "dataset":
+            return lookup
+        if len(tree.paths) != 1:
+            raise DataError(
+                f"{self.source.name!r} has {len(tree.paths)} arrays: "
+                f"{listing([*map(repr, tree.paths)], most=30) or 'no member ends in .npy'}. "
+                "Pass one as the key, or a tuple or dict of them."
+            )
+        return lookup._replace(paths=tuple(tree.paths))
+
+    def open_fallback(self, layout: DatasetLayout) -> HyperslabReader:
+        if layout.access == "contiguous":
+            return hyperslab_reader(layout, self.source)
+        archive: Any = self._archive
+
+        def read(requests: Sequence[Request]) -> None:
+            if len(requests) == 1 and _is_whole(layout, *requests[0]):
+                archive.unpack(layout, requests[0][1])
+                return
+            values = np.empty(layout.shape, layout.dtype)
+            archive.unpack(layout, values)
+            for slab, out in requests:
+                out[...] = pick(values, slab, [0] * len(slab))
+
+        return read
+
+    def check_stored(self, budget: float = math.inf) -> int:
+        """Checks the CRCs of the stored members that fit in `budget` bytes, and returns their sum.
+
+        Reading by position cannot check them, since a CRC covers a whole member.
+        """
+        checked, archive = 0, self._archive
+        for layout in self.layouts() if archive else ():
+            if archive and layout.access == "contiguous" and checked + _size(layout) <= budget:
+                archive.check(layout.name)
+                checked += _size(layout)
+        return checked
+
+    def check_unpacked_size(self, framed: Sequence[int], cache_bytes: float) -> None:
+        """Refuses a compressed member that would be decompressed again for each of its frames."""
+        for layout in (match.found for lookup in framed for match in self.record[lookup]):
+            if layout.chunks and 2 * _size(layout) > cache_bytes:
+                raise DataError(
+                    f"{layout.name!r} in {self.source.name!r} is compressed, so it can only be "
+                    f"read whole, and its {_size(layout)} bytes are more than half the cache. Save "
+                    "it with np.savez, or unzip the file and open the folder, or pass "
+                    f"Limits(cache_bytes={2 * _size(layout)})."
+                )
+
+    def layouts(self) -> list[DatasetLayout]:
+        found = (match.found for matches in self.record for match in matches)
+        return [each for each in found if isinstance(each, DatasetLayout)]
+
+
+def _size(layout: DatasetLayout) -> int:
+    return math.prod(layout.shape) * layout.dtype.itemsize
+
+
+def _is_whole(layout: DatasetLayout, slab: Any, out: Any) -> bool:
+    in_order = all(isinstance(indices, range) for indices in slab)
+    return bool(in_order and out.shape == layout.shape and out.flags.c_contiguous)
