@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.cli import calls
-from crossfeed.cli.hdf5 import patterns
+from crossfeed.cli.arrays import patterns
 from tests.cli.common import encoded_image, flip_byte, pasted, write_byte_rows, write_examples
 from tests.support import SAMPLES, counting, needs_samples, write_h5
 

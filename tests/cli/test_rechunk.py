@@ -8,7 +8,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from crossfeed.cli.hdf5 import reading, writing
+from crossfeed.cli.arrays import reading
+from crossfeed.cli.hdf5 import writing
 from tests.cli.common import damage_chunk, write_rows
 from tests.support import SAMPLES, counting, load_all, needs_samples, write_h5
 

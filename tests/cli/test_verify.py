@@ -2,7 +2,7 @@ import h5py
 import numpy as np
 import pytest
 
-from crossfeed.cli.hdf5 import reading
+from crossfeed.cli.arrays import reading
 from tests.cli.common import damage_chunk, flip_byte, write_examples
 from tests.support import aged, counting, write_h5
 

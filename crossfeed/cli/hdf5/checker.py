@@ -6,12 +6,12 @@ from typing import Any
 
 import h5py
 
+from crossfeed.cli.arrays import patterns
 from crossfeed.cli.commands import verify
 from crossfeed.cli.data import Data
-from crossfeed.cli.hdf5 import patterns, walk
+from crossfeed.cli.hdf5 import walk
 from crossfeed.cli.hdf5.contents import filter_names, read_contents
-from crossfeed.cli.hdf5.reading import DatasetReader, pieces
-from crossfeed.cli.hdf5.unwritten import unwritten_rows
+from crossfeed.cli.hdf5.reading import open_pieces, pieces, unwritten_rows
 from crossfeed.cli.terminal import counted
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.files.base import SourceFile
@@ -64,7 +64,7 @@ class Checker(verify.Checker):
         stored = layout.describe(dataset, entry.name_in_holder, entry.holder, False)
         if self._only_through_h5py and stored.access in ("contiguous", "chunked"):
             return
-        values, size = DatasetReader(stored, entry.holder), dataset.id.get_storage_size()
+        values, size = open_pieces(stored, entry.holder), dataset.id.get_storage_size()
         for piece in pieces(dataset, stored, stored.chunks):
             yield values.read(piece).size / math.prod(stored.shape) * size
         self.count += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from crossfeed.cli.hdf5.keys import Member
+from crossfeed.cli.arrays.keys import Member
 from crossfeed.loaders.arrays.storage.layouts import Match
 from crossfeed.loaders.hdf5 import masters
 from crossfeed.loaders.hdf5.aliases import Extents, Located

@@ -11,16 +11,16 @@ from typing import Any
 
 import h5py
 
+from crossfeed.cli.arrays.contents import compressors
 from crossfeed.cli.commands.convert import Plan, Request
 from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of
 from crossfeed.cli.hdf5 import writing
-from crossfeed.cli.hdf5.contents import compressors, filter_names, read_contents
+from crossfeed.cli.hdf5.contents import filter_names, read_contents
 from crossfeed.cli.hdf5.linked_files import relinked
 from crossfeed.cli.hdf5.metadata import MetadataCopier, holds_references, is_variable
 from crossfeed.cli.hdf5.mirror import Mirror
-from crossfeed.cli.hdf5.reading import DatasetReader, pieces
-from crossfeed.cli.hdf5.unwritten import unwritten_rows
+from crossfeed.cli.hdf5.reading import open_pieces, pieces, unwritten_rows
 from crossfeed.cli.hdf5.walk import address, decoded, encoded, index_bytes
 from crossfeed.cli.isolation import each_file
 from crossfeed.cli.terminal import counted
@@ -181,7 +181,7 @@ class _Copy:
         new = self._create(dataset, name) if rewrite else None
         unit = stored.chunks if new is None else new.chunks and new.chunks + dataset.dtype.shape
         boxes, size = list(pieces(dataset, stored, unit)), dataset.id.get_storage_size()
-        values, self.written[name] = DatasetReader(stored, self._source), {}
+        values, self.written[name] = open_pieces(stored, self._source), {}
         self.piece_bytes[name] = size / max(len(boxes), 1)
         for piece in boxes:
             self.written[name][piece] = digest_of(some := values.read(piece))

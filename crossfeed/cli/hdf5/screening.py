@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from crossfeed.cli.arrays import patterns
+from crossfeed.cli.arrays.contents import Contents
 from crossfeed.cli.data import Data
-from crossfeed.cli.hdf5 import patterns
 from crossfeed.cli.hdf5.checker import Checker
-from crossfeed.cli.hdf5.contents import Contents, read_contents
-from crossfeed.cli.hdf5.reading import DatasetReader
+from crossfeed.cli.hdf5.contents import read_contents
 from crossfeed.cli.isolation import StoppedError, each_file, isolated, reconnected
 from crossfeed.cli.terminal import RefusalError
 from crossfeed.errors import DataError, DataWarning, report_all
@@ -53,7 +53,7 @@ def tried_contents(data: Data, files: Sequence[SourceFile]) -> Contents:
         for member in {each.file: each for each in reversed(key.members)}.values():
             if member.stored.dtype.hasobject and all(shape := member.stored.shape):
                 with contextlib.suppress(DataError):  # Whoever needs the value reports it.
-                    DatasetReader(member.stored, member.holder).read((range(1),) * len(shape))
+                    member.open().read((range(1),) * len(shape))
     return contents
 
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import optree
 
 import crossfeed as cf
+from crossfeed.cli.arrays.commands import ArrayData
+from crossfeed.cli.arrays.contents import sample_cost
+from crossfeed.cli.arrays.selection import Choice, choose, read_samples
 from crossfeed.cli.commands.convert import Plan, Request
-from crossfeed.cli.data import Data
 from crossfeed.cli.digests import digest_of, mismatch
-from crossfeed.cli.hdf5.contents import sample_cost
-from crossfeed.cli.hdf5.screening import tried_contents
-from crossfeed.cli.hdf5.selection import Choice, choose, read_samples
 from crossfeed.cli.hdf5.writing import check_mark
 from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow
 from crossfeed.cli.watchdog import working_on
@@ -30,7 +29,7 @@ _DRAFT = "draft"  # It has no suffix, which would choose a compression.
 _READ_BYTES, _MAX_SAMPLES_READ = 2**24, 256
 
 
-def plan(data: Data, request: Request) -> Plan:
+def plan(data: ArrayData, request: Request) -> Plan:
     target, shards = request.target, request.num_shards
     drafts, names = (
         shard_names(stem, shards) if shards > 1 else [stem] for stem in (_DRAFT, target.name)
@@ -54,8 +53,8 @@ class _Written(NamedTuple):
     lines: list[str]
 
 
-def _write(data: Data, draft: Path, compression: Any, shards: int) -> _Written:
-    contents = tried_contents(data, data.files)
+def _write(data: ArrayData, draft: Path, compression: Any, shards: int) -> _Written:
+    contents = data.contents()
     if unread := [*data.stopped, *contents.unopened]:
         raise report_all(unread)
     for file in data.files:

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.cli import child
+from crossfeed.cli.arrays.reading import PIECE_BYTES, Piece
 from crossfeed.cli.digests import digest_of, mismatch
-from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader, Piece
+from crossfeed.cli.hdf5.reading import open_pieces
 from crossfeed.cli.hdf5.walk import encoded
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DamageError, DataError, printable
@@ -94,9 +95,7 @@ def read_back(draft: Path, written: Written, origin: str = "") -> Iterator[str]:
     source = LocalFile(str(draft), OpenFiles(1))
     with opened(source) as file:
         for name, digests in written.items():
-            values = DatasetReader(
-                layout.describe(file[encoded(name)], name, source, False), source
-            )
+            values = open_pieces(layout.describe(file[encoded(name)], name, source, False), source)
             for piece, digest in digests.items():
                 if digest_of(values.read(piece)) != digest:
                     raise mismatch(f"The copy of {name!r} in {origin!r}" if origin else repr(name))

@@ -3,13 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import listing
-from crossfeed.loaders.hdf5.conventions import is_bare_dimension
-from crossfeed.loaders.hdf5.written import written_part
+from crossfeed.loaders.arrays.unwritten import Boxes
 
 _MAX_RUNS_LISTED = 4
 
@@ -42,22 +40,19 @@ class Unwritten(NamedTuple):
         )
 
 
-def unwritten_rows(
-    dataset: h5py.Dataset, file: str, key: str, axis: int | None = 0
+def rows_outside(
+    written: Boxes, shape: tuple[int, ...], file: str, key: str, axis: int | None = 0
 ) -> Unwritten | None:
     """Returns the rows along `axis` that lack any of their values, or None if there are none."""
-    # netCDF leaves dimensions and scalars unwritten on purpose, as holders of attributes.
-    if not dataset.shape or not (part := written_part(dataset)) or is_bare_dimension(dataset):
-        return None
-    axis = axis % dataset.ndim if axis is not None and -dataset.ndim <= axis < dataset.ndim else 0
-    length, ends = dataset.shape[axis], part.boxes[:, :, axis]
-    areas = np.delete(part.boxes[:, 1] - part.boxes[:, 0], axis, 1).prod(axis=1)
+    axis = axis % len(shape) if axis is not None and -len(shape) <= axis < len(shape) else 0
+    length, ends = shape[axis], written[:, :, axis]
+    areas = np.delete(written[:, 1] - written[:, 0], axis, 1).prod(axis=1)
     # From one edge of a box to the next, all rows have equally many values.
     edges = np.union1d(ends, [0, length])
     changes = np.zeros(len(edges), np.int64)
     np.add.at(changes, edges.searchsorted(ends), areas[:, None] * [1, -1])
     values = changes.cumsum()[:-1]
-    lacks = values < math.prod(dataset.shape) // length
+    lacks = values < math.prod(shape) // length
     bounds = edges[np.diff(lacks, prepend=False, append=False)].tolist()
     runs = list(map(range, bounds[::2], bounds[1::2]))
     return Unwritten(file, key, runs, length, bool(values[lacks].any())) if runs else None

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from crossfeed.cli.arrays import patterns
+from crossfeed.cli.arrays.contents import Contents
+from crossfeed.cli.arrays.keys import Key
 from crossfeed.cli.data import split_of
-from crossfeed.cli.hdf5 import patterns
-from crossfeed.cli.hdf5.contents import Contents
-from crossfeed.cli.hdf5.keys import Key
 from crossfeed.errors import listing
 
 _SPARSE_PARTS = ("indptr", "jc")

@@ -1,11 +1,11 @@
-"""Choose the keys that belong together, and the options that `load_hdf5` needs for them."""
+"""Choose the keys that belong together, and the options that the loader needs for them."""
 
 import dataclasses
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import numpy as np
@@ -13,12 +13,11 @@ import optree
 from click.core import ParameterSource
 
 from crossfeed.cli import calls
+from crossfeed.cli.arrays import samples
+from crossfeed.cli.arrays.contents import Contents
+from crossfeed.cli.arrays.keys import Key
+from crossfeed.cli.arrays.samples import with_companions as with_companions
 from crossfeed.cli.calls import Call
-from crossfeed.cli.data import Data
-from crossfeed.cli.hdf5 import samples
-from crossfeed.cli.hdf5.contents import Contents
-from crossfeed.cli.hdf5.keys import Key
-from crossfeed.cli.hdf5.samples import with_companions as with_companions
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.keys import Keys
@@ -26,13 +25,15 @@ from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.opening import open_reader
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.table import Windows
-from crossfeed.loaders.hdf5.source import Hdf5Files
 from crossfeed.loaders.limits import Limits
+
+if TYPE_CHECKING:
+    from crossfeed.cli.arrays.commands import ArrayData
 
 
 @dataclass(frozen=True)
 class Choice:
-    data: Data
+    data: "ArrayData"
     contents: Contents
     keys: Sequence[Key]
     doubts: Sequence[str] = ()
@@ -98,7 +99,9 @@ class Choice:
         files = self.keys[0].files if is_local and not is_all else self.data.paths
         # The commands report unwritten rows themselves.
         options: dict[str, Any] = {"conventions": True, "missing_chunks": "fill"}
-        return open_reader(Hdf5Files(files), keys, windows, Limits(), shapes_vary=True, **options)
+        return open_reader(
+            self.data.array_files(files), keys, windows, Limits(), shapes_vary=True, **options
+        )
 
     def _field(self, key: Key, decode: bool) -> str | Call:
         options: dict[str, Any] = {}
@@ -112,7 +115,7 @@ class Choice:
         return Call("Field", [key.name], options) if options else key.name
 
 
-def choose(data: Data, contents: Contents) -> Choice:
+def choose(data: "ArrayData", contents: Contents) -> Choice:
     """Chooses the keys of `--key`, or else the likeliest one and those that pair with it."""
     finds_axis = data.axis == 0 and not _is_axis_given()
     if data.wanted:

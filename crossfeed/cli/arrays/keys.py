@@ -4,15 +4,14 @@ import contextlib
 import itertools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
-from crossfeed.cli.hdf5.reading import PIECE_BYTES, DatasetReader
+from crossfeed.cli.arrays.reading import PIECE_BYTES, PieceReader
 from crossfeed.cli.images import IMAGES_PROBED, ImageInfo, probe_images
 from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError
@@ -22,20 +21,21 @@ from crossfeed.loaders.arrays.encoded_images import has_palette
 from crossfeed.loaders.arrays.fields import Field, is_number
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import Order
-from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.limits import MAX_SAMPLES, Limits
 
 Shape = tuple[int | None, ...]
 
 
 class Member(NamedTuple):
+    """One dataset of one file."""
+
     file: str
     name: str
-    holder: SourceFile
     stored: DatasetLayout
-    layout: str
+    layout: str  # How it is stored, in the format's own word.
     filters: tuple[str, ...]
-    is_alias: bool
+    open: Callable[[], PieceReader]
+    is_alias: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Key:
 
     @property
     def is_fast(self) -> bool:
-        """Whether it is read in parallel, and not through h5py."""
+        """Whether it is read in parallel, and not through the format's library."""
         held = [member.stored for member in self.members if _size(member.stored)]
         return all(stored.access in ("contiguous", "chunked") for stored in held)
 
@@ -174,7 +174,7 @@ class Key:
         traits = {
             "samples of shape ": [str(cut.cell_shape) for cut in self._cuts],
             "type ": [type_text(member.stored.dtype) for member in self.members],
-            # Chunks that h5py chooses follow each dataset's length, which tells nothing.
+            # Chunks that a library chooses follow each dataset's length, which tells nothing.
             "storage ": [", ".join([each.layout, *each.filters]) for each in self.members],
         }
         for trait, values in traits.items():
@@ -212,13 +212,13 @@ class Key:
         dtype, shape = self.dtype, self.sample_shape
         if dtype is None or shape is None or self.obstacle or self.refusal:
             return
-        one_string = dtypes.is_text(dtype) or h5py.check_vlen_dtype(dtype) == np.uint8
+        one_string = dtypes.is_text(dtype) or dtypes.row_dtype(dtype) == np.uint8
         if not (one_string if shape == () else dtype == np.uint8 and len(shape) == 1):
             return
         for member, cut, length in zip(self.members, self._cuts, self.lengths, strict=True):
             if max(cut.cell_size, math.prod(member.stored.chunks or ())) > PIECE_BYTES:
                 return
-            values = DatasetReader(member.stored, member.holder)
+            values = member.open()
             for sample in range(length):
                 box: Any = cut.hyperslab([range(sample, sample + 1)] * len(cut.varying))
                 value = values.read(box).ravel()
