@@ -12,6 +12,7 @@ from crossfeed.errors import printable
 
 _LINE = 100
 _INDENT = "    "
+_ORDER = {"batch_size": 32, "shuffle": True, "seed": 0}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,21 @@ class Call:
 
     def with_options(self, **options: Any) -> "Call":
         return dataclasses.replace(self, options=self.options | options)
+
+    @property
+    def opens_source(self) -> bool:
+        return self.name.startswith("open_")
+
+    def without_order(self) -> "Call":
+        options = {name: value for name, value in self.options.items() if name not in _ORDER}
+        return dataclasses.replace(self, options=options)
+
+    def batched(self, source: Any = None) -> "Call":
+        """Returns the call that makes the batches. `source` stands in for an `open_*`."""
+        if not self.opens_source:
+            return self
+        order = {name: self.options[name] for name in _ORDER}
+        return Call("Batches", (source or self.without_order(), "numpy"), order)
 
     def run(self) -> Any:
         return getattr(cf, self.name)(*evaluated(self.arguments), **evaluated(self.options))
@@ -39,6 +55,14 @@ class HasKey:
 
     def __repr__(self) -> str:
         return f"lambda file: {source(self.key)} in file"
+
+
+@dataclass(frozen=True)
+class _Variable:
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 def evaluated(value: Any) -> Any:
@@ -68,12 +92,16 @@ def source(value: Any, indent: str = "", taken: int = 0) -> str:
 
 def program(call: Call) -> str:
     """Returns a whole script that makes the call and loops over its batches."""
-    head = "dataset = "
+    if call.opens_source:
+        head, made = "source = ", call.without_order()
+        loop = f'{source(call.batched(_Variable("source")))}:  # or "jax", "torch"'
+    else:
+        head, made = "dataset = ", call
+        loop = 'cf.Loader(dataset, "numpy"):  # or "jax", "torch", "tensorflow"'
     doubts = "".join(f"# Unsure: {printable(doubt)}\n" for doubt in call.doubts)
     return (
-        f"import crossfeed as cf\n\n{doubts}{head}{source(call, taken=len(head))}\n"
-        'for batch in cf.Loader(dataset, "numpy"):  # or "jax", "torch", "tensorflow"\n'
-        f"{_INDENT}...\n"
+        f"import crossfeed as cf\n\n{doubts}{head}{source(made, taken=len(head))}\n"
+        f"for batch in {loop}\n{_INDENT}...\n"
     )
 
 
@@ -84,6 +112,6 @@ def _literal(value: Any) -> str:
 
 
 def training_call(name: str, paths: Sequence[str], *arguments: Any, **options: Any) -> Call:
+    """Returns a call with a shuffled order, which for an `open_*` goes to `Batches`."""
     where = paths[0] if len(paths) == 1 else list(paths)
-    ordering = {"batch_size": 32, "shuffle": True, "seed": 0}
-    return Call(name, (where, *arguments), ordering | options)
+    return Call(name, (where, *arguments), _ORDER | options)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-import crossfeed as cf
 from crossfeed.cli.formats import FORMATS, Format
-from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow, size_text
+from crossfeed.cli.terminal import RefusalError, counted, size_text
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.finding.aliases import file_ids
@@ -54,14 +53,12 @@ class Data(ABC):
         """Returns `work(self)`. A format whose library can crash runs it in a child process."""
         return work(self)
 
-    def batches(self, call: "Call") -> Any:
-        """Returns the NumPy loader of a call, for `bench`."""
-        import_tensorflow()
-        return cf.Loader(call.run(), "numpy")
-
     @abstractmethod
     def report(self) -> Report:
-        """Returns the "keys", "differences", "problems", "notes" and "call" for `inspect`."""
+        """Returns the "keys", "differences", "problems", "notes" and "call" for `inspect`.
+
+        A "program" is printed in place of the "call".
+        """
 
     @abstractmethod
     def row(self, key: Report) -> dict[str, str]:

@@ -5,8 +5,6 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-import crossfeed as cf
-
 
 def encoded_image(pixels, format="PNG"):
     buffer = io.BytesIO()
@@ -57,7 +55,8 @@ def damage_chunk(path, key, number):
 
 
 def pasted(text):
-    """Run the program that `inspect` ends with. Gives its batches, and the dataset."""
-    namespace = {}
-    exec(text.split("\nTo load it\n")[1], namespace)
-    return list(cf.Loader(namespace["dataset"], "numpy")), namespace["dataset"]
+    """Run the program that `inspect` ends with. Gives its batches, and what it opened."""
+    namespace = {"batches": []}
+    program = text.split("\nTo load it\n")[1].removesuffix("...\n") + "batches.append(batch)"
+    exec(program, namespace)
+    return namespace["batches"], namespace.get("dataset", namespace.get("source"))

@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-import crossfeed as cf
 from crossfeed.cli import calls
 from crossfeed.cli.arrays import selection
 from crossfeed.cli.arrays.contents import Contents, compressors, sample_cost
@@ -22,8 +21,6 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.opening import ArrayFiles
 from crossfeed.loaders.limits import Limits
-
-_ORDER = ("batch_size", "shuffle", "seed")
 
 
 class ArrayData(Data):
@@ -40,20 +37,19 @@ class ArrayData(Data):
     def array_files(self, paths: Sequence[str]) -> ArrayFiles:
         """Returns what the format's `open_*` makes of these paths."""
 
-    def batches(self, call: calls.Call) -> Any:
-        """Returns what a `Loader` would run the call's plan with, as a child has no TensorFlow."""
-        options = dict(call.options)
-        order = {name: options.pop(name) for name in _ORDER}
-        return cf.Batches(calls.Call("open_hdf5", call.arguments, options).run(), "numpy", **order)
+    def stable_call(self, choice: selection.Choice) -> calls.Call:
+        """Returns the JSON's "call", on which scripts may rely, unlike on the printed one."""
+        return choice.suggestion()
 
     def report(self) -> Report:
         contents = self.contents()
         keys = contents.find(self.wanted) or [*contents.keys.values()]
         refused = [f"{key.name} cannot be loaded: {key.obstacle}." for key in keys if key.obstacle]
-        call, notes = None, []
+        call, program, notes = None, None, []
         if not refused if self.wanted else selection.loadable(contents):
             choice = self._choose(contents)
-            call, notes = calls.program(choice.call()), list(_notes(choice))
+            call, program = map(calls.program, [self.stable_call(choice), choice.suggestion()])
+            notes += _notes(choice)
         if doubles := [*map(short_path, contents.doubles)]:
             notes.append(f"Not counted, as their values come with other files: {listing(doubles)}.")
         differences = [line for key in keys for line in key.differences(contents.files_for(key))]
@@ -66,6 +62,7 @@ class ArrayData(Data):
             "problems": [*problems, *map(str, gaps)],
             "notes": notes if contents.keys else ["There is no dataset that can be loaded."],
             "call": call,
+            "program": program,
             **({"unwritten": [each.as_json() for each in gaps]} if gaps else {}),
         }
 
@@ -104,7 +101,7 @@ class ArrayData(Data):
         self._warn_of_unread(contents)
         choice = self._choose(contents)
         largest = max(choice.keys, key=lambda key: key.size)
-        return choice.call(), Storage(
+        return choice.suggestion(), Storage(
             format=self.format.name,
             samples=max(sum(key.lengths) for key in choice.keys if key.is_framed or key is largest),
             compression=", ".join(compressors(largest.usual.filters)),
@@ -182,6 +179,11 @@ def _notes(choice: selection.Choice) -> Iterator[str]:
         yield "The table has the stored order of axes. The call gives MATLAB's, its reverse."
     if any(key.convention == "netCDF" for key in choice.keys):
         yield "The table has the stored types. The call unpacks the values, as netCDF does."
+    if narrowed := [key.name for key in choice.keys if key.suits_float32]:
+        yield (
+            f"The call delivers float32, as models expect, for the float64 of {listing(narrowed)}. "
+            "Leave out dtype to keep every digit."
+        )
     if not choice.data.wanted and choice.left_out:
         yield "The call has the largest key and those that pair with it. Choose with --key."
         if len(choice.keys) == 1 and choice.keys[0].is_framed:

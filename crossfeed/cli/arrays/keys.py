@@ -102,6 +102,15 @@ class Key:
         return all(cut.varying for cut in self._cuts)
 
     @property
+    def suits_float32(self) -> bool:
+        """Whether it is delivered as float64, and is no time, which needs all of those digits."""
+        decoded = {each.dtype for each in self._conventions if self.convention} - {""}
+        is_time = "time" in self.name.rpartition("/")[2].lower()
+        is_time |= any(" since " in each.units for each in self._conventions)
+        stored = "" if self.dtype is None else self.dtype.name
+        return "float64" in (decoded or {stored}) and not is_time
+
+    @property
     def is_fast(self) -> bool:
         """Whether it is read in parallel, and not through the format's library."""
         held = [member.stored for member in self.members if _size(member.stored)]

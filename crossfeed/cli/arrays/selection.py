@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -58,9 +58,17 @@ class Choice:
         names = [re.sub(r"[-_/. ]*\*", "", tail) or "values" for tail in tails]
         return names if len(set(names)) == len(names) else [key.name for key in self.keys]
 
-    def call(self) -> Call:
-        first, options = self.keys[0], dict[str, Any]()
-        fields = [self._field(key, decode=True) for key in self.keys]
+    def suggestion(self) -> Call:
+        """Returns the call for training, which delivers no float64."""
+        narrowed = [key.name for key in self.keys if key.suits_float32]
+        are_plain = all(isinstance(self._field(key, decode=True), str) for key in self.keys)
+        if are_plain and len(narrowed) == len(self.keys):
+            return self.call(dtype="float32")
+        return self.call(narrowed)
+
+    def call(self, as_float32: Collection[str] = (), **options: Any) -> Call:
+        first = self.keys[0]
+        fields = [self._field(key, True, key.name in as_float32) for key in self.keys]
         structure: Any = tuple(fields) if len(fields) > 1 else fields[0]
         if len(fields) > 2:
             structure = dict(zip(self.names, fields, strict=True))
@@ -77,7 +85,7 @@ class Choice:
             paths = [short_path(file) for file in first.files]
         if self.contents.unopened and paths is self.data.paths:
             options["skip_damaged"] = "files"
-        call = calls.training_call("load_hdf5", paths, structure, **options)
+        call = calls.training_call(f"open_{self.data.format.name}", paths, structure, **options)
         masks = [
             f"{key.name!r} has palettes, and is taken for masks. For colours, pass channels=3."
             for key in self.keys
@@ -103,7 +111,7 @@ class Choice:
             self.data.array_files(files), keys, windows, Limits(), shapes_vary=True, **options
         )
 
-    def _field(self, key: Key, decode: bool) -> str | Call:
+    def _field(self, key: Key, decode: bool, as_float32: bool = False) -> str | Call:
         options: dict[str, Any] = {}
         if key.axis is None:
             options["axis"] = None
@@ -112,6 +120,8 @@ class Choice:
         if decode and key.images:
             channels = "index" if key.has_palettes else key.images.channels
             options |= {"decode": True, "channels": channels}
+        if as_float32:
+            options["dtype"] = "float32"
         return Call("Field", [key.name], options) if options else key.name
 
 

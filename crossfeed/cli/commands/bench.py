@@ -80,7 +80,7 @@ def bench(data: Data, batch_size: int, seconds: float) -> None:
     bottleneck, advice = diagnose(storage, first, again, others, usable_cpus())
     section("Bottleneck", [bottleneck])
     section("What to change", advice)
-    section("The first run", calls.source(call).split("\n"), indent="")
+    section("The first run", calls.source(call.batched()).split("\n"), indent="")
 
 
 def _measure(
@@ -100,16 +100,16 @@ def _measure(
         working_on(size=batch_size * storage.sample_bytes),
         progress_bar("Timing", len(changes) + 3, "runs", at_once=True) as bar,
     ):
-        first = _time(data, call, seconds)
+        first = _time(call, seconds)
         bar.update()
         if first.batch_bytes < _LARGEST_BATCH_TO_GROW and storage.samples >= 2 * batch_size:
             changes[f"batch_size={8 * batch_size}"] = {"batch_size": 8 * batch_size}
         others = {}
         for name, options in changes.items():
-            others[name] = _time(data, call.with_options(**options), seconds)
+            others[name] = _time(call.with_options(**options), seconds)
             bar.update()
         # The changes ran with whatever the first run left in the page cache, and so must this.
-        again = _time(data, call, seconds)
+        again = _time(call, seconds)
     return call, storage, first, others, again
 
 
@@ -124,11 +124,11 @@ def _row(name: str, timing: Timing) -> dict[str, str]:
     }
 
 
-def _time(data: Data, call: Call, seconds: float) -> Timing:
+def _time(call: Call, seconds: float) -> Timing:
     """Times the call from the request for its first batch, before which nothing is read."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*reading will decode about")  # The report tells it.
-        loader = data.batches(call)
+        loader = _loader(call)
     samples = size = batches = 0
     with loader:
         before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
@@ -152,6 +152,13 @@ def _time(data: Data, call: Call, seconds: float) -> Timing:
         disk_bytes=(after.ru_inblock - before.ru_inblock) * _BLOCK_BYTES,
         first_batch_seconds=first_batch,
     )
+
+
+def _loader(call: Call) -> Any:
+    if call.opens_source:
+        return call.batched().run()
+    terminal.import_tensorflow()
+    return cf.Loader(call.run(), "numpy")
 
 
 def _size(leaf: Any) -> int:

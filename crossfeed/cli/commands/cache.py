@@ -14,6 +14,7 @@ from crossfeed.loaders.files.cache_folder import cache_folder
 
 KINDS = {
     **{f"{row.name}-index": row.index for row in FORMATS.values() if row.index},
+    "foreground-index": "Where the foreground of masks lies, for patches",
     "downloads": "Copies of remote files",
     "archives": "Downloaded image sets",
     "images": "Decoded images, their statistics and ZCA",

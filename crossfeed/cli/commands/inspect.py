@@ -15,6 +15,7 @@ def inspect(data: Data, as_json: bool) -> None:
     report: Report = {"version": REPORT_VERSION, "format": data.format.name, "bytes": data.size}
     report["files"] = [file.name for file in data.files]
     report |= data.guarded(lambda sound: sound.report())
+    report.setdefault("program", report["call"])
     if report["call"] and len(splits := splits_among(report["files"])) > 1:
         report["notes"].append(
             f"The names of the files tell of several splits ({listing(splits)}), and the call "
@@ -35,8 +36,8 @@ def inspect(data: Data, as_json: bool) -> None:
     section("Differences", report["differences"], _MAX_LINES)
     section("Problems", report["problems"], _MAX_LINES)
     section("Notes", report["notes"])
-    if report["call"]:  # Not indented, so that it can be pasted.
-        section("To load it", report["call"].rstrip("\n").split("\n"), indent="")
+    if report["program"]:  # Not indented, so that it can be pasted.
+        section("To load it", report["program"].rstrip("\n").split("\n"), indent="")
 
 
 def shape_and_type(key: Report) -> dict[str, str]:

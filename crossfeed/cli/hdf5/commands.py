@@ -1,10 +1,13 @@
 """HDF5's part of `inspect`, `preview`, `verify` and `bench`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 from crossfeed.cli.arrays.commands import ArrayData
 from crossfeed.cli.arrays.contents import Contents
+from crossfeed.cli.arrays.selection import Choice
+from crossfeed.cli.calls import Call
 from crossfeed.cli.commands.bench import Storage
 from crossfeed.cli.hdf5.checker import Checker
 from crossfeed.cli.hdf5.screening import past_crashes, tried_contents
@@ -28,6 +31,9 @@ class Hdf5Data(ArrayData):
 
     def array_files(self, paths: Sequence[str]) -> ArrayFiles:
         return Hdf5Files(paths)
+
+    def stable_call(self, choice: Choice) -> Call:
+        return dataclasses.replace(choice.call(), name="load_hdf5")
 
     @staticmethod
     def cpu_bottleneck(storage: Storage, busy: str) -> tuple[str, str]:
