@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from crossfeed.adapters.backends.structure import Structure
+from crossfeed.adapters.batching.channels import warn_of_windows, window_shapes
 from crossfeed.adapters.batching.on_host import plan_structure
 from crossfeed.adapters.iteration.epochs import EpochClock
 from crossfeed.adapters.iteration.host_feed import OpenArrays
@@ -70,6 +71,7 @@ class Batches(LoaderBase):
         options = self._settle_options(structure, [num_shards], last_batch, channels_first, even)
         self._pipeline = PlanPipeline(plan, options, Seed(seed, random=plan.is_random))
         self._pipeline.warn_if_empty()
+        warn_of_windows(structure, channels_first, batch_size is not None, window_shapes([plan]))
         self._attach(self._pipeline, Passes(EpochClock()))
 
     def __iter__(self) -> Iterator[Any]:

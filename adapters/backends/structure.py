@@ -34,11 +34,12 @@ class Structure:
         for accessor, index in zip(accessors, order, strict=True):
             if isinstance(index, int):
                 self.names[index] = accessor.codify("batch")
-        self._pack: Callable[[Any], Any] = tree.unflatten
+        self.pack: Callable[[Any], Any] = tree.unflatten
+        """Builds a tree that is shaped like an element, from one value for each leaf."""
         if order != list(range(len(leaves))):
             in_order = all(isinstance(index, int) for index in order)
             reordered = lambda flat: tree.unflatten([flat[i] for i in order])  # noqa: E731
-            self._pack = pack if pack and not in_order else reordered
+            self.pack = pack if pack and not in_order else reordered
 
     @classmethod
     def of(cls, spec: Any) -> "Structure":
@@ -48,7 +49,7 @@ class Structure:
 
     @property
     def spec(self) -> Any:
-        return self._pack(list(self.leaves))
+        return self.pack(list(self.leaves))
 
     def spread(self, name: str, value: Any) -> list[Any]:
         """Lists one entry per leaf, from one value or a tree that matches the top of a batch."""
@@ -60,7 +61,7 @@ class Structure:
             optree.tree_map_(by_leaf.__setitem__, self.numbered, full, none_is_leaf=True)
             return [by_leaf[index] for index in range(len(self.leaves))]
         except (KeyError, TypeError, ValueError):
-            shape = self._pack(["*"] * len(self.leaves))
+            shape = self.pack(["*"] * len(self.leaves))
             raise ValueError(
                 f"{name} must be shaped like a batch, {shape}; got {value!r}"
             ) from None
@@ -78,7 +79,7 @@ class Structure:
         if not self.is_dense:
             remaining = iter(arrays)
             arrays = [_build_leaf(leaf, remaining) for leaf in self.leaves]
-        return self._pack(list(map(wrap, arrays, self.leaves)) if wrap else arrays)
+        return self.pack(list(map(wrap, arrays, self.leaves)) if wrap else arrays)
 
 
 def components(leaves: Leaves) -> list[Any]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from crossfeed.adapters.backends.structure import Structure
 from crossfeed.adapters.batching import options as rules
+from crossfeed.adapters.batching.channels import channel_orders
 from crossfeed.adapters.batching.options import PADDING, BatchOptions, round_up
 from crossfeed.loaders.core.collate import ArraySpec, Leaves
 from crossfeed.loaders.core.containers import Ragged, Sparse
@@ -36,7 +37,7 @@ class HostBatching:
         self.structure = given = plan_structure(plan)
         self._orders: list[list[int] | None] = []
         if channels_first is not False:
-            self._orders = rules.channel_orders(given, channels_first, is_batched)
+            self._orders = channel_orders(given, channels_first, is_batched)
         if self.policy != "keep":
             rules.check_last_batch(given, is_batched, self.policy)
 

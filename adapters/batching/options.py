@@ -50,33 +50,3 @@ def check_ranks(ranks: int, fewest_rows: float, most_rows: float) -> None:
 
 def round_up(number: Any, divisor: int) -> Any:
     return -(-number // divisor) * divisor
-
-
-def channel_orders(structure: Structure, which: Any, is_batched: bool) -> list[list[int] | None]:
-    """Lists the new order of each leaf's axes under `channels_first`, or None if it has none.
-
-    `which` is True for every leaf that has three axes besides the batch axis, or a tree of
-    booleans that picks the leaves.
-    """
-    ranks = [
-        len(leaf.shape) if isinstance(leaf, ArraySpec) and leaf.is_dense else 0
-        for leaf in structure.leaves
-    ]
-    if which is True:
-        chosen = [rank >= 3 + is_batched for rank in ranks]
-        if not any(chosen):
-            raise ValueError(
-                f"channels_first=True found no images in {structure.spec}. Add a channel axis, or "
-                "pick the leaves with a tree of booleans, such as (True, False)."
-            )
-    else:
-        chosen = structure.spread("channels_first", which)
-        for pick, rank, name in zip(chosen, ranks, structure.names, strict=True):
-            if not isinstance(pick, bool):
-                raise TypeError(f"channels_first must hold booleans, got {which!r}")
-            if pick and rank < 3:
-                raise ValueError(f"channels_first needs three known axes in {name}, not {rank}.")
-    return [
-        [*range(rank - 3), rank - 1, rank - 3, rank - 2] if pick else None
-        for rank, pick in zip(ranks, chosen, strict=True)
-    ]
