@@ -81,6 +81,13 @@ class Source(abc.ABC):
         collator = self._reading.collator
         return collator.tree.unflatten(collator.specs(batched=False))
 
+    @functools.cached_property
+    def paths(self) -> tuple[str | None, ...]:
+        """The path or URL of each sample's file, or None if it has none. Nothing is read."""
+        found = self._spans(np.arange(len(self)))
+        spans = next((each for each in found if any(x.file for x in each.series)), found[0])
+        return tuple(spans.series[which].file for which in spans.which.tolist())
+
     def __getitem__(self, index: SupportsIndex) -> Any:
         """Reads one sample. A negative index counts from the end."""
         if isinstance(index, bool) or np.ndim(index) or not hasattr(index, "__index__"):  # type: ignore[arg-type]
