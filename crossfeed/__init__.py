@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from crossfeed.loaders.files.options import Remote
     from crossfeed.loaders.hdf5.load import load_hdf5
     from crossfeed.loaders.hdf5.source import open_hdf5
+    from crossfeed.loaders.images.class_folders.source import open_image_folder
     from crossfeed.loaders.images.load_tfds import load_tfds
     from crossfeed.loaders.limits import Limits
     from crossfeed.loaders.npy.source import open_npy
@@ -71,6 +72,7 @@ __all__ = [
     "load_tfrecord",
     "make_dataloader",
     "open_hdf5",
+    "open_image_folder",
     "open_npy",
     "open_tfrecord",
     "steps",
@@ -111,6 +113,7 @@ _HOMES = {
     "load_tfrecord": "loaders.tfrecord.load",
     "make_dataloader": "zea.dataloader",
     "open_hdf5": "loaders.hdf5.source",
+    "open_image_folder": "loaders.images.class_folders.source",
     "open_npy": "loaders.npy.source",
     "open_tfrecord": "loaders.tfrecord.source",
     "write_tfrecord": "loaders.tfrecord.writing.writer",

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 
 _JPEG_AND_PNG = ("JPEG", "PNG")
 _FAULTS = (EOFError, OSError, RuntimeError, SyntaxError, ValueError, struct.error)
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_ORIENTATION, SIDEWAYS = 0x0112, (5, 6, 7, 8)
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 _PNG_DEPTH_BYTE = 24
 _PNG_KIND_BYTE, _PNG_WITH_PALETTE = 25, b"\x03"
@@ -38,10 +38,10 @@ def decode_image(
     TIFF or PGM keeps its one channel in any case. "index" gives the one number that each pixel
     stores, such as its place in a palette.
     """
-    with _opened(data, most_bytes, formats) as image:
-        orientation = _orientation(image, data) if upright else 1
+    with opened(data, most_bytes, formats) as image:
+        orientation = orientation_of(image, data) if upright else 1
         pixels = _indices(image, data) if channels == "index" else _pixels(image, data, channels)
-        return _turned(pixels, orientation)
+        return turned(pixels, orientation)
 
 
 def has_palette(data: bytes) -> bool:
@@ -53,15 +53,16 @@ def image_shape(
     data: bytes, most_bytes: int, formats: tuple[str, ...] = _JPEG_AND_PNG, upright: bool = False
 ) -> tuple[int, int, int]:
     """Read the height and width from an image's header, and 1 if it is grey or 3 if it is not."""
-    with _opened(data, most_bytes, formats) as image:
-        sideways = upright and _orientation(image, data) in _SIDEWAYS
+    with opened(data, most_bytes, formats) as image:
+        sideways = upright and orientation_of(image, data) in SIDEWAYS
         height, width = image.size if sideways else image.size[::-1]
         grey = image.mode in ("1", "L", "LA", "I", "F") or image.mode.startswith("I;16")
         return height, width, 1 if grey else 3
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, most_bytes: int, formats: tuple[str, ...]) -> Iterator[Image.Image]:
+def opened(data: bytes, most_bytes: int, formats: tuple[str, ...]) -> Iterator[Image.Image]:
+    """Reads an image's header. Any fault, also in decoding it, becomes an `ImageError`."""
     try:
         with Image.open(io.BytesIO(data), formats=formats) as image:
             if image.width * image.height * _MAX_BYTES_PER_PIXEL > most_bytes:
@@ -76,6 +77,12 @@ def _opened(data: bytes, most_bytes: int, formats: tuple[str, ...]) -> Iterator[
 
 
 def _pixels(image: Image.Image, data: bytes, channels: int | None) -> NDArray[Any]:
+    deep = deep_pixels(image, data, channels)
+    return np.atleast_3d(np.asarray(converted(image, channels))) if deep is None else deep
+
+
+def deep_pixels(image: Image.Image, data: bytes, channels: int | None) -> NDArray[Any] | None:
+    """Decodes an image of more than 8 bits as uint16, and returns None for any other."""
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(_TIFF_BITS, (0,))[0]
     # Pillow would cut 16-bit colour to 8 bits.
@@ -85,7 +92,7 @@ def _pixels(image: Image.Image, data: bytes, channels: int | None) -> NDArray[An
         pixels = imagecodecs.tiff_decode(data)
         if tags.get(_TIFF_PLANAR) == 2:
             pixels = np.moveaxis(pixels, 0, -1)
-        return _with_channels(_turned(pixels, tags.get(_ORIENTATION, 1)), channels)
+        return _with_channels(turned(pixels, tags.get(_ORIENTATION, 1)), channels)
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         grey = np.asarray(image).astype(np.uint16)[..., None]
         if bits == 12:
@@ -94,9 +101,15 @@ def _pixels(image: Image.Image, data: bytes, channels: int | None) -> NDArray[An
         return ~grey if tags.get(_TIFF_PHOTOMETRIC) == 0 else grey
     if image.mode in ("I", "F"):
         raise ImageError("its signed or 32-bit pixels have no known range")
+    return None
+
+
+def converted(image: Image.Image, channels: int | None) -> Image.Image:
+    """Converts an image of up to 8 bits to grey or RGB, with alpha only if `channels` is None."""
     if image.mode == "P" and channels:  # Pillow warns if it must drop a palette's alpha itself.
         image = image.convert("RGBA")
-    return np.atleast_3d(np.asarray(image.convert(_mode(image, channels))))
+    mode = _mode(image, channels)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _indices(image: Image.Image, data: bytes) -> NDArray[Any]:
@@ -127,7 +140,8 @@ def _with_channels(pixels: NDArray[Any], channels: int | None) -> NDArray[Any]:
     return np.atleast_3d(np.rint(colour @ [0.299, 0.587, 0.114]).astype(pixels.dtype))
 
 
-def _orientation(image: Image.Image, data: bytes) -> object:
+def orientation_of(image: Image.Image, data: bytes) -> object:
+    """Returns the EXIF orientation that is still to be applied, which is 1 for none."""
     if image.format == "TIFF":  # These are turned as they are decoded.
         return 1
     # A PNG's EXIF may follow its pixels, and Pillow decodes them all to look for it.
@@ -136,8 +150,8 @@ def _orientation(image: Image.Image, data: bytes) -> object:
     return image.getexif().get(_ORIENTATION, 1)
 
 
-def _turned(pixels: NDArray[Any], orientation: object) -> NDArray[Any]:
-    if orientation in _SIDEWAYS:
+def turned(pixels: NDArray[Any], orientation: object) -> NDArray[Any]:
+    if orientation in SIDEWAYS:
         pixels = pixels.swapaxes(0, 1)
     down = -1 if orientation in (3, 4, 7, 8) else 1
     across = -1 if orientation in (2, 3, 6, 7) else 1

@@ -1,7 +1,7 @@
 """Serve each image of a class once, and tell of images that classes or splits share."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from crossfeed.errors import DataWarning, callers_level, listing
 from crossfeed.loaders.files.base import SourceFile
@@ -14,13 +14,18 @@ Labelled = list[tuple[str, str]]
 """Each image's path and class."""
 
 
-def each_image_once(splits: dict[str, Labelled], archives: Sequence[str]) -> dict[str, Labelled]:
+def each_image_once(
+    splits: dict[str, Labelled],
+    archives: Sequence[str],
+    remote_files: Mapping[str, SourceFile] | None = None,
+) -> dict[str, Labelled]:
     """Leaves out links and copies within a class, and gives one warning for all that is amiss."""
     open_files = OpenFiles()
     classes: dict[tuple[str, str], list[SourceFile]] = {}
     for split, images in splits.items():
         for path, label in images:
-            classes.setdefault((split, label), []).append(LocalFile(path, open_files))
+            file = remote_files[path] if remote_files else LocalFile(path, open_files)
+            classes.setdefault((split, label), []).append(file)
     files = [file for members in classes.values() for file in members]
     ids = dict(zip((file.name for file in files), aliases.file_ids(files), strict=True))
 

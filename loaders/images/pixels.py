@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from crossfeed.errors import DataError, printable, report_all
+from crossfeed.errors import DamageError, DataError, printable, report_all
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, image_shape
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.parallel import OrderedMap
@@ -119,14 +120,29 @@ class Pixels:
 def _read(decode: Callable[..., T], encoded: Encoded, limits: Limits, upright: bool) -> T:
     most_bytes = limits.item_bytes // 2  # An image is held as decoded, and again as floats.
     try:
-        return decode(encoded.data, most_bytes=most_bytes, formats=_formats(), upright=upright)
+        return decode(encoded.data, most_bytes=most_bytes, formats=known_formats(), upright=upright)
     except ImageError as error:
-        message = f"{encoded.where} cannot be decoded: {printable(error)}. Replace or remove it."
-        raise DataError(message) from error
+        raise undecodable(encoded.where, error) from error
+
+
+def undecodable(where: str, error: ImageError) -> DamageError:
+    return DamageError(f"{where} cannot be decoded: {printable(error)}. Replace or remove it.")
+
+
+def file_content(path: str, limits: Limits) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > limits.item_bytes:
+                raise DataError(f"{path!r} is larger than item_bytes={limits.item_bytes} allows.")
+            return file.read()
+    except OSError as error:
+        raise DataError(
+            f"{path!r} cannot be read: {error.strerror}. Restore it or its permissions."
+        ) from error
 
 
 @functools.cache
-def _formats() -> tuple[str, ...]:
+def known_formats() -> tuple[str, ...]:
     known = set(Image.registered_extensions().values())
     return tuple(name for name in _FORMATS if name in known)
 

@@ -14,7 +14,7 @@ from crossfeed.errors import DataWarning, callers_level, listing
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.finding import aliases, choice, copies, packed, shards
 from crossfeed.loaders.files.finding.kinds import FileKind, ending_in
-from crossfeed.loaders.files.finding.walk import Listing, list_local
+from crossfeed.loaders.files.finding.walk import Listing, absolute, list_local
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.files.names import LEFTOVER, is_of_common_format, natural_key
 from crossfeed.loaders.files.options import Remote
@@ -91,12 +91,13 @@ class Finder:
 
     def list_all(self, path: str) -> Listing:
         """Lists every file that a path leads to, of any kind."""
-        if _is_remote(path):
+        if is_remote(path):
             return self._remotely().list_all(path)
-        if path.startswith("file://") and not os.path.exists(path):
-            path = path.removeprefix("file://")
-            path = path if os.path.exists(path) else urllib.parse.unquote(path)
-        return list_local(path, self._open_files)
+        return list_local(_without_scheme(path), self._open_files)
+
+    def fetched_alike(self, files: list[SourceFile]) -> list[SourceFile]:
+        """Returns listed files of one server, as local copies if those are asked for or needed."""
+        return self._remotely().fetched_alike(files)
 
     def add(self, path: str, share: float = 1.0) -> None:
         """Adds the files of a path, or the leading `share` of them."""
@@ -145,7 +146,7 @@ class Finder:
                 (files if kind.has_name(file.name) else others).append(file)
         if kind.any_name:
             aliases.file_ids(others)  # Any broken link may have been data, so this raises.
-        if _is_remote(path) and (sample := files or others):
+        if is_remote(path) and (sample := files or others):
             files = self._remotely().fetched(files)
             may_read = not others or self._remotely().serves_ranges(sample[0])
             if kind.any_name:  # Their first bytes must be read, whatever that takes.
@@ -159,7 +160,7 @@ class Finder:
                 extra = []
         taken = {file.name for file in extra}
         others = [file for file in others if file.name not in taken]
-        files += self._remotely().fetched(extra) if _is_remote(path) else extra
+        files += self._remotely().fetched(extra) if is_remote(path) else extra
 
         lost = packed.packed_data(others, files, kind, may_read)
         lost += choice.unfinished(others, files, kind)
@@ -227,7 +228,20 @@ def local_names(files: Iterable[SourceFile]) -> list[str] | None:
     return [name for name, _ in pairs] if all(name == path for name, path in pairs) else None
 
 
-def _is_remote(path: str) -> bool:
+def local_path(path: str) -> str:
+    """Returns the absolute path that a name which is not remote stands for."""
+    path = _without_scheme(path)
+    return absolute(path if os.path.lexists(path) else os.path.expanduser(path))
+
+
+def _without_scheme(path: str) -> str:
+    if not path.startswith("file://") or os.path.exists(path):
+        return path
+    path = path.removeprefix("file://")
+    return path if os.path.exists(path) else urllib.parse.unquote(path)
+
+
+def is_remote(path: str) -> bool:
     return bool(_URL.match(path)) and not path.startswith("file://") and not os.path.exists(path)
 
 

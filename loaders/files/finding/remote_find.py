@@ -58,6 +58,11 @@ class RemoteFinder:
             return self._with_copies(files, files)
         return self.readable(files)
 
+    def fetched_alike(self, files: list[SourceFile]) -> list[SourceFile]:
+        """Does as `fetched`, but asks the server about only the first of these many small files."""
+        stay = not self._remote.download and self.serves_ranges(files[0])
+        return files if stay else self._with_copies(files, files)
+
     def readable(self, files: list[SourceFile]) -> list[SourceFile]:
         """Returns the listed files, with local copies of those that cannot be read by range."""
         # Each is asked, since a server may redirect or compress only some.
@@ -129,7 +134,7 @@ def _list(system: Any, path: str, file: Callable[[str, Any], RemoteFile]) -> Lis
     else:
         if not _is_folder(system, info):
             return Listing(matched=[file(path, info)], is_one_file=True)
-        return Listing(inside=[file(*each) for each in _below(system, path).items()])
+        return _list_folder(system, path.rstrip("/"), file)
     top = path[: wildcard.end()].rpartition("/")[0]
     matched: Infos = {}
     inside: Infos = {}
@@ -147,14 +152,24 @@ def _list(system: Any, path: str, file: Callable[[str, Any], RemoteFile]) -> Lis
     )
 
 
+def _list_folder(system: Any, folder: str, file: Callable[[str, Any], RemoteFile]) -> Listing:
+    listing, start = Listing(folder=file(folder, {}).name), len(unescaped(folder))
+    for found, info in _entries(system, folder).items():
+        listed = file(found, info)
+        listing.inside += [listed] * (not found.endswith("/"))
+        if place := unescaped(found)[start:].lstrip("/"):
+            listing.places[listed.name] = place
+    return listing
+
+
 def _below(system: Any, folder: str) -> Infos:
-    folder = folder.rstrip("/")
+    entries = _entries(system, folder.rstrip("/"))
+    return {found: info for found, info in entries.items() if not found.endswith("/")}
+
+
+def _entries(system: Any, folder: str) -> Infos:
     listing = _linked(system, folder) if is_web(system) else system.find(folder, detail=True)
-    return {
-        found: info
-        for found, info in listing.items()
-        if not found.endswith("/") and not _is_hidden_below(folder, found)
-    }
+    return {found: info for found, info in listing.items() if not _is_hidden_below(folder, found)}
 
 
 def _linked(system: Any, folder: str, depth: float = math.inf) -> Infos:

@@ -22,13 +22,17 @@ class Listing:
     broken_links: list[str] = field(default_factory=list)
     """Links to nothing, in places where a folder would have been searched."""
     is_one_file: bool = False
+    folder: str = ""
+    """For the URL of one folder, its name as the names of its files spell it."""
+    places: dict[str, str] = field(default_factory=dict)
+    """The path of each name below that `folder`. Subfolders that the server lists end in "/"."""
 
 
 def list_local(path: str, open_files: OpenFiles) -> Listing:
     if not os.path.lexists(path):
         path = os.path.expanduser(path)
     listing, exists = Listing(), os.path.lexists(path)
-    matches = [_absolute(path)] if exists else _glob(path, listing.broken_links)
+    matches = [absolute(path)] if exists else _glob(path, listing.broken_links)
     if not matches:
         raise FileNotFoundError(f"{path!r} does not exist, and matches nothing as a glob.")
     visited: set[str] = set()
@@ -42,7 +46,7 @@ def list_local(path: str, open_files: OpenFiles) -> Listing:
     return listing
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     # `abspath` drops "link/.." as text, which names another folder than the system would open.
     return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
 
@@ -50,7 +54,7 @@ def _absolute(path: str) -> str:
 def _glob(pattern: str, broken_links: list[str]) -> list[str]:
     """Match as `glob.glob` does, but take existing folders literally and survive link loops."""
     current = [os.sep]
-    for part in _absolute(pattern).split(os.sep)[1:]:
+    for part in absolute(pattern).split(os.sep)[1:]:
         following: list[str] = []
         for folder in current:
             if not os.path.isdir(folder):

@@ -1,0 +1,1 @@
+"""Folders that have one subfolder for each class. `source.py` is the way in."""
