@@ -4,13 +4,13 @@ import ast
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from crossfeed.errors import DamageError, DataError
-from crossfeed.loaders.arrays.conventions.convention import Convention
+from crossfeed.loaders.arrays.conventions.datetimes import time_convention, with_counted_times
 from crossfeed.loaders.arrays.storage.layouts import Access, DatasetLayout
 
 SIGNATURE = b"\x93NUMPY"
@@ -19,19 +19,6 @@ _VERSIONS = {(1, 0): (2, "latin1"), (2, 0): (4, "latin1"), (3, 0): (4, "utf8")}
 """The bytes that hold the header's length, and its encoding."""
 _FIRST_READ_BYTES = 512
 _MAX_HEADER_BYTES = 2**20  # Parsing takes a hundred times as much memory.
-_TIME_UNITS = {
-    "Y": "years",
-    "M": "months",
-    "W": "weeks",
-    "D": "days",
-    "h": "hours",
-    "m": "minutes",
-    "s": "seconds",
-    "ms": "milliseconds",
-    "us": "microseconds",
-    "ns": "nanoseconds",
-}
-_NOT_A_TIME = -(2**63)
 
 
 class Header(NamedTuple):
@@ -50,7 +37,7 @@ class Header(NamedTuple):
         shape = self.shape[::-1] if self.fortran_order else self.shape
         layout = DatasetLayout(name, shape, with_counted_times(self.dtype), access)
         layout.offset, layout.reversed_axes = start + self.size, self.fortran_order
-        layout.convention = _time_convention(self.dtype)
+        layout.convention = time_convention(self.dtype)
         return layout
 
 
@@ -116,34 +103,3 @@ def _parsed(stored: bytes, encoding: str, size: int) -> Header:
     if not is_shape or type(fortran_order) is not bool or dtype.subdtype:
         raise ValueError(text)
     return Header(shape, dtype, fortran_order and len(shape) > 1, size)
-
-
-def with_counted_times(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Returns the type of the same bytes in which dates and durations are int64."""
-    if dtype.names:
-        fields: Any = dtype.fields
-        layout: Any = {"names": dtype.names, "itemsize": dtype.itemsize}
-        layout["offsets"] = [fields[name][1] for name in dtype.names]
-        layout["formats"] = [with_counted_times(dtype[name]) for name in dtype.names]
-        compound: np.dtype[Any] = np.dtype(layout)
-        return compound
-    if dtype.subdtype:
-        return np.dtype((with_counted_times(dtype.base), dtype.shape))
-    return np.dtype(f"{dtype.str[0]}i8") if dtype.kind in "mM" else dtype
-
-
-def _time_convention(dtype: np.dtype[Any]) -> Convention | None:
-    """Keeps the units that counts of time lose, so that files are compared by them."""
-    if dtype.kind not in "mM":
-        units = ", ".join(_member_units(dtype))
-        return Convention(name="NumPy", units=units) if units else None
-    unit, count = np.datetime_data(dtype)
-    units = f"{count} " * (count != 1) + _TIME_UNITS.get(unit, unit)
-    units += " since 1970-01-01" * (dtype.kind == "M")
-    return Convention(name="NumPy", units=units, gaps=(_NOT_A_TIME,), may_have_gaps=True)
-
-
-def _member_units(dtype: np.dtype[Any]) -> Iterator[str]:
-    for name in dtype.names or ():
-        member = dtype[name].base
-        yield from [f"{name}: {member.name}"] if member.kind in "mM" else _member_units(member)
