@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from crossfeed.loaders.images.class_folders.source import open_image_folder
     from crossfeed.loaders.images.load_tfds import load_tfds
     from crossfeed.loaders.limits import Limits
+    from crossfeed.loaders.npy.arrays import open_arrays
     from crossfeed.loaders.npy.source import open_npy
     from crossfeed.loaders.tfrecord.load import load_tfrecord
     from crossfeed.loaders.tfrecord.parsing.features import EncodedImage
@@ -71,6 +72,7 @@ __all__ = [
     "load_tfds",
     "load_tfrecord",
     "make_dataloader",
+    "open_arrays",
     "open_hdf5",
     "open_image_folder",
     "open_npy",
@@ -112,6 +114,7 @@ _HOMES = {
     "load_tfds": "loaders.images.load_tfds",
     "load_tfrecord": "loaders.tfrecord.load",
     "make_dataloader": "zea.dataloader",
+    "open_arrays": "loaders.npy.arrays",
     "open_hdf5": "loaders.hdf5.source",
     "open_image_folder": "loaders.images.class_folders.source",
     "open_npy": "loaders.npy.source",

@@ -17,6 +17,7 @@ _WINDOW_SHARE_OF_CACHE = 0.5
 WASTE_TO_WARN_OF = 4
 NEGLIGIBLE_BYTES = 16 * 1024  # Reading this much costs no more than reading one value.
 _MAX_BYTES_PER_IO_THREAD = 4 * 2**20
+_READ_DIRECTLY = ("contiguous", "chunked", "memory")
 
 
 def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
@@ -73,7 +74,7 @@ def suits_many_threads(table: SampleTable, index: int) -> bool:
     for layout, geometry in layouts.values():
         tile = math.prod(tile_extents(layout, geometry)) * geometry.cell_size
         size = max(tile, math.prod(layout.chunks or ())) * layout.dtype.itemsize
-        if layout.access not in ("contiguous", "chunked") or size > _MAX_BYTES_PER_IO_THREAD:
+        if layout.access not in _READ_DIRECTLY or size > _MAX_BYTES_PER_IO_THREAD:
             return False
     return True
 

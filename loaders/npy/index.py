@@ -93,6 +93,19 @@ class NpyFile(IndexedFile):
         return [each for each in found if isinstance(each, DatasetLayout)]
 
 
+def refuse_other_members(files: Sequence[IndexedFile], lookups: Sequence[Lookup]) -> None:
+    """Raises if the root stands for members of different names, which may mean different things."""
+    for number in (n for n, lookup in enumerate(lookups) if lookup[:2] == ("dataset", (ROOT,))):
+        named = {file.record[number][0].found.name: file.source.name for file in files}
+        named.pop(ROOT, None)
+        if len(named) > 1:
+            found = listing([f"{member!r} in {file!r}" for member, file in named.items()])
+            raise DataError(
+                f"The archives hold arrays of different names: {found}. Open them apart, or pass "
+                "the key '*' to join them all the same."
+            )
+
+
 def _size(layout: DatasetLayout) -> int:
     return math.prod(layout.shape) * layout.dtype.itemsize
 

@@ -25,6 +25,8 @@ Moves = Sequence[tuple[int, SampleIds]]
 
 def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
     """Says whether the loop can reach and decode a dataset's bytes."""
+    if layout.access == "memory":
+        return loop.is_on
     if not (loop.is_on and isinstance(source, LocalFile)):
         return False
     if layout.access != "chunked":
@@ -35,7 +37,7 @@ def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
 
 def kind_of(layout: DatasetLayout) -> tuple[Any, ...]:
     """Returns what datasets must have in common to share a `SlabReader`."""
-    block = layout.chunks or layout.shape[1:]
+    block = layout.chunks or layout.strides or layout.shape[1:]
     return layout.access, layout.dtype, block, layout.filters, layout.fill
 
 
@@ -49,15 +51,16 @@ class SlabReader:
     def __init__(
         self, datasets: Sequence[tuple[Any, DatasetLayout]], slab: Sequence[range]
     ) -> None:
-        self._files: list[LocalFile] = [source for source, _ in datasets]
+        self._files: list[Any] = [source for source, _ in datasets]
         numbers = {file: number for number, file in enumerate(dict.fromkeys(self._files))}
         self._file_of = np.array([numbers[file] for file in self._files])
-        self._paths = [file.local_path for file in numbers]
-        self._open_files = self._files[0].open_files
         layouts = [layout for _, layout in datasets]
         first = layouts[0]
+        self._paths = [file.local_path or file.memory for file in numbers]
+        self._open_files = None if first.access == "memory" else self._files[0].open_files
         slab = [run if len(run) > 1 else range(run.start, run.start + 1) for run in slab]
-        self._strides = strides_of(first.chunks or first.shape, first.dtype.itemsize)
+        block = first.chunks or first.shape
+        self._strides = first.strides or strides_of(block, first.dtype.itemsize)
         self._steps = tuple(run.step * step for run, step in zip(slab, self._strides, strict=True))
         if first.access == "chunked":
             self._chunks: _ChunkGrid | None = _ChunkGrid(layouts, slab)
@@ -75,7 +78,8 @@ class SlabReader:
     ) -> bool:
         """Fills each row of `out`, or these `rows`, from a dataset. Returns False at any fault."""
         files = self._file_of[datasets]
-        sources = self._paths, self._open_files.topped_up(self._paths, files)
+        opened = {} if self._open_files is None else self._open_files.topped_up(self._paths, files)
+        sources = self._paths, opened
         copy, steps, grid = loop.extension.copy, self._steps, self._chunks
         if grid is None:
             starts = self._offsets[datasets]

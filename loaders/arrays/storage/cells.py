@@ -63,7 +63,7 @@ def cached_tile(
     fits = tile_bytes * _TILES_IN_CACHE <= resources.tiles.budget
     # Variable-length values have no size that the budget could count.
     wanted = resources.keep_samples or (shared and not layout.dtype.hasobject)
-    return extents if wanted and fits and layout.access != "linked" else None
+    return extents if wanted and fits and layout.access not in ("linked", "memory") else None
 
 
 def open_cells(

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 CHUNK_TABLE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("mask", "<u4")])
 """One row per chunk of the grid, in row-major order. An unwritten chunk has size 0."""
 
-Access = Literal["contiguous", "chunked", "library", "linked"]
+Access = Literal["contiguous", "chunked", "library", "linked", "memory"]
 """The first two are read directly. The format's fallback reads "library", and also "linked": values
-that lie in other files or are not yet flushed, and so are never cached."""
+that lie in other files or are not yet flushed, and so are never cached. Nor is "memory", which the
+compiled loop copies from a `MemoryFile`, and the fallback otherwise."""
 
 
 class Lookup(NamedTuple):
@@ -54,6 +55,8 @@ class DatasetLayout:
     """If some values were never written, the `Boxes` of all others."""
     declares_fill: bool = False
     """The writer chose the value that the unwritten ones read as."""
+    strides: tuple[int, ...] = ()
+    """The bytes from one value to the next along each axis of an array in memory."""
     reversed_axes: bool = False
     """The values lie in Fortran order, so the user's axes are those of `shape` in reverse."""
 

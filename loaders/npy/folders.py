@@ -1,0 +1,159 @@
+"""Treat a folder of .npy files as an unpacked archive, in which keys name the files."""
+
+import collections
+import functools
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from crossfeed.errors import DataError, listing
+from crossfeed.loaders.arrays.geometry import HyperslabReader
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.lookups import FlatTree, find_all, matching
+from crossfeed.loaders.arrays.opening import Query
+from crossfeed.loaders.arrays.raw_array import RawArray
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup
+from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.memory import MemoryFile
+from crossfeed.loaders.files.names import unescaped
+from crossfeed.loaders.npy.index import NpyFile
+from crossfeed.loaders.npy.trees import HEADERLESS, ROOT
+
+_WHOLE_FILE = (Lookup("dataset", (ROOT,)),)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_INPUTS = {"x", "input", "image", "img", "feature", "data", "noisy", "observation", "obs"}
+_TARGETS = {"y", "target", "output", "label", "mask", "seg", "gt", "clean", "action"}
+
+
+class Folder(FlatTree):
+    """The files below one folder, by their paths without a suffix."""
+
+    def __init__(self, name: str, files: dict[str, SourceFile]) -> None:
+        super().__init__(files)
+        self.name, self.files = name, files
+
+    def layout(self, path: str) -> Any:
+        """Returns the path itself, so that no file is opened before it is known to be needed."""
+        return path
+
+    def parts(self, query: Query, raw: RawArray | None) -> list[Callable[[], IndexedFile]]:
+        """Returns functions that each index some of the files."""
+        records = _by_group(find_all(self, self.name, query.lookups), query)
+        member = functools.cache(lambda path: NpyFile(self.files[path], _WHOLE_FILE, raw))
+        return [functools.partial(FolderPart, self.name, each, member) for each in records]
+
+
+class FolderPart(IndexedFile):
+    """Files of a folder that are read together. `paths` is a record of their paths in it."""
+
+    __slots__ = ("_members", "_paths")
+
+    def __init__(self, folder: str, paths: FileRecord, member: Callable[[str], NpyFile]) -> None:
+        self._paths = paths
+        self._members = {each.found: member(each.found) for found in paths for each in found}
+        source = MemoryFile(folder)
+        super().__init__(source, source.identity(), (), self.reindex())
+        self.holders = {m.source.name: (m.source, m.identity) for m in self._members.values()}
+
+    def reindex(self) -> FileRecord:
+        layouts = {path: member.layouts()[0] for path, member in self._members.items()}
+        for path, layout in layouts.items():
+            layout.name = path
+        return [[each._replace(found=layouts[each.found]) for each in row] for row in self._paths]
+
+    def source_of(self, layout: DatasetLayout) -> SourceFile:
+        return self._members[layout.name].source
+
+    def open_fallback(self, layout: DatasetLayout) -> HyperslabReader:
+        return self._members[layout.name].open_fallback(layout)
+
+    def refresh(self) -> None:
+        for member in self._members.values():
+            member.refresh()
+        if (version := max(each.version for each in self._members.values())) > self.version:
+            self.record, self.version = self.reindex(), version
+
+
+def _by_group(record: FileRecord, query: Query) -> list[FileRecord]:
+    """Splits a record by the first wildcard, so that a batch watches only the files it reads.
+
+    A record with a fault stays whole, for `SampleTable` to report.
+    """
+    grouped: dict[int, dict[str, list[Any]]] = collections.defaultdict(dict)
+    for number, matches in enumerate(record):
+        for match in (match for match in matches if match.group):
+            grouped[number].setdefault(match.group[0], []).append(match)
+    names = {frozenset(groups) for groups in grouped.values()}
+    if len(names) != 1 or (query.framed and not grouped.keys() & query.framed):
+        return [record]
+    return [
+        [grouped[number][name] if number in grouped else row for number, row in enumerate(record)]
+        for name in next(iter(grouped.values()))
+    ]
+
+
+def folders_of(files: Sequence[SourceFile], lookups: Sequence[Lookup]) -> dict[SourceFile, Folder]:
+    """Returns each folder from which a key leads to a file, under the first file below it."""
+    keys = [[part for part in each.paths[0].split("/") if part] for each in lookups]
+    paths = [_stem(file).split("/") for file in files]
+    roots = {
+        tuple(path[: -len(key)])
+        for path in paths
+        for key in keys
+        if 0 < len(key) < len(path) and all(map(_is_match, key, path[-len(key) :]))
+    }
+    below: dict[tuple[str, ...], dict[str, SourceFile]] = collections.defaultdict(dict)
+    strays = []
+    for file, path in zip(files, paths, strict=True):
+        depth = next((n for n in range(len(path) - 1, 0, -1) if tuple(path[:n]) in roots), None)
+        if depth is None:
+            strays.append(repr(file.name))
+        elif (
+            other := below[tuple(path[:depth])].setdefault("/".join(path[depth:]), file)
+        ) is not file:
+            raise DataError(f"{other.name!r} and {file.name!r} have the same key. Give only one.")
+    if strays:
+        wanted = listing([repr(each.paths[0]) for each in lookups], " or ")
+        raise DataError(
+            f"Found no {wanted} beside {listing(strays, most=30)}. A key names a .npy file without "
+            "its suffix. Pass other keys, or no key to join the files, or leave these files out."
+        )
+    return {
+        next(iter(found.values())): Folder("/".join((*root, "")), found)
+        for root, found in below.items()
+    }
+
+
+def _is_match(part: str, name: str) -> bool:
+    return part == name or bool(matching(part, [name], name))
+
+
+def _stem(file: SourceFile) -> str:
+    name = file.name if file.name == file.local_path else unescaped(file.name.partition("?")[0])
+    return posixpath.splitext(name)[0] if HEADERLESS.has_name(name) else name
+
+
+def refuse_pairs(files: Iterable[SourceFile]) -> None:
+    """Raises if files that would be joined are named as inputs and their targets are."""
+    roles: dict[str, tuple[bool, str]] = {}
+    for stem in map(_stem, files):
+        for rest, is_input in _without_role(stem):
+            was_input, other = roles.setdefault(rest, (is_input, stem))
+            if was_input != is_input:
+                start = len(posixpath.dirname(posixpath.commonprefix([other, stem]))) + 1
+                pair = (other, stem) if was_input else (stem, other)
+                keys = tuple(each[start:] for each in pair)
+                raise DataError(
+                    f"{other!r} and {stem!r} are named like inputs and their targets, but would be "
+                    f"joined end to end. To pair them, pass a key such as {keys}, with * for the "
+                    "part of the names that varies. To join them, list the files by name."
+                )
+
+
+def _without_role(stem: str) -> Iterator[tuple[str, bool]]:
+    """Yields the name without each word that tells a role, and whether that is an input's."""
+    for word in _WORD.finditer(stem, len(stem.rsplit("/", 2)[0])):
+        forms = {word[0].lower(), word[0].lower().removesuffix("s")}
+        if forms & (_INPUTS | _TARGETS):
+            yield f"{stem[: word.start()]}\0{stem[word.end() :]}", bool(forms & _INPUTS)
