@@ -25,6 +25,12 @@ class Terms(Protocol):
     def conflict(self, others: Sequence[Any]) -> str | None:
         """Says how equal numbers would mean different things in these terms and in the `others`."""
 
+    def categories(self) -> dict[int, Any] | None:
+        """Returns the name of each code, if these numbers are codes."""
+
+    def column_names(self) -> list[Any] | None:
+        """Returns what lies along the last axis of a frame, if that has names."""
+
 
 @dataclass(frozen=True)
 class Leaf:

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from crossfeed.errors import DataError, DataWarning, printable
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core import fields as field_paths
+from crossfeed.loaders.core import naming
 from crossfeed.loaders.core.choosing import labels as labelling
 from crossfeed.loaders.core.choosing.splitting import Splitter, checked_shares
 from crossfeed.loaders.core.collate import Collator, Leaves, scalar
@@ -117,6 +118,20 @@ class Source(abc.ABC):
     def values(self, field: field_paths.Field | None = None) -> Any:
         """Reads one field of every sample as one batch, and no other field that it can avoid."""
         return labelling.read_field(self, field)
+
+    def categories(self, field: field_paths.Field | None = None) -> dict[int, Any]:
+        """Returns the name of each code that a categorical field gives, and reads no sample.
+
+        Raises `DataError` if the files disagree and were opened without `conventions=True`.
+        """
+        return naming.categories(self, field)
+
+    def column_names(self, field: field_paths.Field | None = None) -> list[Any]:
+        """Names the genes, columns or coordinates that a field gives, after its `select`.
+
+        Raises `DataError` if the files disagree and were opened without `conventions=True`.
+        """
+        return naming.column_names(self, field)
 
     def subset(self, indices: ArrayLike | slice) -> "Source":
         """Returns the samples that a list of indices, a boolean mask or a slice chooses."""

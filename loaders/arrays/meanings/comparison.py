@@ -129,7 +129,32 @@ class _Comparison:
         elif apply:
             texts = {categories}
         known = frozenset(code for text in texts for code, _ in unpack(text))
-        return FieldTerms(self._where(0), delivered, self._first_labelled, self._may_vary, known)
+        return FieldTerms(
+            self._where(0),
+            delivered,
+            self._first_labelled,
+            self._may_vary,
+            known,
+            codes_differ=not texts or (len(texts) > 1 and not (codes and not codes.changes)),
+            columns_differ=self._columns_differ(is_aligned=apply),
+        )
+
+    def _columns_differ(self, is_aligned: bool) -> bool:
+        """Says whether some file gives other names than the first along a frame's last axis."""
+        first = self._first_labelled
+        if not (first.axes and first.geometry.fixed):
+            return False
+        last, wanted = first.geometry.fixed[-1], first.geometry.selection[-1]
+        own = first.axes[last]
+        texts = {each.axes[last].labels if each.axes[last:] else "" for each in self._conventions}
+        if len(self._segments) < len(self._table.segments) or "" in texts:
+            return True
+        if len(texts) == 1 or (is_aligned and own.is_strict and not own.direction):
+            return False
+        if is_aligned:  # Coordinates are aligned only where they are the same set.
+            return len({frozenset(unpack(text)) for text in texts}) > 1
+        chosen = ([names[i] for i in wanted if i < len(names)] for names in map(unpack, texts))
+        return len(set(map(tuple, chosen))) > 1
 
     def _in_common_terms(self) -> tuple[list[Part], CommonCodes, str]:
         """Returns each segment's part, the codes, and the first way in which any is not stored."""

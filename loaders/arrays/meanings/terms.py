@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from crossfeed.errors import DataWarning, callers_level, printable
+from crossfeed.errors import DataError, DataWarning, callers_level, printable
 from crossfeed.loaders.arrays.conventions.convention import Convention, unpack
 from crossfeed.loaders.arrays.meanings import axes, units
 from crossfeed.loaders.arrays.meanings.categories import check_members, common_codes
@@ -25,6 +25,9 @@ class FieldTerms:
     codes: frozenset[int]
     scalings: tuple[object, ...] = ()
     """Units and gains are compared only where these agree, as the caller may have evened them."""
+    codes_differ: bool = False
+    columns_differ: bool = False
+    """The files are delivered as stored, so the first one's names do not hold for all."""
 
     def after(self, scaling: Scaling) -> "FieldTerms":
         numbers = (
@@ -33,6 +36,28 @@ class FieldTerms:
             else (scaling.mean.tobytes(), scaling.std.tobytes())
         )
         return replace(self, codes=frozenset(), scalings=(*self.scalings, numbers))
+
+    def categories(self) -> dict[int, Any] | None:
+        if not self.convention.categories or self.scalings:
+            return None
+        if self.codes_differ:
+            raise self._disagreement("categories")
+        return dict(unpack(self.convention.categories))
+
+    def column_names(self) -> list[Any] | None:
+        named, _, geometry = self.labelled
+        if not (named and geometry.fixed and (labels := named[geometry.fixed[-1]].labels)):
+            return None
+        if self.columns_differ:
+            raise self._disagreement("columns")
+        names = unpack(labels)
+        return [names[index] for index in geometry.selection[-1]]
+
+    def _disagreement(self, subject: str) -> DataError:
+        return DataError(
+            f"The {subject} of {self.where} are not those of all other files. Pass "
+            "conventions=True to bring them into common terms, or open the files apart."
+        )
 
     def conflict(self, others: Sequence["FieldTerms"]) -> str | None:
         everyone = [self, *others]
