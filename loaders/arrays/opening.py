@@ -13,6 +13,7 @@ from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.meanings.comparison import settle_meanings
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.source import ArraySource
+from crossfeed.loaders.arrays.sparse.budgets import reserve_memory
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.table import SampleTable, Windows
@@ -155,6 +156,7 @@ def open_reader(
     indexed, problems = files.index(query)
     table = SampleTable(indexed, lookups, keys.fields, windows, problems)
     settle_meanings(table, conventions, shapes_vary)
+    reserve_memory(table, resources)
     may_skip = skip_damaged == "samples"
     reader = keys.reader(table, resources, shapes_vary, may_skip, conventions is not False)
     check_written(table, missing_chunks)

@@ -11,6 +11,7 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.storage.layouts import (
     CHUNK_TABLE,
+    Composite,
     DatasetLayout,
     FileRecord,
     Lookup,
@@ -64,6 +65,8 @@ def _encoded(record: FileRecord) -> tuple[Any, bytes]:
             place = [found.offset, found.chunks, found.filters, found.fill.hex(), rows, written]
             convention = found.convention and found.convention.to_json()
             dtype = dtypes.to_text(found.dtype)
+            if found.composite:
+                place.append([found.composite.encoding, *map(encode, found.composite.parts)])
             return [found.name, found.shape, dtype, found.access, convention, *place]
         if found.dtype == object:
             return ["O", found.shape, [text.hex() for text in found.flat]]
@@ -83,7 +86,8 @@ def _decoded(nested: Any, tables: bytes) -> FileRecord:
             if dtype == "O":
                 return np.array([bytes.fromhex(each) for each in content], object).reshape(shape)
             return np.frombuffer(bytes.fromhex(content), dtype).reshape(shape)
-        name, shape, dtype, access, convention, offset, chunks, filters, fill, rows, written = code
+        name, shape, dtype, access, convention, offset, *place = code
+        chunks, filters, fill, rows, written, *composite = place
         convention = convention and Convention.from_json(convention)
         stored = DatasetLayout(
             name, tuple(shape), dtypes.from_text(dtype), access, convention, offset
@@ -99,6 +103,8 @@ def _decoded(nested: Any, tables: bytes) -> FileRecord:
             places = np.frombuffer(tables, "<i8", math.prod(extents), position)
             stored.written = places.reshape(extents)
             position += places.nbytes
+        for encoding, *parts in composite:
+            stored.composite = Composite(encoding, tuple(map(decode, parts)))
         return stored
 
     return [[Match(tuple(group), decode(code)) for group, code in matches] for matches in nested]

@@ -1,7 +1,6 @@
 """Find keys, key patterns and attributes in one open file."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,13 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.errors import DamageError, DataError, listing, printable
-from crossfeed.loaders.arrays.fields import is_number
+from crossfeed.errors import DamageError, DataError, printable
+from crossfeed.loaders.arrays import lookups as shared
+from crossfeed.loaders.arrays.conventions import anndata
+from crossfeed.loaders.arrays.sparse import composites
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Match
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.hdf5.aliases import Address, Located, address, extents_of, without_aliases
 from crossfeed.loaders.hdf5.conventions import implied_groups, stored_name
 from crossfeed.loaders.hdf5.layout import describe
@@ -53,6 +53,8 @@ class _Way(NamedTuple):
     group: tuple[str, ...] = ()
     anchor: Address | None = None
     is_linked: bool = False
+    member: str = ""
+    """The column that the key goes on to, if the object is a table."""
 
 
 class _Finder:
@@ -60,38 +62,56 @@ class _Finder:
         self._file, self._source, self._writing = file, source, writing
 
     def matches(self, lookup: Lookup) -> list[Located]:
+        first_group = None
         for pattern in self._patterns(lookup):
             parts = [part for part in pattern.split("/") if part]
-            found = [
-                self._located(way, value)
-                for way in self._expand(_Way(self._file), parts, lookup.by_convention)
-                if (value := self._read(lookup, way.name, way.item)) is not None
+            found, groups = [], []
+            for way in self._expand(_Way(self._file), parts, lookup.by_convention):
+                if (value := self._read(lookup, way)) is not None:
+                    found.append(self._located(way, way.item, value))
+                elif lookup.kind == "dataset" and isinstance(way.item, h5py.Group):
+                    groups.append(way)
+            # A pattern that matches any dataset passes over all groups, and so keeps its samples.
+            found = found or [
+                self._composite(way) for way in groups if composites.stands_for_array(way.item)
             ]
             if found:
                 return found
+            first_group = first_group or next(iter(groups), None)
         if lookup.kind == "optional scalar":
             return []
-        name, groups = implied_groups(self._file, lookup.paths)
-        if len(groups) > 1:
+        name, implied = implied_groups(self._file, lookup.paths)
+        if len(implied) > 1:
             raise DataError(
-                f"{self._source.name!r} has {len(groups)} {name}, so {lookup.paths[0]!r} is "
-                f"ambiguous. Put '{name}/*/' or a name such as {groups[0] + '/'!r} before the key."
+                f"{self._source.name!r} has {len(implied)} {name}, so {lookup.paths[0]!r} is "
+                f"ambiguous. Put '{name}/*/' or a name such as {implied[0] + '/'!r} before the key."
             )
-        what = "dataset" if lookup.kind == "dataset" else "group or dataset"
-        raise DataError(
-            f"{self._source.name!r} has no {what} {lookup.paths[0]!r}. "
-            f"Its datasets are: {self._dataset_names()}. Pass one of those as the key."
-        )
+        if first_group is not None:
+            inside = _key_names(first_group.item)
+            raise shared.group_as_key(self._source.name, lookup.paths[0], inside)
+        raise shared.missing_key(self._source.name, lookup, _key_names(self._file))
 
     def _patterns(self, lookup: Lookup) -> Iterator[str]:
         yield from lookup.paths
         if len(groups := implied_groups(self._file, lookup.paths)[1]) == 1:
             yield from (f"{groups[0]}/{path}" for path in lookup.paths)
 
-    def _located(self, way: _Way, value: Any) -> Located:
-        match = Match(way.group, value, way.item.id.fileno != self._file.id.fileno)
-        extents = extents_of(way.item, self._file) if isinstance(value, DatasetLayout) else {}
+    def _located(self, way: _Way, stored: Any, value: Any) -> Located:
+        """`stored` is the object that holds the value: for a sparse matrix, its "data"."""
+        match = Match(way.group, value, stored.id.fileno != self._file.id.fileno)
+        extents = extents_of(stored, self._file) if isinstance(value, DatasetLayout) else {}
         return Located(match, way.anchor, way.is_linked, extents)
+
+    def _composite(self, way: _Way) -> Located:
+        stored = []
+
+        def layout_of(child: str) -> DatasetLayout:
+            path = f"{way.name}/{child}".lstrip("/")
+            stored.append(self._follow(way.item, child, path)[0])
+            return self._layout(stored[-1], path)
+
+        layout = composites.group_layout(self._file, way.name, self._source.name, layout_of)
+        return self._located(way, stored[0], layout)
 
     def _expand(self, way: _Way, parts: list[str], by_convention: bool) -> Iterator[_Way]:
         # Plain names on the way are followed in a loop, as groups may nest deeper than the stack.
@@ -107,22 +127,17 @@ class _Finder:
             yield way
             return
         if not isinstance(item, h5py.Group):
+            is_column = isinstance(item, h5py.Dataset) and parts[0] in (item.dtype.names or ())
+            if is_column and not parts[1:] and anndata.is_table_of_members(self._file, name):
+                yield way._replace(member=parts[0])
             return
         part = parts[0]
         if item.id.links.exists(part.encode(errors="surrogateescape")):
             children = [(part, group)]  # A name that exists is never read as a pattern.
-        elif "**" in part:
-            raise DataError(
-                f"{self._source.name!r} has no {part!r}, and '**' is not a pattern in a key. "
-                "Write one '*' for each level of groups."
-            )
-        elif "*" in part or "?" in part:
-            regex = re.escape(part).replace(r"\*", "(.*)").replace(r"\?", "(.)")
-            names = sorted(filter(_is_listed, map(_as_text, item)), key=natural_key)
-            matches = (re.fullmatch(regex, child, re.DOTALL) for child in names)
-            children = [(match[0], group + match.groups()) for match in matches if match]
         else:
-            return
+            names = filter(_is_listed, map(_as_text, item))
+            matches = shared.matching(part, names, self._source.name)
+            children = [(child, group + texts) for child, texts in matches]
         for given, child_group in children:
             child = stored_name(item, given) if by_convention and len(parts) == 1 else given
             path = f"{name}/{child}".lstrip("/")
@@ -156,13 +171,19 @@ class _Finder:
                 f"another file. ({printable(error)})"
             ) from error
 
-    def _read(self, lookup: Lookup, name: str, item: Any) -> DatasetLayout | NDArray[Any] | None:
+    def _read(self, lookup: Lookup, way: _Way) -> DatasetLayout | NDArray[Any] | None:
+        item, name = way.item, way.name
         if lookup.kind == "attribute":
-            return self._attribute(item, name, lookup.attribute)
+            where = f"{name or '/'!r} in {self._source.name!r}"
+            return shared.attribute_value(item.attrs, lookup.attribute, where)
         if not isinstance(item, h5py.Dataset):
             return None
         if lookup.kind == "optional scalar":
             return np.asarray(item[()]) if item.size == 1 and item.dtype.kind in "iuf" else None
+        layout = self._layout(item, name)
+        return composites.member_layout(self._file, layout, way.member) if way.member else layout
+
+    def _layout(self, item: h5py.Dataset, name: str) -> DatasetLayout:
         if item.id.fileno == self._file.id.fileno:
             return self._describe(item, name, self._source)
         if self._source.local_path != self._source.name:
@@ -176,30 +197,18 @@ class _Finder:
         being_written = bool(self._writing) and source.identity().origin in self._writing
         return describe(dataset, name, source, being_written)
 
-    def _attribute(self, item: Any, name: str, attribute: str) -> NDArray[Any]:
-        where = f"{name or '/'!r} in {self._source.name!r}"
-        if attribute not in item.attrs:
-            present = listing([repr(each) for each in item.attrs]) or "none"
-            raise DataError(f"{where} has no attribute {attribute!r}. It has: {present}.")
-        value = np.asarray(item.attrs[attribute])
-        if is_number(value.dtype):
-            return value.astype(value.dtype.name)
-        texts = value.ravel().tolist()
-        if not all(isinstance(text, str | bytes) for text in texts):
-            raise DataError(f"Attribute {attribute!r} of {where} is neither numbers nor text.")
-        encoded = [t.encode(errors="surrogateescape") if isinstance(t, str) else t for t in texts]
-        return np.array(encoded, object).reshape(value.shape)
 
-    def _dataset_names(self) -> str:
-        names: list[str] = []
+def _key_names(group: h5py.Group) -> list[str]:
+    """Lists the datasets below a group. A matrix or a categorical counts as one."""
+    names: list[str] = []
 
-        def add(name: bytes, info: Any) -> bool | None:
-            if info.type == h5py.h5o.TYPE_DATASET and _is_listed(_as_text(name)):
-                names.append(_as_text(name))
-            return len(names) >= _MAX_KEYS_SEARCHED or None
+    def add(name: bytes, info: Any) -> bool | None:
+        if info.type == h5py.h5o.TYPE_DATASET and _is_listed(_as_text(name)):
+            names.append(_as_text(name))
+        return len(names) >= _MAX_KEYS_SEARCHED or None
 
-        h5py.h5o.visit(self._file.id, add, info=True)  # Opens nothing, so odd types do no harm.
-        return listing([repr(name) for name in sorted(names, key=natural_key)], most=30) or "none"
+    h5py.h5o.visit(group.id, add, info=True)  # Opens nothing, so odd types do no harm.
+    return composites.as_keys(names, lambda name: group[name.encode(errors="surrogateescape")])
 
 
 def _as_text(name: str | bytes) -> str:

@@ -38,6 +38,31 @@ def copy(
         ValueError: If a box lies outside its source or `out`.
     """
 
+def scatter(
+    values: NDArray[Any],
+    is_float: bool,
+    indices: NDArray[Any],
+    index_size: int,
+    counts: _Numbers,
+    rows: _Numbers,
+    places: NDArray[np.uint32] | None,
+    width: int,
+    out: NDArray[Any],
+    /,
+) -> bool:
+    """Makes row `rows[i]` of `out` of the next `counts[i]` entries of a sparse matrix.
+
+    Returns False if an index lies outside `width`.
+
+    Args:
+        values: They have the type of `out`: float32, float64 or any integer.
+        indices: int32 or int64, as `index_size` says in bytes.
+        places: A uint32 for each column: 1 + its place in `out`, or 0 to leave it out.
+
+    Raises:
+        ValueError: If a row lies outside `out`, or the sizes of the arrays do not agree.
+    """
+
 def are_unchanged(paths: bytes, files: _Numbers, which: _Numbers, /) -> bool:
     """Says whether these files still have the size, inode and two times that follow their path.
 

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "loop.h"
+#include "scatter.h"
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -170,6 +171,35 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *scatter(PyObject *module, PyObject *arguments) {
+    PyObject *counts, *rows, *target;
+    Py_buffer values, indices, places, numbers[2] = {{0}}, out = {0};
+    long long index_size, width;
+    Scatter job = {0};
+    Status status = BAD_BOX;
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "y*py*LOOz*LO", &values, &job.is_float, &indices, &index_size, &counts,
+                          &rows, &places, &width, &target))
+        return NULL;
+    if (!PyObject_GetBuffer(target, &out, PyBUF_CONTIG) && borrow_numbers(counts, -1, &numbers[0]) &&
+        borrow_numbers(rows, numbers[0].len / 8, &numbers[1]) && numbers[1].buf && out.ndim == 2 &&
+        out.itemsize && index_size > 0 && values.len / out.itemsize == indices.len / index_size &&
+        (!places.buf || places.len / 4 == width)) {
+        job.values = values.buf, job.indices = indices.buf, job.entries = values.len / out.itemsize;
+        job.value_size = out.itemsize, job.index_size = index_size;
+        job.counts = numbers[0].buf, job.rows = numbers[1].buf, job.row_count = numbers[0].len / 8;
+        job.places = places.buf, job.width = width;
+        job.out = out.buf, job.out_rows = out.shape[0], job.out_width = out.shape[1];
+        Py_BEGIN_ALLOW_THREADS
+        status = scatter_rows(&job);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&values), PyBuffer_Release(&indices), PyBuffer_Release(&places);
+    PyBuffer_Release(&numbers[0]), PyBuffer_Release(&numbers[1]), PyBuffer_Release(&out);
+    if (status == BAD_BOX && !PyErr_Occurred()) refuse("The entries do not fit the output.");
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
+}
+
 static bool has_identity(const char *path, const int64_t *identity) {
     struct stat status;
     const uint64_t second = 1000000000;
@@ -224,6 +254,7 @@ static PyObject *instruction_set(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"copy", copy, METH_VARARGS, NULL},
+    {"scatter", scatter, METH_VARARGS, NULL},
     {"are_unchanged", are_unchanged, METH_VARARGS, NULL},
     {"link", link_library, METH_VARARGS, NULL},
     {"instruction_set", instruction_set, METH_VARARGS, NULL},

@@ -1,6 +1,7 @@
 """The conventions of AnnData and MuData: cells by genes, categoricals and nullable columns."""
 
 import dataclasses
+from typing import Any
 
 from crossfeed.loaders.arrays.conventions import nodes
 from crossfeed.loaders.arrays.conventions.convention import Axis, Convention, pack
@@ -16,15 +17,54 @@ _ELEMENTS = {
     "varp": ("var", "var"),
     "uns": (),
 }
+_FORMATS = {"csr_matrix": "csr", "csc_matrix": "csc", "csr": "csr", "csc": "csc"}
+# Version 0.6 keeps each of these in one compound.
+_TABLES = ("obs", "var", "obsm", "varm", "raw.var", "raw.varm")
 
 
 def describe(root: Node, parts: list[str], array: Node) -> Convention | None:
+    if parts == ["raw.X"] and _is_table(genes := root.get("raw.var")):  # Version 0.6.
+        return Convention(name=NAME, axes=matrix_axes(_index(genes)))
     for depth, part in enumerate(parts):
         genes = "/".join([*parts[:depth], "var"])
         if part in _ELEMENTS and genes in root and _is_table(root.get(genes)):
             owner = nodes.group_at(root, parts[:depth])
             return _element(root, owner, _ELEMENTS[part], parts, array)
     return None
+
+
+def matrix_axes(genes: list[Any]) -> tuple[Axis, Axis]:
+    """Returns the axes of a matrix of cells by these genes."""
+    return Axis("obs"), Axis("var", pack(genes) if genes else "", is_strict=True)
+
+
+def sparse_matrix(group: Node) -> tuple[str, list[Any]] | None:
+    """Returns "csr" or "csc" and the declared shape, if a group is a sparse matrix."""
+    for encoding, shape in (("encoding-type", "shape"), ("h5sparse_format", "h5sparse_shape")):
+        if found := _FORMATS.get(nodes.text(group, encoding)):
+            return found, nodes.numbers(group, shape).tolist()
+    return None
+
+
+def is_categorical(group: Node) -> bool:
+    return nodes.text(group, "encoding-type") == "categorical"
+
+
+def is_table_of_members(root: Node, name: str) -> bool:
+    """Says whether an array is a table of version 0.6, whose columns later became arrays."""
+    return name in _TABLES and nodes.is_array(genes := root.get("var")) and _is_table(genes)
+
+
+def describe_member(root: Node, table: str, member: str, rank: int) -> Convention:
+    """Says what one column of such a table means."""
+    is_of_cells = table.startswith("obs")
+    axes = (Axis("obs" if is_of_cells else "var"), *[Axis()] * (rank - 1))
+    found = Convention(name=NAME, axes=axes, sample_axis=0 if is_of_cells else None)
+    categories = root.get(f"uns/{member}_categories")
+    is_code = rank == 1 and root[table].dtype[member].kind in "iu"
+    if is_code and categories is not None:
+        return _categorical(found, categories, categories)
+    return found
 
 
 def _is_table(node: Node) -> bool:

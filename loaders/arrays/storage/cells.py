@@ -35,6 +35,9 @@ class Resources:
         self.open_files = OpenFiles(limits.open_files)
         self.tiles = TileCache(math.inf if keep_samples else limits.cache_bytes)
         self.io_pool = IOPool(limits.reads_in_flight)
+        self.matrices: dict[object, Any] = {}
+        self.matrix_tiles = self.tiles
+        """An open sparse matrix serves all its readers, so it keeps its cache in any copy."""
 
 
 def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:
@@ -63,13 +66,18 @@ def cached_tile(
     fits = tile_bytes * _TILES_IN_CACHE <= resources.tiles.budget
     # Variable-length values have no size that the budget could count.
     wanted = resources.keep_samples or (shared and not layout.dtype.hasobject)
-    return extents if wanted and fits and layout.access not in ("linked", "memory") else None
+    is_cached = layout.access not in ("linked", "memory", "composite")
+    return extents if wanted and fits and is_cached else None
 
 
 def open_cells(
     layout: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
 ) -> CellReader:
     """Returns a reader of cells. `reused` says that several samples of a pass share a cell."""
+    if layout.composite:  # Its reader opens the parts through this function.
+        from crossfeed.loaders.arrays.sparse.cells import open_composite
+
+        return open_composite(layout, geometry, file, resources)
     source = file.source_of(layout)
     read = Chunks(layout, source).read if layout.access == "chunked" else file.open_fallback(layout)
     cells: CellReader | None = None
@@ -79,7 +87,7 @@ def open_cells(
         elif (split := contiguous.cheapest_split(layout, geometry)) is not None:
             cells = contiguous.scattered_reader(layout, geometry, source, split)
     if (extents := cached_tile(layout, geometry, resources, reused)) is None:
-        return cells or functools.partial(_read_as_hyperslabs, geometry, read)
+        return cells or functools.partial(read_as_hyperslabs, geometry, read)
     read = compiled_first(layout, source, read)
 
     def decode(tile: int) -> NDArray[Any]:
@@ -100,7 +108,7 @@ def open_cells(
     return _TiledCells(geometry, extents, resources.tiles, decode)
 
 
-def _read_as_hyperslabs(
+def read_as_hyperslabs(
     geometry: Geometry, read: HyperslabReader, runs: Runs, out: NDArray[Any]
 ) -> None:
     """Reads each run of cells as a hyperslab of its own."""

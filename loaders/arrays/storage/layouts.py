@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 CHUNK_TABLE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("mask", "<u4")])
 """One row per chunk of the grid, in row-major order. An unwritten chunk has size 0."""
 
-Access = Literal["contiguous", "chunked", "library", "linked", "memory"]
+Access = Literal["contiguous", "chunked", "library", "linked", "memory", "composite"]
 """The first two are read directly. The format's fallback reads "library", and also "linked": values
 that lie in other files or are not yet flushed, and so are never cached. Nor is "memory", which the
-compiled loop copies from a `MemoryFile`, and the fallback otherwise."""
+compiled loop copies from a `MemoryFile`, and the fallback otherwise. A "composite" is read from its
+parts, and counts as "linked" if one of those is."""
 
 
 class Lookup(NamedTuple):
@@ -30,6 +31,14 @@ class Lookup(NamedTuple):
     attribute: str = ""
     by_convention: bool = False
     """Names are those that the file's writer shows, where it stores a dataset under another."""
+
+
+class Composite(NamedTuple):
+    """Says how a dataset is made of others."""
+
+    encoding: Literal["csr", "csc", "member"]
+    parts: tuple["DatasetLayout", ...]
+    """The data, indices and indptr of a sparse matrix, or the table that holds a member."""
 
 
 @dataclass(slots=True)
@@ -59,6 +68,7 @@ class DatasetLayout:
     """The bytes from one value to the next along each axis of an array in memory."""
     reversed_axes: bool = False
     """The values lie in Fortran order, so the user's axes are those of `shape` in reverse."""
+    composite: Composite | None = None
 
 
 Decoder = Callable[[NDArray[Any]], NDArray[Any]]

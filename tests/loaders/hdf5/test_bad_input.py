@@ -50,7 +50,15 @@ def test_a_truncated_file(path, kept):
         cf.load_hdf5(path, "x")
 
 
-@pytest.mark.parametrize("key", ["z", "g", "x/y", "h/*"])
+@pytest.mark.parametrize("key", ["g", "/g/", "g*"])
+def test_a_key_that_names_a_group_lists_what_is_in_it(path, key):
+    with pytest.raises(
+        cf.DataError, match=r"is a group, not a dataset.* are: 'g.?/y'\."
+    ):
+        cf.open_hdf5(path, key)
+
+
+@pytest.mark.parametrize("key", ["z", "x/y", "h/*"])
 def test_a_wrong_key_lists_those_present(path, key):
     with pytest.raises(cf.DataError, match="Its datasets are: 'g/y', 'x'"):
         cf.load_hdf5(path, key)

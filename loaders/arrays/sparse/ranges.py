@@ -1,0 +1,84 @@
+"""Read many ranges of a one-dimensional array at once, end to end."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfeed.loaders.arrays import geometry
+from crossfeed.loaders.arrays.compiled.slabs import read_ranges
+from crossfeed.loaders.arrays.fields import Field
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.storage.cells import Resources, open_cells
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
+from crossfeed.loaders.core.ordering.order import SampleIds
+
+
+def spread(starts: SampleIds, counts: SampleIds) -> SampleIds:
+    """Lists every index of these ranges."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1] if len(ends) else 0) + (starts - ends + counts).repeat(counts)
+
+
+def is_uncompressed(layout: DatasetLayout) -> bool:
+    """Says whether any range of an array can be read from its file without a whole chunk."""
+    if layout.access != "chunked" or layout.table is None or layout.chunks is None:
+        return layout.access == "contiguous"
+    whole = layout.chunks[0] * layout.dtype.itemsize
+    return not layout.filters and bool((layout.table["size"] == whole).all())
+
+
+class RangeReader:
+    """Reads an array straight from its file if it is not compressed, or else through the cache."""
+
+    def __init__(self, layout: DatasetLayout, file: IndexedFile, resources: Resources) -> None:
+        self._layout, self._source = layout, file.source_of(layout)
+        self._is_direct = is_uncompressed(layout)
+        values = geometry.cut(Field("values"), layout.shape, False)
+        self._cells = open_cells(layout, values, file, resources, reused=False)
+
+    def read(self, starts: SampleIds, counts: SampleIds) -> NDArray[Any]:
+        """Returns the ranges, which must lie within the array, in its stored type."""
+        if not counts.all():
+            starts, counts = starts[counts > 0], counts[counts > 0]
+        if not len(counts):
+            return np.empty(0, self._layout.dtype)
+        targets = counts.cumsum() - counts
+        out = np.empty(targets[-1] + counts[-1], self._layout.dtype)
+        if not (self._is_direct and self._read_directly(starts, targets, counts, out)):
+            runs = zip(starts.tolist(), targets.tolist(), counts.tolist(), strict=True)
+            self._cells(list(runs), out)
+        return out
+
+    def _read_directly(
+        self, starts: SampleIds, targets: SampleIds, counts: SampleIds, out: NDArray[Any]
+    ) -> bool:
+        layout, size = self._layout, out.itemsize
+        if layout.table is None or layout.chunks is None:
+            offsets = layout.offset + starts * size
+        else:
+            chunks, within, targets, counts = _pieces(starts, counts, layout.chunks[0])
+            offsets = layout.table["offset"][chunks] + within * size
+        as_bytes, targets, counts = out.view(np.uint8), targets * size, counts * size
+        if read_ranges(self._source, offsets, targets, counts, as_bytes):
+            return True
+        if layout.chunks and self._source.local_path is None:
+            return False  # A request for a whole chunk takes hardly longer, and serves many rows.
+        view = as_bytes.data
+        places = zip(offsets.tolist(), targets.tolist(), (targets + counts).tolist(), strict=True)
+        self._source.read_ranges([(offset, view[start:stop]) for offset, start, stop in places])
+        return True
+
+
+def _pieces(starts: SampleIds, counts: SampleIds, size: int) -> tuple[SampleIds, ...]:
+    """Cuts ranges at the borders of chunks.
+
+    Returns each piece's chunk, its start in that and in the output, and its length.
+    """
+    stops, firsts = starts + counts, starts // size
+    touched = (stops - 1) // size - firsts + 1
+    chunks = spread(firsts, touched)
+    borders = chunks * size
+    starts = np.maximum(starts.repeat(touched), borders)
+    counts = np.minimum(stops.repeat(touched), borders + size) - starts
+    return chunks, starts - borders, counts.cumsum() - counts, counts
