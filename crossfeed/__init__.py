@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from crossfeed.adapters.loader import Loader
     from crossfeed.image_sets.load import ImageInfo, ImageSet, load_images
     from crossfeed.image_sets.preprocessing import Preprocessing
-    from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
+    from crossfeed.loaders.arrays.cutting.patches import Patches
+    from crossfeed.loaders.arrays.fields import Attribute, Field, FrameMask, Origin
     from crossfeed.loaders.arrays.raw_array import RawArray
     from crossfeed.loaders.core.containers import Ragged, Sparse
     from crossfeed.loaders.core.drawn_source import DrawnSource
@@ -51,11 +52,13 @@ __all__ = [
     "DrawnSource",
     "EncodedImage",
     "Field",
+    "FrameMask",
     "ImageInfo",
     "ImageSet",
     "Limits",
     "Loader",
     "Origin",
+    "Patches",
     "Preprocessing",
     "Ragged",
     "RawArray",
@@ -92,11 +95,13 @@ _HOMES = {
     "DrawnSource": "loaders.core.drawn_source",
     "EncodedImage": "loaders.tfrecord.parsing.features",
     "Field": "loaders.arrays.fields",
+    "FrameMask": "loaders.arrays.fields",
     "ImageInfo": "image_sets.load",
     "ImageSet": "image_sets.load",
     "Limits": "loaders.limits",
     "Loader": "adapters.loader",
     "Origin": "loaders.arrays.fields",
+    "Patches": "loaders.arrays.cutting.patches",
     "Preprocessing": "image_sets.preprocessing",
     "Ragged": "loaders.core.containers",
     "RawArray": "loaders.arrays.raw_array",

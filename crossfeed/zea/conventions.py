@@ -99,7 +99,7 @@ class InfoColumn:
         self._table = table
 
     def read(self, places: Places) -> list[LeafValues]:
-        rows = zip(*(axis.tolist() for axis in places), strict=True)
+        rows = zip(*(axis.tolist() for axis in places[:3]), strict=True)
         return [np.array([self._info(*row) for row in rows], object)]
 
     def _info(self, number: int, start: int, inner: int) -> bytes:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.frames import Crops, FrameReader
 from crossfeed.loaders.arrays.reader import ArrayReader
-from crossfeed.loaders.arrays.storage.crops import Crops
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale

@@ -1,7 +1,6 @@
 """Read the entries of `key`. Each entry is a column, which adds leaves to a sample."""
 
 import copy
-import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,12 +12,12 @@ import optree
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, printable
-from crossfeed.loaders.arrays import agreement, dtypes
+from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
-from crossfeed.loaders.arrays.fields import Attribute, is_number
+from crossfeed.loaders.arrays.fields import is_number
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.meanings.terms import FieldTerms
-from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Cast, Rescale, Scaling, Standardize, UnfitValueError
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
@@ -72,7 +71,15 @@ class FieldColumn:
 
     def read(self, places: Places) -> list[LeafValues]:
         values = self.frames.read(places)
-        return [self._extract(member, values, places) for member in self._members]
+        leaves = [self._extract(member, values, places) for member in self._members]
+        for member, leaf in zip(self._members, leaves, strict=True):
+            _pad(
+                self.frames,
+                places,
+                leaf,
+                b"" if member.leaf.dtype == TEXT else member.leaf.pad_value,
+            )
+        return leaves
 
     def fill(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
         """Reads straight into these rows of `out`. False means that `read` must be used."""
@@ -82,12 +89,12 @@ class FieldColumn:
     def rescaled(self, conversion: Scaling) -> "FieldColumn | None":
         """Returns a column that converts as it reads, if that gives the same values as after."""
         frames, stored, earlier = copy.copy(self.frames), self.frames.dtype, self.frames.conversion
-        if stored.kind not in "iuf" or self._cast is not None:
+        if stored.kind not in "iuf" or self._cast is not None or frames.fills:
             return None
         if earlier == Cast(FLOAT) and np.can_cast(stored, FLOAT):
             earlier = None
         if isinstance(conversion, Standardize) and isinstance(earlier, Rescale | None):
-            if None in frames.shape or not frames.reads_in_place:
+            if None in frames.shape or frames.may_cross or not frames.reads_in_place:
                 return None
             frames.conversion = _by_frame(conversion, earlier, frames)
         elif earlier is None:
@@ -127,6 +134,11 @@ class FieldColumn:
         if not is_number(delivered) or (row is not None and None in shape):
             raise self._unsupported(dtype)
         pad_value = _checked_padding(self.frames, delivered)
+        if row is not None and self.frames.fills:
+            raise DataError(
+                f"{self.frames.describe(0)} holds rows of varying length, which pad_value cannot "
+                "fill. Pass edges='repeat', with a FrameMask."
+            )
         if row is None:
             leaf = Leaf(delivered, shape, pad_value=pad_value)
             return _Member(leaf, lambda values: _converted(get(values), delivered))
@@ -159,6 +171,16 @@ def _by_frame(conversion: Standardize, earlier: Rescale | None, frames: FrameRea
     )
     mean, std = frames.by_frame(whole, frames.cell_shape(0)) if pair.ndim > 1 else pair
     return Standardize(mean, std, earlier, tables)
+
+
+def _pad(frames: FrameReader, places: Places, values: LeafValues, value: Any) -> None:
+    if not frames.fills:
+        return
+    if isinstance(values, np.ndarray):
+        frames.pad(places, values, value)
+    else:
+        for row, sample in enumerate(values):
+            frames.pad(places.take(slice(row, row + 1)), sample[None], value)
 
 
 def _member_getter(get: Callable[[Any], Any], name: str) -> Callable[[Any], Any]:
@@ -223,9 +245,11 @@ class ImageColumn:
                 images.append(_converted(image, leaf.dtype))
             except UnfitValueError as error:
                 raise self.frames.unfit(places, index, error) from None
-        if leaf.varies:
-            return [images]
-        return [np.array(images, leaf.dtype).reshape(len(images), *leaf.shape)]
+        values: LeafValues = images
+        if not leaf.varies:
+            values = np.array(images, leaf.dtype).reshape(len(images), *leaf.shape)
+        _pad(self.frames, places, values, leaf.pad_value)
+        return [values]
 
     def _first_sound(self, candidates: Places) -> NDArray[Any]:
         failure = None
@@ -258,52 +282,3 @@ class ImageColumn:
             )
             warnings.warn(message, DataWarning, stacklevel=callers_level())
         return np.stack(images).reshape(*leading, *images[0].shape)
-
-
-class AttributeColumn:
-    """Repeats an attribute, which the index holds, for each sample of its segment."""
-
-    def __init__(
-        self, table: SampleTable, attribute: Attribute, lookup: int, may_vary: bool
-    ) -> None:
-        def describe(segment: int) -> str:
-            return f"Attribute {attribute.name!r} in {table.segments[segment].file.source.name!r}"
-
-        found = [segment.found(lookup) for segment in table.segments]
-        types = [dtypes.VARIABLE_TEXT if value.dtype == TEXT else value.dtype for value in found]
-        distinct = {dtype: dtype for dtype in types}
-        dtype = agreement.common_dtype([distinct[each] for each in types], describe)
-        shapes = [value.shape for value in found]
-        shape = agreement.common_shape(shapes, describe, may_vary, VARYING_REMEDY)
-        self.structure = Leaf(TEXT if dtype.hasobject else dtype, shape)
-        values = [value.astype(self.structure.dtype) for value in found]
-        self._values: LeafValues = values if None in shape else np.stack(values)
-        self.sample_bytes = max(map(math.prod, shapes)) * dtype.itemsize
-
-    def read(self, places: Places) -> list[LeafValues]:
-        if isinstance(self._values, list):
-            return [[self._values[segment].copy() for segment in places.segments]]
-        return [self._values[places.segments]]
-
-
-class OriginColumn:
-    """Gives each sample's file, dataset and frame in `table.fields[index]`, following links."""
-
-    sample_bytes = 128
-
-    def __init__(self, table: SampleTable, index: int) -> None:
-        text, number = Leaf(TEXT, ()), Leaf(np.dtype(np.int64), ())
-        self.structure = {"dataset": text, "file": text, "frame": number}
-        field, lookup = table.fields[index]
-        found = [(segment.found(lookup), segment.file) for segment in table.segments]
-        names = [(layout.name, file.source_of(layout).name) for layout, file in found]
-        encoded = [[name.encode(errors="surrogateescape") for name in pair] for pair in names]
-        self._datasets, self._files = np.array(encoded, object).T
-        self._offset = field.offset
-        self._framed = np.array(
-            [bool(segment.parts[index].geometry.varying) for segment in table.segments]
-        )
-
-    def read(self, places: Places) -> list[LeafValues]:
-        frames = (places.starts + self._offset) * self._framed[places.segments]
-        return [self._datasets[places.segments], self._files[places.segments], frames]

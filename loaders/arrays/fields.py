@@ -2,11 +2,11 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from crossfeed.loaders import arguments
 
@@ -26,16 +26,17 @@ class Field:
             its own, or, beside other fields, a value that comes with each sample of its group.
         frames: Frames per sample, stacked on a new axis. None is one frame with no such axis.
         stride: The distance between a sample's frames.
-        offset: How many frames after the window's start this field starts.
+        offset: How many frames after the window's anchor this field starts, or before if negative.
         stack_axis: Where in the sample the new axis goes.
         concatenate: Join the frames along the existing axis `stack_axis` instead.
-        iterate: Further axes whose every index makes a sample. They leave the sample.
+        iterate: Further axes whose every index makes a sample. They leave the sample. With
+            `axis=None`, each sample gets the value at its own index, as of its trajectory.
         select: For other axes of the dataset: an index, a slice or a list of indices to read.
         dtype: The type to deliver. A value that would be cut or overflow is a `DataError`.
         decode: The values are JPEG or PNG bytes. They become (height, width, channels).
         channels: With `decode`, 3 converts to RGB and 1 to grey. None keeps what is stored, and
             gives a palette's colours. "index" gives its indices, which in a mask are the classes.
-        pad_value: The filler for `shapes="pad"`.
+        pad_value: The filler for `shapes="pad"` and `edges="fill"`.
     """
 
     path: str
@@ -58,7 +59,7 @@ class Field:
         arguments.optional_integer("axis", self.axis)
         arguments.optional_integer("frames", self.frames, 1)
         arguments.integer("stride", self.stride, 1)
-        arguments.integer("offset", self.offset, 0)
+        arguments.integer("offset", self.offset)
         arguments.integer("stack_axis", self.stack_axis)
         arguments.flag("concatenate", self.concatenate)
         arguments.flag("decode", self.decode)
@@ -78,8 +79,12 @@ class Field:
         axes = [*([] if self.axis is None else [self.axis]), *self.iterate, *self.select]
         if len(set(axes)) != len(axes):
             raise ValueError(f"The frame axis, iterated axes and selected axes must differ: {axes}")
-        if self.axis is None and (self.frames or self.iterate or self.offset):
-            raise ValueError("axis=None takes the whole dataset: no frames, offset or iterate.")
+        if self.axis is None and (self.frames or self.offset):
+            raise ValueError("axis=None takes the whole dataset: no frames or offset.")
+
+    @property
+    def is_whole(self) -> bool:
+        return self.axis is None
 
     @property
     def frame_count(self) -> int:
@@ -87,8 +92,17 @@ class Field:
 
     @property
     def reach(self) -> int:
-        """How many frames, from the window's start, this field needs."""
+        """How many frames, from the window's anchor on, this field needs."""
         return self.offset + (self.frame_count - 1) * self.stride + 1
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """How far each frame lies from the window's anchor."""
+        return np.arange(self.offset, self.reach, self.stride, dtype=np.int64)
+
+    def at(self, offset: int) -> "Field":
+        """Returns the field of the single frame at this offset."""
+        return replace(self, frames=None, stride=1, offset=offset, concatenate=False)
 
 
 @dataclass(frozen=True)
@@ -108,7 +122,35 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where each sample lies: a dict of the first field's `file`, `dataset` and first `frame`."""
+    """Says where each sample lies, as a dict of the first field's `file`, `dataset` and `frame`.
+
+    `frame` is the window's anchor. Without `edges` and `join`, a positive offset is added to it.
+
+    Args:
+        position: Add `position`, the sample's index along each axis of that dataset, and the
+            dataset's `shape`. That is enough to stitch patches, or to split by trajectory. The
+            position of a patch leaves out its halo.
+    """
+
+    _: KW_ONLY
+    position: bool = False
+
+    def __post_init__(self) -> None:
+        arguments.flag("position", self.position)
+
+
+@dataclass(frozen=True)
+class FrameMask:
+    """Gives a bool for each frame of a field: true if it is real, and false if `edges` made it.
+
+    `field` is a `Field`, or the name or path of one that is in the key.
+    """
+
+    field: Field | str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.field, Field):
+            _check_name("FrameMask's field", self.field)
 
 
 def is_number(dtype: np.dtype[Any]) -> bool:

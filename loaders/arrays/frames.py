@@ -1,7 +1,9 @@
 """Read one field's samples for a batch: find their cells, then arrange and convert them."""
 
+import copy
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,6 @@ from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
 from crossfeed.loaders.arrays.locality import suits_many_threads
 from crossfeed.loaders.arrays.meanings.screening import GapScreen
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.storage.crops import Crops
 from crossfeed.loaders.arrays.storage.gather import Gatherer
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.buffers import BufferPool
@@ -28,6 +29,14 @@ _CONVERSION_BYTES = 2**22
 _SPARE_BUFFERS = 4
 # A frame counts as its 64-bit number towards `item_bytes`, since each may have to be located.
 _FRAME_BYTES = 8
+_MAX_CROSSING_FRAMES = 2**22  # All frames of a window that crosses an edge are located at once.
+
+
+class Crops(NamedTuple):
+    """Gives each sample a box in the first axes of its cells."""
+
+    size: tuple[int, ...]
+    corners: SampleIds
 
 
 class FrameReader:
@@ -47,11 +56,17 @@ class FrameReader:
         self.outputs = BufferPool(limits.thread_count + _SPARE_BUFFERS)
         self._scratch = BufferPool(limits.thread_count)
         self.conversion: Conversion | None = None
+        field, (before, after) = self.field, table.windows.sides
+        self.may_cross = table.may_cross and (field.offset < 0 or field.reach > 1)
+        """Whether some frames of a sample may lie in another segment, or in none."""
+        self._fills = before == "fill" and field.offset < 0, after == "fill" and field.reach > 1
+        self.fills = any(self._fills)
+        """Whether `pad` may have values to replace."""
 
         parts = [segment.parts[index] for segment in table.segments]
         self.dtype = agreement.common_dtype([part.meaning.dtype for part in parts], self.describe)
         arranged: dict[tuple[int, ...], tuple[int, ...]] = {}
-        cells = [part.geometry.cell_shape for part in parts]
+        self._cells = cells = list(map(self.cell_shape, range(len(parts))))
         for segment, cell in enumerate(cells):
             if cell not in arranged:
                 arranged[cell] = self._arranged(cell, segment)
@@ -61,8 +76,9 @@ class FrameReader:
         )
         self.sample_bytes = max(map(math.prod, arranged.values())) * self.dtype.itemsize
         self._same_cells = len(arranged) == 1
-        self._framed = np.array([bool(part.geometry.varying) for part in parts])
+        self.is_framed = np.array([bool(part.geometry.varying) for part in parts])
         self._check_sizes(limits.item_bytes)
+        self._check_series()
         self._screen = GapScreen([part.meaning.gaps for part in parts], self.dtype)
         self.gatherer = Gatherer(table, index, self.dtype, resources)
         self.overlap = Overlap(resources.io_pool if suits_many_threads(table, index) else None)
@@ -84,17 +100,32 @@ class FrameReader:
 
     def fill(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
         """Reads into these rows of a larger batch, if the compiled loop can."""
-        suits = self.reads_in_place and self._same_cells and out.size
-        compiled = suits and self.gatherer.compiled(())
-        if not compiled or not (kernels := self._screen.kernels(compiled, self.conversion)):
-            return False
-        target, done = self.by_frame(out, self.cell_shape(0)), []
+        suits = self._same_cells and not (self.may_cross or self.fills)
+        return suits and self._fill_inside(places, out, rows)
 
-        def read(some: slice) -> None:
-            done.append(compiled.read(places.take(some), None, target, kernels, rows[some]))
+    def pad(self, places: Places, values: NDArray[Any], value: Any) -> None:
+        """Sets what `edges="fill"` adds to these samples, which are contiguous and converted."""
+        if any(self._fills) and values.size:
+            before, after = self._table.outside(self.field, places)
+            frames = self.field.frame_count
+            axis = self.field.stack_axis % len(self.shape) if frames > 1 else 0
+            apart = values.reshape(len(values), math.prod(values.shape[1 : 1 + axis]), frames, -1)
+            apart.swapaxes(1, 2)[before & self._fills[0] | after & self._fills[1]] = value
 
-        self.overlap.run(read, len(rows), len(rows))
-        return all(done)
+    def singly(self) -> "FrameReader":
+        """Returns a reader whose samples are the single frames at the places that it is given."""
+        single = copy.copy(self)
+        single.field, single.gatherer = self.field.at(0), self._single_gatherer
+        single._shapes, single.may_cross = self._cells, False
+        return single
+
+    @functools.cached_property
+    def _single_gatherer(self) -> Gatherer:
+        return self.gatherer.singly()
+
+    @property
+    def delivered(self) -> np.dtype[Any]:
+        return self.conversion.dtype if self.conversion else self.dtype
 
     @property
     def frame_axis(self) -> int | None:
@@ -111,8 +142,8 @@ class FrameReader:
         return self._same_cells and in_front
 
     def read_crops(self, places: Places, crops: Crops) -> NDArray[Any]:
-        """Reads and converts only a crop of each sample. This needs `images_in_front`."""
-        return self._read_alike(places, crops)
+        """Reads and converts only a box of each cell. No sample may cross an edge."""
+        return self._read_cells(places, crops)
 
     def cell_shape(self, segment: int) -> tuple[int, ...]:
         return self._table.segments[segment].parts[self.index].geometry.cell_shape
@@ -154,23 +185,97 @@ class FrameReader:
                 f"limit of {most}. Ask for fewer frames, or raise Limits(item_bytes=)."
             )
 
-    def _read_alike(self, places: Places, crops: Crops | None = None) -> NDArray[Any]:
+    def _check_series(self) -> None:
+        table = self._table
+        if self.may_cross and self.field.frame_count > _MAX_CROSSING_FRAMES:
+            raise DataError(
+                f"A sample of {self.describe(0)} has {self.field.frame_count} frames, past the "
+                f"limit of {_MAX_CROSSING_FRAMES} with edges or join. Ask for fewer frames."
+            )
+        for row in np.flatnonzero(np.diff(table.series) == 0).tolist() if self.may_cross else ():
+            one, other = (
+                s.parts[self.index].geometry.cell_shape for s in table.segments[row : row + 2]
+            )
+            if one != other:
+                raise DataError(
+                    f"The frames of {self.describe(row)} have shape {one}, and those of "
+                    f"{self.describe(row + 1)} {other}, so no window can hold both. Load them "
+                    "without join."
+                )
+
+    def _read_alike(self, places: Places) -> NDArray[Any]:
         """Reads samples whose cells all have one shape."""
+        if not (self.may_cross and (crossing := self._table.crossing(self.field, places)).any()):
+            return self._read_inside(places)
+        first, frames = int(places.segments[0]), self.field.frame_count
+        out = self.outputs.empty((len(crossing), *self._shapes[first]), self.delivered)
+        if len(rows := np.flatnonzero(~crossing)):
+            self._read_into(places.take(rows), out, rows)
+        rows, step = np.flatnonzero(crossing), max(1, MAX_CELLS_AT_ONCE // frames)
+        for some in np.split(rows, range(step, len(rows), step)) if out.size else ():
+            self._read_across(places.take(some), self.by_frame(out, self._cells[first]), some)
+        return out
+
+    def _read_across(self, places: Places, by_frame: NDArray[Any], rows: SampleIds) -> None:
+        """Fills these rows frame by frame. A frame that stands for several is read once."""
+        count, cell = self.field.frame_count, by_frame.shape[2:]
+        frames = self._table.frames_of(self.field, places)
+        in_place = by_frame.flags.c_contiguous
+        out = by_frame if in_place else np.empty((len(rows), count, *cell), by_frame.dtype)
+        cells = out.reshape(-1, *cell)
+        targets = (
+            (rows if in_place else np.arange(len(rows)))[:, None] * count + np.arange(count)
+        ).ravel()
+        is_new = np.ones(len(targets), bool)
+        is_new[1:] = (np.diff(frames.starts) != 0) | (np.diff(frames.segments) != 0)
+        is_new[::count] = True
+        self.singly()._read_into(frames.take(is_new), cells, read := targets[is_new])
+        cells[targets[~is_new]] = cells[read[is_new.cumsum()[~is_new] - 1]]
+        if not in_place:
+            by_frame[rows] = out
+
+    def _read_into(self, places: Places, out: NDArray[Any], rows: SampleIds) -> None:
+        if not self._fill_inside(places, out, rows):
+            out[rows] = self._read_inside(places)
+
+    def _fill_inside(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
+        compiled = self.reads_in_place and out.size and self.gatherer.compiled()
+        if not compiled or not (kernels := self._screen.kernels(compiled, self.conversion)):
+            return False
+        target, done = self.by_frame(out, self._cells[places.segments[0]]), []
+        own = self._table.seen_by(self.index, places, self.field.offset)
+
+        def read(some: slice) -> None:
+            done.append(compiled.read(own.take(some), None, target, kernels, rows[some]))
+
+        self.overlap.run(read, len(rows), len(rows))
+        return all(done)
+
+    def _read_inside(self, places: Places) -> NDArray[Any]:
+        """Reads samples of one shape, each of which lies within its segment."""
+        return self._read_cells(places, None)
+
+    def _read_cells(self, places: Places, crops: Crops | None) -> NDArray[Any]:
         count, frames, conversion = len(places.segments), self.field.frame_count, self.conversion
         first = int(places.segments[0]) if count else 0
-        shape, cell = self._shapes[first], self.cell_shape(first)
+        shape, cell = self._shapes[first], self._cells[first]
         if crops:
-            shape, cell = crops.size + shape[2:], crops.size + cell[2:]
-        out = self.outputs.empty((count, *shape), conversion.dtype if conversion else self.dtype)
+            cell = self._table.segments[first].parts[self.index].geometry.cell_shape
+            cell = crops.size + cell[len(crops.size) :]
+            shape = self._arranged(cell, first)
+        out = self.outputs.empty((count, *shape), self.delivered)
         if not out.size:
             return out
         by_frame = self.by_frame(out, cell)
         in_place = out.dtype == self.dtype and by_frame.flags.c_contiguous
-        compiled = self.gatherer.compiled(crops.size if crops else ())
+        compiled, own = (
+            self.gatherer.compiled(),
+            self._table.seen_by(self.index, places, self.field.offset),
+        )
         fused = self._screen.kernels(compiled, conversion) if compiled else []
 
         def fill(samples: slice) -> None:
-            some, target = places.take(samples), by_frame[samples]
+            some, target = own.take(samples), by_frame[samples]
             corners = crops.corners[samples] if crops else None
             if compiled and fused:
                 if compiled.read(some, corners, target, fused):
@@ -197,7 +302,7 @@ class FrameReader:
     def by_frame(self, samples: NDArray[Any], cell: tuple[int, ...]) -> NDArray[Any]:
         """Returns a view of contiguous samples that has the shape (samples, frames, *cell)."""
         frames = self.field.frame_count
-        axis = self.field.stack_axis % (samples.ndim - 1) if frames > 1 else 0
+        axis = self.field.stack_axis % len(self.shape) if frames > 1 else 0
         apart = samples.reshape(len(samples), *cell[:axis], frames, *cell[axis:])
         return np.moveaxis(apart, axis + 1, 1) if axis else apart
 
@@ -205,7 +310,7 @@ class FrameReader:
         for first in range(0, len(out), MAX_CELLS_AT_ONCE):
             part = out[first : first + MAX_CELLS_AT_ONCE]
             samples, frames = np.divmod(np.arange(first, first + len(part)), self.field.frame_count)
-            cells = self._cells(places, samples, frames)
+            cells = self._numbered(places, samples, frames)
             if corners is None:
                 self.gatherer.read(*cells, part)
             else:
@@ -219,20 +324,22 @@ class FrameReader:
         segment = int(places.segments[sample])
         start = "Frame" if self.field.frame_count == 1 else "The sample at frame"
         number = places.starts[sample] + self.field.offset
-        frame = f"{start} {number} of " if self._framed[segment] else ""
+        frame = (
+            f"{start} {number} of " if self.is_framed[segment] and not self.field.is_whole else ""
+        )
         return frame + self.describe(segment)
 
     def cells_of(self, places: Places) -> tuple[SampleIds, SampleIds]:
         """Returns the segment and the number of every cell of these samples."""
         frames = self.field.frame_count
-        return self._cells(places, *np.divmod(np.arange(len(places.segments) * frames), frames))
+        own = self._table.seen_by(self.index, places, self.field.offset)
+        return self._numbered(own, *np.divmod(np.arange(len(own.segments) * frames), frames))
 
-    def _cells(
-        self, places: Places, samples: SampleIds, frames: SampleIds
+    def _numbered(
+        self, own: Places, samples: SampleIds, frames: SampleIds
     ) -> tuple[SampleIds, SampleIds]:
         """Returns the segment and the cell of each pair of a sample and one of its frames."""
-        segments = places.segments[samples]
-        cells = places.starts[samples] + self.field.offset + frames * self.field.stride
-        if self.field.iterate:
-            cells = cells * self._table.inner[segments] + places.inner[samples]
-        return segments, cells * self._framed[segments]
+        starts = own.starts[samples] + frames * self.field.stride
+        cells = Places(own.segments[samples], starts, own.inner[samples])
+        numbers = self._table.cell_numbers(self.index, cells)
+        return cells.segments, numbers * self.is_framed[cells.segments]

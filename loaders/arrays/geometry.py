@@ -7,7 +7,7 @@ varying axes, the frame axis first.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class UnfitShapeError(Exception):
 @dataclass(frozen=True)
 class Geometry:
     varying: tuple[int, ...]
-    """Stored axes: the frame axis, then the iterated ones. Empty for a whole dataset."""
+    """Stored axes: the frame axis, then the iterated ones. A whole dataset has no frame axis."""
     counts: tuple[int, ...]
     """The size of each varying axis."""
     fixed: tuple[int, ...]
@@ -51,6 +51,23 @@ class Geometry:
     @property
     def cell_size(self) -> int:
         return math.prod(self.cell_shape)
+
+    @property
+    def kept(self) -> list[int]:
+        """For each axis of a cell, its place in `fixed`. Axes of one index are interchangeable."""
+        places: list[int] = []
+        for place, indices in enumerate(self.selection):
+            if self.cell_shape[len(places) :][:1] == (len(indices),):
+                places.append(place)
+        return places
+
+    def cropped(self, corner: Sequence[int], size: tuple[int, ...]) -> "Geometry":
+        """Returns the geometry of a box in the first axes of each cell."""
+        selection = list(self.selection)
+        for place, start, length in zip(self.kept, corner, size, strict=False):
+            selection[place] = selection[place][start : start + length]
+        shape = size + self.cell_shape[len(size) :]
+        return replace(self, selection=tuple(selection), cell_shape=shape)
 
     def coordinates(self, cell: int) -> list[int]:
         found = []
@@ -74,9 +91,7 @@ class Geometry:
 def cut(field: Field, shape: tuple[int, ...], reversed_axes: bool) -> Geometry:
     """Returns the field's geometry. `shape` is the user's, which may be the stored one reversed."""
     rank = len(shape)
-    # A scalar has no frames, so it can only mean one value for its whole group.
-    whole = field.axis is None or not (rank or field.frames or field.iterate)
-    varying = [] if whole else [_axis(axis, rank) for axis in (field.axis or 0, *field.iterate)]
+    varying = [_axis(axis, rank) for axis in varying_axes(field, rank)]
     selectors = {_axis(axis, rank): selector for axis, selector in field.select.items()}
     if len({*varying, *selectors}) != len(varying) + len(field.select):
         raise UnfitShapeError("the frame axis, the iterated axes and the selected axes must differ")
@@ -94,6 +109,20 @@ def cut(field: Field, shape: tuple[int, ...], reversed_axes: bool) -> Geometry:
         tuple(selection),
         tuple(len(indices) for indices, keep in zip(selection, kept, strict=True) if keep),
     )
+
+
+def varying_axes(field: Field, rank: int) -> tuple[int, ...]:
+    # A scalar has no frames, so it can only mean one value for its whole group.
+    if field.axis is None or not (rank or field.frames or field.iterate):
+        return tuple(field.iterate)
+    return field.axis, *field.iterate
+
+
+def cell_axes(field: Field, rank: int) -> list[int]:
+    """Returns the axis of the user's dataset that each axis of a cell is."""
+    picked = (axis for axis, selector in field.select.items() if isinstance(selector, int))
+    gone = {axis % max(rank, 1) for axis in (*varying_axes(field, rank), *picked)}
+    return [axis for axis in range(rank) if axis not in gone]
 
 
 def span(indices: Indices) -> range:

@@ -6,10 +6,11 @@ import warnings
 import numpy as np
 
 from crossfeed.errors import DataWarning
+from crossfeed.loaders.arrays.cutting.volumes import Volumes
 from crossfeed.loaders.arrays.geometry import Geometry, count_chunks
 from crossfeed.loaders.arrays.storage.cells import tile_extents
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.table import SampleTable, Windows
+from crossfeed.loaders.arrays.table import SampleTable, Segment
 from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds
 
 # The rest of the cache holds tiles that are finished with, and those of batches being read ahead.
@@ -23,46 +24,51 @@ _READ_DIRECTLY = ("contiguous", "chunked", "memory")
 def chunk_blocks(table: SampleTable, cache_bytes: int) -> Blocks | None:
     """Returns the runs of samples that start in the same tiles, or None if none share a tile."""
     windows, depths, heaviest = table.windows, [], 0
+    span = windows.lead + windows.span
     for segment in table.segments:
         # The deepest tile would do, but small fields (labels) are often one chunk per file.
-        tiles = [
-            _tile(segment.found(lookup), part.geometry, windows.span > windows.step)
-            for (_, lookup), part in zip(table.fields, segment.parts, strict=True)
-        ]
+        tiles = [_tile(table, segment, index) for index in range(len(table.fields))]
         depth = max(tiles, key=lambda tile: tile[1])[0]
-        depth = max(depth, windows.span) if any(size for _, size in tiles) else 1
-        reach = depth + windows.span - 1
+        depth = max(depth, span) if any(size for _, size in tiles) else 1
+        reach = depth + span - 1
         heaviest = max(heaviest, sum(size * deep * -(-reach // deep) for deep, size in tiles))
         depths.append(depth)
     if not heaviest:
         return None
+    rows = (each.tolist() for each in (table.firsts, table.anchors, table.blocks, table.counts))
     starts = [
-        first + _first_windows(windows, count, depth) * inner
-        for first, count, inner, depth in zip(
-            table.firsts, table.blocks.tolist(), table.inner, depths, strict=True
-        )
+        first + _first_windows(anchor, windows.step, blocks, depth) * (count // blocks)
+        for first, anchor, blocks, count, depth in zip(*rows, depths, strict=True)
+        if count
     ]
     return Blocks(
         np.concatenate(starts), max(1, int(cache_bytes * _WINDOW_SHARE_OF_CACHE / heaviest))
     )
 
 
-def _first_windows(windows: Windows, count: int, depth: int) -> SampleIds:
+def _first_windows(anchor: int, step: int, count: int, depth: int) -> SampleIds:
     """Returns those of `count` windows that are the first to start in a tile of `depth` frames."""
-    if windows.step >= depth:
+    if step >= depth:
         return np.arange(count)
-    last = windows.skip + (count - 1) * windows.step
-    borders = np.arange(windows.skip // depth + 1, last // depth + 1) * depth
-    return np.concatenate([[0], -((windows.skip - borders) // windows.step)])
+    last = anchor + (count - 1) * step
+    borders = np.arange(anchor // depth + 1, last // depth + 1) * depth
+    return np.concatenate([[0], -((anchor - borders) // step)])
 
 
-def _tile(layout: DatasetLayout, geometry: Geometry, overlapping: bool) -> tuple[int, int]:
+def _tile(table: SampleTable, segment: Segment, index: int) -> tuple[int, int]:
     """Returns a tile's depth in frames, and a frame's bytes in the cache (0 if not cached)."""
-    extents = tile_extents(layout, geometry)
-    cached = math.prod(extents) > 1 or (overlapping and layout.chunks is not None)
+    (field, lookup), windows, volumes = table.fields[index], table.windows, table.volumes
+    layout, geometry = segment.found(lookup), segment.parts[index].geometry
+    if volumes and volumes.is_tiled(index, layout, geometry):
+        return 1, 0
+    is_patched = bool(volumes and volumes.axes[index])
+    extents = tile_extents(layout, geometry)[: not field.is_whole] or (1,) * is_patched
+    is_reused = is_patched or windows.lead + windows.span > windows.step
+    cached = math.prod(tile_extents(layout, geometry)) > 1 or (is_reused and layout.chunks)
     if not (extents and cached):
         return 1, 0
-    return extents[0], math.prod(geometry.counts[1:]) * geometry.cell_size * layout.dtype.itemsize
+    cells = math.prod(geometry.counts[not field.is_whole :])
+    return extents[0], cells * geometry.cell_size * layout.dtype.itemsize
 
 
 def suits_many_threads(table: SampleTable, index: int) -> bool:
@@ -97,14 +103,20 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
         if (key := (id(geometry), layout.chunks, layout.dtype.itemsize)) not in seen:
             seen.add(key)
             frames = table.fields[index][0].frame_count
-            waste = over_read(layout, geometry, frames, miss_rate, cache_bytes, order)
+            if (volumes := table.volumes) and volumes.axes[index]:
+                missed = 1.0 if volumes.is_tiled(index, layout, geometry) else miss_rate
+                waste = missed * _patch_over_read(layout, geometry, frames, volumes, index)
+            else:
+                waste = over_read(layout, geometry, frames, miss_rate, cache_bytes, order)
             worst, where = max((worst, where), (waste, (number, index)))
     if worst < WASTE_TO_WARN_OF:
         return
     segment, lookup = table.segments[where[0]], table.fields[where[1]][1]
     chunks = segment.found(lookup).chunks
     remedy = "Rewrite the file with chunks shaped like a sample"
-    if miss_rate:
+    if table.volumes and table.volumes.axes[where[1]]:
+        remedy = "Rewrite the file with chunks no larger than a patch"
+    elif miss_rate:
         remedy = f"Pass shuffle='blocks' or Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
     elif 2 * kept > cache_bytes:
         remedy = f"Pass Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
@@ -115,6 +127,22 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
         DataWarning,
         stacklevel=2,
     )
+
+
+def _patch_over_read(
+    layout: DatasetLayout, geometry: Geometry, frames: int, volumes: Volumes, index: int
+) -> float:
+    """Returns the bytes decoded per byte of a patch that lies as well as it can in the chunks."""
+    if not layout.filters or not layout.chunks:  # Plain bytes are read by position.
+        return 1.0
+    wanted = dict(zip(geometry.fixed, map(len, geometry.selection), strict=True))
+    wanted |= {axis: frames if n == 0 else 1 for n, axis in enumerate(geometry.varying)}
+    for axis, size in zip(volumes.axes[index], volumes.size + 2 * volumes.halo, strict=True):
+        wanted[geometry.fixed[geometry.kept[axis]]] = int(size)
+    sizes = list(map(min, layout.chunks, layout.shape))
+    if math.prod(sizes) * layout.dtype.itemsize <= NEGLIGIBLE_BYTES:
+        return 1.0
+    return math.prod(max(1.0, sizes[axis] / max(size, 1)) for axis, size in wanted.items())
 
 
 def over_read(

@@ -12,6 +12,7 @@ import optree
 from crossfeed.errors import DamageError, DataError, DataWarning
 from crossfeed.loaders.arrays.columns import Column, FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.compiled.identities import Identities
+from crossfeed.loaders.arrays.cutting.corners import Corners
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.locality import chunk_blocks, warn_of_waste
 from crossfeed.loaders.arrays.provenance import Provenance
@@ -38,10 +39,12 @@ class ArrayReader(ColumnReader, FillingReader):
         *,
         max_samples: int | None = None,
         may_skip: bool = False,
+        corners: Corners | None = None,
     ) -> None:
+        self._corners, self.draws = corners, bool(corners and corners.draws)
         self._table, self.resources, self.may_skip = table, resources, may_skip
         self._refreshing = Overlap(resources.io_pool)
-        files = dict.fromkeys(segment.file for segment in table.segments)
+        files = table.files
         numbers = {file: number for number, file in enumerate(files)}
         self._files, self._identities = list(files), Identities(list(files))
         self._file_of = np.array([numbers[segment.file] for segment in table.segments])
@@ -64,13 +67,13 @@ class ArrayReader(ColumnReader, FillingReader):
 
     @property
     def files(self) -> list[SourceFile]:
-        """The files that have samples, in order. Those that links lead to are not among them."""
+        """The files that decide the samples, in order, but not those that links lead to."""
         return [file.source for file in self._files]
 
     @property
     def counts(self) -> list[int]:
         """The number of samples in each file or group."""
-        return list(map(int, np.diff(self._table.firsts, append=self._table.size)))
+        return list(map(int, self._table.counts))
 
     def fingerprint(self, order: Order, call: Call, version_1: object = None) -> Fingerprint:
         """Completes the `call` that built this reader with all else that decides the samples."""
@@ -128,35 +131,41 @@ class ArrayReader(ColumnReader, FillingReader):
         blocks = chunk_blocks(self._table, self.resources.limits.cache_bytes)
         return blocks and blocks._replace(starts=blocks.starts[blocks.starts < self.size])
 
-    def read(self, ids: SampleIds) -> list[LeafValues]:
+    def read(self, ids: SampleIds, salts: SampleIds | None = None) -> list[LeafValues]:
+        reads = [column.read for column in self.columns]
+
+        def read_rows(rows: Any) -> list[LeafValues]:
+            return self.read_with(ids[rows], reads, None if salts is None else salts[rows])
+
+        def is_sound(row: int) -> bool:
+            try:
+                read_rows([row])
+            except DamageError as error:
+                warnings.warn(f"Skipped sample {ids[row]}. {error}", DataWarning, stacklevel=2)
+                return False
+            return True
+
         try:
-            return self._read_current(ids)
+            return self.read_with(ids, reads, salts)
         except DamageError:
             if not self.may_skip:
                 raise
-        return self._read_current(ids[np.array([self._is_sound(id_) for id_ in ids])])
-
-    def _is_sound(self, sample: int) -> bool:
-        try:
-            self._read_current(np.array([sample]))
-        except DamageError as error:
-            warnings.warn(f"Skipped sample {sample}. {error}", DataWarning, stacklevel=2)
-            return False
-        return True
-
-    def _read_current(self, ids: SampleIds) -> list[LeafValues]:
-        return self.read_with(ids, [column.read for column in self.columns])
+        return read_rows(list(filter(is_sound, range(len(ids)))))
 
     def read_with(
-        self, ids: SampleIds, reads: Sequence[Callable[[Places], list[LeafValues]]]
+        self,
+        ids: SampleIds,
+        reads: Sequence[Callable[[Places], list[LeafValues]]],
+        salts: SampleIds | None = None,
     ) -> list[LeafValues]:
         """Calls each of `reads`, and starts again if a file turns out to have changed meanwhile."""
         places, is_read = self._table.locate(ids), np.zeros(len(self._files), bool)
-        is_read[self._file_of[places.segments]] = True
+        is_read[self._file_of[self._table.touched(places)]] = True
         (files,) = is_read.nonzero()
         for _ in range(_READS_OF_A_CHANGING_FILE):
             changes = IndexedFile.changes
             try:
+                places = self._corners.add(places, ids, salts) if self._corners else places
                 values = [leaf for read in reads for leaf in read(places)]
             except DataError:
                 if not self._changed(files, changes):

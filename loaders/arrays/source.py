@@ -1,11 +1,12 @@
 """The `Source` of every array format."""
 
 from crossfeed.loaders.arrays.columns import FieldColumn, ImageColumn
+from crossfeed.loaders.arrays.metadata import AttributeColumn
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.ordering.order import Order, SampleIds
-from crossfeed.loaders.core.plan import Reading
+from crossfeed.loaders.core.plan import Reading, salt_of_pass
 from crossfeed.loaders.core.provenance import Frames, Spans
 from crossfeed.loaders.core.source import Recipe, Source
 
@@ -17,7 +18,8 @@ class ArraySource(Source):
         self, reader: ArrayReader, pad: bool, recipe: Recipe, call: Call, version_1: object = None
     ) -> None:
         threads = reader.resources.limits.thread_count
-        super().__init__(Reading(reader, Collator(reader.structure, pad), threads), recipe)
+        salt = salt_of_pass if reader.draws else None
+        super().__init__(Reading(reader, Collator(reader.structure, pad), threads, salt), recipe)
         self._reader, self._call, self._version_1 = reader, call, version_1
 
     def _fingerprint(self, order: Order) -> Fingerprint:
@@ -31,8 +33,11 @@ class ArraySource(Source):
 
     def _frames(self, ids: SampleIds, leaf: int) -> list[Frames]:
         column = self._reader.owners[leaf]
-        index = column.frames.index if isinstance(column, FieldColumn | ImageColumn) else None
-        return [self._reader.provenance.frames(ids, index)]
+        if isinstance(column, FieldColumn | ImageColumn):
+            return [self._reader.provenance.frames(ids, column.frames.index)]
+        if isinstance(column, AttributeColumn):
+            return [self._reader.provenance.frames(ids, None)]
+        return super()._frames(ids, leaf)
 
     def _counts(self) -> list[int]:
         return self._reader.counts

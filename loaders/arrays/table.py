@@ -1,68 +1,36 @@
-"""Pair the datasets of each file and group, and number the samples that they hold.
+"""Number the samples of all files, and find the frames of a sample by its number.
 
-The table has a row per segment, which is a file or one group of it. It holds nothing per sample.
+The table has a row per segment, or per stretch of one between gaps. It holds nothing per sample.
 """
 
+import bisect
+import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, DataWarning, listing, report_all
-from crossfeed.loaders.arrays import geometry
+from crossfeed.loaders.arrays.cutting.segments import ChooseGroups, Pairing, Part, Segment
+from crossfeed.loaders.arrays.cutting.series import Series
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.storage.layouts import Lookup, Meaning
-from crossfeed.loaders.core.fingerprint import Call
+from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.limits import MAX_SAMPLES
 
+if TYPE_CHECKING:
+    from crossfeed.loaders.arrays.cutting.volumes import Volumes
 
-@dataclass(frozen=True, kw_only=True)
-class Windows:
-    """Says where samples start along the frame axis of each segment."""
+__all__ = ["Part", "Places", "SampleTable", "Segment", "Windows"]
 
-    span: int
-    """Frames that must fit from a sample's start."""
-    step: int
-    skip: int = 0
-    limit: int | None = None
-    skip_short: bool = False
+Join = Callable[[Sequence[Segment], int], list[Series]]
 
-    def in_version_1(self) -> Call:
-        """Spells the windows as version 1 of fingerprints did."""
-        given = {"span": self.span, "step": self.step, "skip": self.skip or None}
-        return Call("Windows", {**given, "limit": self.limit, "skip_short": self.skip_short})
-
-    def count(self, frames: int) -> int:
-        usable = frames - self.skip if self.limit is None else min(frames - self.skip, self.limit)
-        return max(0, (usable - self.span) // self.step + 1)
-
-
-class Part(NamedTuple):
-    """One field's dataset in one segment."""
-
-    meaning: Meaning
-    geometry: Geometry
-
-
-class Segment(NamedTuple):
-    file: IndexedFile
-    matches: dict[int, int]
-    """For each lookup, which of its matches in the file belongs to this segment."""
-    parts: list[Part]
-
-    def found(self, lookup: int) -> Any:
-        return self.file.record[lookup][self.matches[lookup]].found
-
-    def describe(self, lookup: int) -> str:
-        layout = self.found(lookup)
-        where = f"{layout.name!r} in {self.file.source_of(layout).name!r}"
-        return where + f" (linked from {self.file.source.name!r})" * bool(layout.holder)
+_MAX_FRAME = 2**63 - 1
 
 
 class Places(NamedTuple):
@@ -70,12 +38,32 @@ class Places(NamedTuple):
 
     segments: SampleIds
     starts: SampleIds
-    """The first frame of each window."""
+    """The anchor frame of each window."""
     inner: SampleIds
     """The row-major index along the iterated axes."""
+    corners: SampleIds | None = None
+    """Where each patch starts along each patched axis."""
 
-    def take(self, some: slice) -> "Places":
-        return Places(self.segments[some], self.starts[some], self.inner[some])
+    def take(self, some: slice | NDArray[Any]) -> "Places":
+        corners = None if self.corners is None else self.corners[some]
+        return Places(self.segments[some], self.starts[some], self.inner[some], corners)
+
+
+class _Row(NamedTuple):
+    """Frames are counted within the segment, so `low` may be negative in a joined series."""
+
+    anchor: int
+    blocks: int
+    """How many windows are anchored here."""
+    start: int
+    stop: int
+    """From `start` up to here lie the row's own usable frames."""
+    low: int
+    high: int
+    """From `low` up to here lie those that its windows may use."""
+    before: int
+    """How many frames all joined series have before the segment."""
+    series: int
 
 
 class SampleTable:
@@ -91,136 +79,199 @@ class SampleTable:
         fields: Sequence[tuple[Field, int]],
         windows: Windows,
         problems: list[str],
+        choose: ChooseGroups | None = None,
+        join: Join | None = None,
     ) -> None:
-        self.fields, self.windows, self._lookups = fields, windows, lookups
-        self._geometries: dict[Any, Geometry] = {}
-        self.segments: list[Segment] = []
-        counts: list[tuple[int, int]] = []
-        short: list[str] = []
+        self.fields, self.windows, self.is_joined = fields, windows, join is not None
+        self.may_cross = self.is_joined or any(windows.sides)
+        """Whether a window may reach past the frames of its row."""
+        pairing, found = Pairing(lookups, fields, choose), list[Segment]()
         for file in files:
             try:
-                for segment in self._each_frame_once(self._segments_of(file)):
-                    frames, inner = self._extent(segment)
-                    blocks = 1 if frames is None else windows.count(frames)
-                    if blocks * inner:
-                        self.segments.append(segment)
-                        counts.append((blocks, inner))
-                    elif frames or windows.skip_short:
-                        short.append(f"{segment.describe(fields[0][1])} ({frames} frames)")
+                found.extend(pairing.segments(file))
             except DataError as error:
                 problems.append(str(error))
         if problems:
             raise report_all(problems)
-        self._report_short(short, files)
+        named = next((lookup for field, lookup in fields if field.axis is not None), fields[0][1])
+        all_series = join(found, named) if join else [Series([segment]) for segment in found]
 
-        self.size = sum(blocks * inner for blocks, inner in counts)
-        if self.size > MAX_SAMPLES:
-            raise DataError(
-                f"{self.segments[0].describe(fields[0][1])} and the rest declare {self.size} "
-                f"samples, past the limit of {MAX_SAMPLES}. Use max_frames, or more frames per "
-                "sample."
-            )
-        self.blocks, self.inner = np.array(counts, np.int64).T
-        self.firsts = np.cumsum(self.blocks * self.inner) - self.blocks * self.inner
+        self.segments: list[Segment] = []
+        rows, short, before = list[_Row](), list[str](), 0
+        for number, series in enumerate(all_series):
+            for segment, row in self._rows_of(series, number, before, short):
+                self.segments.append(segment)
+                rows.append(row)
+            before += sum(segment.frames or 0 for segment in series.segments) if join else 0
+        empty = f"{lookups[0].paths[0]!r} is empty in {files[0].source.name!r}" if files else ""
+        self._report_short(short, empty)
+        counted = [s for each in all_series for s in each.segments] if join else self.segments
+        self.files = list(dict.fromkeys(segment.file for segment in counted))
+        """The files that decide the samples, in order."""
+
+        self._check_size(sum(r.blocks * s.inner for r, s in zip(rows, self.segments, strict=True)))
+        columns = np.array(rows, np.int64).T.copy()
+        self.anchors, self.blocks, self._starts, self._stops = columns[:4]
+        self._low, self._high, self.before, self.series = columns[4:]
+        self._positions = self.before + self._starts
+        self.inner = np.array([segment.inner for segment in self.segments], np.int64)
+        self.volumes: Volumes | None = None
+        self._number([1] * len(rows))
+        self._cells_per_frame = [
+            np.array([math.prod(s.parts[index].geometry.counts[1:]) for s in self.segments])
+            if field.iterate
+            else None
+            for index, (field, _) in enumerate(fields)
+        ]
+
+    def cut_into(self, volumes: "Volumes") -> None:
+        """Numbers the patches of each window in place of the windows."""
+        self.volumes = volumes
+        self._number(volumes.counts)
 
     def locate(self, ids: SampleIds) -> Places:
         segments = self.firsts.searchsorted(ids, side="right") - 1
-        block, inner = np.divmod(ids - self.firsts[segments], self.inner[segments])
-        return Places(segments, self.windows.skip + block * self.windows.step, inner)
+        within = ids - self.firsts[segments]
+        if self.volumes:
+            within //= self.patches[segments]
+        block, inner = np.divmod(within, self.inner[segments])
+        return Places(segments, self.anchors[segments] + block * self.windows.step, inner)
 
-    def _segments_of(self, file: IndexedFile) -> Iterator[Segment]:
-        """Yields a segment for each match of the wildcards. A key without any is in them all."""
-        shared, by_group = {}, {}
-        for number, matches in enumerate(file.record):
-            if matches and matches[0].group:
-                by_group[number] = {match.group: index for index, match in enumerate(matches)}
-            elif matches:
-                shared[number] = 0
-        groups = dict.fromkeys(group for found in by_group.values() for group in found)
-        deepest = max(map(len, groups), default=0)
-        above = {group[:n] for group in groups for n in range(len(group))}
-        # A match with nothing below it comes up too, so that the key it lacks is reported.
-        for group in [group for group in groups if group not in above] or [()]:
-            chosen = dict(shared)
-            for number, found in by_group.items():
-                # A key with fewer wildcards belongs to every group below its own match.
-                own = next((group[:n] for n in range(deepest, 0, -1) if group[:n] in found), None)
-                if own is None:
-                    raise DataError(
-                        f"{file.source.name!r} has no match for {self._lookups[number].paths[0]!r} "
-                        f"with {', '.join(map(repr, group))}, though another key has. Every group "
-                        "needs every key; narrow the patterns or complete the file."
-                    )
-                chosen[number] = found[own]
-            segment = Segment(file, chosen, [])
-            segment.parts.extend(self._part(segment, index) for index in range(len(self.fields)))
-            yield segment
+    def patch_numbers(self, ids: SampleIds, places: Places) -> SampleIds:
+        """Says which patch of its volume each sample is."""
+        return np.asarray((ids - self.firsts[places.segments]) % self.patches[places.segments])
 
-    def _each_frame_once(self, segments: Iterator[Segment]) -> Iterator[Segment]:
-        """Refuse groups that add no frames of their own, as each would repeat the shared ones."""
-        seen: dict[tuple[int, ...], Segment] = {}
-        for segment in segments:
-            pairs = zip(self.fields, segment.parts, strict=True)
-            framed = [lookup for (_, lookup), part in pairs if part.geometry.varying]
-            first = seen.setdefault(tuple(segment.matches[lookup] for lookup in framed), segment)
-            if framed and first is not segment:
-                other = next(n for n, match in segment.matches.items() if match != first.matches[n])
-                raise DataError(
-                    f"Every frame of {segment.describe(framed[0])} would come once for each match "
-                    f"of {self._lookups[other].paths[0]!r}: keys are paired by group, never by "
-                    "position. Load them apart, or use Field(key, axis=None) for a shared value."
-                )
-            yield segment
+    def seen_by(self, index: int, places: Places, offset: int) -> Places:
+        """Says where a field starts along its first varying axis, and along the others."""
+        if (cells := self._cells_per_frame[index]) is not None and self.fields[index][0].is_whole:
+            starts, inner = np.divmod(places.inner, cells[places.segments])
+            return places._replace(starts=starts, inner=inner)
+        return places._replace(starts=places.starts + offset) if offset else places
 
-    def _part(self, segment: Segment, index: int) -> Part:
-        field, lookup = self.fields[index]
-        meaning = segment.file.meaning(segment.found(lookup))
-        key = index, meaning.shape, meaning.reversed_axes
-        if key not in self._geometries:
-            try:
-                self._geometries[key] = geometry.cut(field, meaning.shape, meaning.reversed_axes)
-            except geometry.UnfitShapeError as error:
-                raise DataError(
-                    f"{segment.describe(lookup)} has shape {meaning.shape}: {error}. "
-                    "Check the axes and the selection."
-                ) from None
-        return Part(meaning, self._geometries[key])
+    def cell_numbers(self, index: int, own: Places) -> SampleIds:
+        """Numbers the cells at places that `seen_by` gave, unless their dataset is one cell."""
+        if (cells := self._cells_per_frame[index]) is None:
+            return own.starts
+        return np.asarray(own.starts * cells[own.segments] + own.inner)
 
-    def _extent(self, segment: Segment) -> tuple[int | None, int]:
-        """Returns the segment's frames (None if every field is whole) and samples per window."""
-        counts = [part.geometry.counts for part in segment.parts]
-        frames = {count[0] for count in counts if count}
-        iterated = {count[1:] for count in counts if count[1:]}
-        if len(frames) > 1 or len(iterated) > 1:
-            lengths = ", ".join(
-                f"{segment.found(lookup).name!r} has {' x '.join(map(str, count))}"
-                for (_, lookup), count in zip(self.fields, counts, strict=True)
-                if count
-            )
+    def crossing(self, field: Field, places: Places) -> NDArray[np.bool_]:
+        """Marks the samples in which a field has frames outside of their row."""
+        is_early = places.starts + field.offset < self._starts[places.segments]
+        return np.asarray(is_early | (places.starts + field.reach > self._stops[places.segments]))
+
+    def outside(self, field: Field, places: Places) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Marks each frame of each sample that lies before its series, and after it."""
+        frames, rows = places.starts[:, None] + field.offsets, places.segments[:, None]
+        return frames < self._low[rows], frames >= self._high[rows]
+
+    def frames_of(self, field: Field, places: Places) -> Places:
+        """Lists each frame of each sample. For one outside its series, the nearest one stands."""
+        samples = places.take(np.arange(len(places.starts)).repeat(field.frame_count))
+        rows, frames = samples.segments, (places.starts[:, None] + field.offsets).ravel()
+        frames = np.minimum(np.maximum(frames, self._low[rows]), self._high[rows] - 1)
+        if self.is_joined:
+            frames += self.before[rows]
+            rows = self._positions.searchsorted(frames, side="right") - 1
+            frames -= self.before[rows]
+        return samples._replace(segments=rows, starts=frames)
+
+    def touched(self, places: Places) -> SampleIds:
+        """Lists the rows that these samples have frames in, some of them more than once."""
+        if not self.is_joined:
+            return places.segments
+        rows, anchors = places.segments, places.starts + self.before[places.segments]
+        ends = anchors - self.windows.lead, anchors + self.windows.span - 1
+        firsts, lasts = (self._positions.searchsorted(each, side="right") - 1 for each in ends)
+        steps = np.zeros(len(self.segments) + 1, np.int64)
+        np.add.at(steps, np.clip(firsts, 0, rows), 1)
+        np.add.at(steps, lasts + 1, -1)
+        return np.flatnonzero(steps.cumsum())
+
+    def frames_used(self, row: int, field: Field, samples: int) -> range:
+        """Returns frames of a row that include all which a field has in the first `samples`."""
+        if self.may_cross:
+            return range(int(self._starts[row]), int(self._stops[row]))
+        each = int(self.inner[row]) * int(self.patches[row])
+        blocks = min(int(self.blocks[row]), -(-(samples - int(self.firsts[row])) // each))
+        first, step = int(self.anchors[row]), self.windows.step
+        last, step = (
+            first + (blocks - 1) * step,
+            math.gcd(step, field.stride * (field.frame_count > 1)),
+        )
+        return range(first + field.offset, last + field.reach, step)
+
+    def _number(self, patches: Sequence[int]) -> None:
+        rows = zip(self.blocks.tolist(), self.inner.tolist(), patches, strict=True)
+        counts = list(map(math.prod, rows))
+        self.size = sum(counts)
+        self._check_size(self.size)
+        self.patches, self.counts = np.array([patches, counts], np.int64)
+        self.firsts = np.cumsum(self.counts) - self.counts
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_SAMPLES:
             raise DataError(
-                f"The keys have unequal lengths in {segment.file.source.name!r}: {lengths}. "
-                "Load them apart, or use Field(key, axis=None) for a value that belongs to the "
-                "whole file."
+                f"{self.segments[0].describe(self.fields[0][1])} and the rest declare {size} "
+                f"samples, past the limit of {MAX_SAMPLES}. Use max_frames, or more frames per "
+                "sample."
             )
-        return next(iter(frames), None), math.prod(next(iter(iterated), ()))
 
-    def _report_short(self, short: list[str], files: Sequence[IndexedFile]) -> None:
-        need = f"a sample needs {self.windows.skip + self.windows.span} frames"
-        if self.windows.limit is not None and self.windows.limit < self.windows.span:
-            need += f", but only {self.windows.limit} of each file may be used"
+    def _rows_of(
+        self, series: Series, number: int, before: int, short: list[str]
+    ) -> Iterator[tuple[Segment, _Row]]:
+        """Yields the rows of a series, and adds its stretches that are too short to `short`."""
+        segments, windows = series.segments, self.windows
+        if segments[0].frames is None:
+            if segments[0].inner:
+                yield segments[0], _Row(windows.skip, 1, 0, 1, 0, 1, before, number)
+            return
+        firsts = [0, *itertools.accumulate(segment.frames or 0 for segment in segments)]
+        usable = windows.usable(firsts[-1])
+        inside = (frame for frame in series.breaks if usable.start < frame < usable.stop)
+        for low, high in itertools.pairwise([usable.start, *inside, usable.stop]):
+            anchors = windows.anchors(range(low, high))
+            first = min(bisect.bisect_right(firsts, low), len(segments)) - 1
+            if not (anchors and segments[0].inner):
+                if firsts[-1] or windows.skip_short:
+                    frames = high - low if series.breaks else firsts[-1]
+                    joined = " in its series" * self.is_joined
+                    short.append(
+                        f"{segments[first].describe(self.fields[0][1])} ({frames} frames{joined})"
+                    )
+                continue
+            for place in range(first, bisect.bisect_left(firsts, high)):
+                at, segment = firsts[place], segments[place]
+                start, stop = max(low, at), min(high, firsts[place + 1])
+                earlier, upto = (
+                    max(0, -((anchors.start - min(end, anchors.stop)) // windows.step))
+                    for end in (start, stop)
+                )
+                anchor = anchors.start + earlier * windows.step if upto > earlier else start
+                ends = (min(end - at, _MAX_FRAME) for end in (start, stop, low, high))
+                if series.breaks:  # Each row's parts get their meaning apart.
+                    segment = segment._replace(parts=list(segment.parts))
+                yield segment, _Row(anchor - at, upto - earlier, *ends, before + at, number)  # type: ignore[call-arg]
+
+    def _report_short(self, short: list[str], empty: str) -> None:
+        windows = self.windows
+        need = f"a sample needs {windows.skip + windows.fewest_frames} frames"
+        if windows.limit is not None and windows.limit < windows.fewest_frames:
+            need += f", but only {windows.limit} of each file may be used"
         if not self.segments:
-            empty = f"{self._lookups[0].paths[0]!r} is empty in {files[0].source.name!r}"
             raise DataError(
                 f"There are no samples: {need}, and no file has that many: "
                 f"{listing(short) or empty}. Ask for fewer frames, or give other files."
             )
-        if short and not self.windows.skip_short:
-            raise DataError(
-                f"{len(short)} files or groups are too short, as {need}: {listing(short)}. "
-                "Pass short='skip' to leave them out."
-            )
-        if short:
-            message = (
-                f"Skipped {len(short)} too-short files or groups, as {need}: {listing(short)}."
-            )
-            warnings.warn(message, DataWarning, stacklevel=2)
+        report_short(short, need, windows.skip_short)
+
+
+def report_short(short: list[str], need: str, skip: bool, remedy: str = "") -> None:
+    """Raises for files or groups that give no sample, or with `skip` warns of them."""
+    if short and not skip:
+        raise DataError(
+            f"{len(short)} files or groups are too short, as {need}: {listing(short)}. "
+            f"Pass short='skip' to leave them out{remedy}."
+        )
+    if short:
+        message = f"Skipped {len(short)} too-short files or groups, as {need}: {listing(short)}."
+        warnings.warn(message, DataWarning, stacklevel=2)

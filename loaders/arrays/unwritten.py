@@ -1,6 +1,5 @@
 """Tell whether a loader would read values that were never written, and so deliver fill values."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Literal
@@ -35,13 +34,12 @@ def check_written(
                 continue
             if layout.convention and layout.convention.refusal and missing_chunks == "warn":
                 continue  # It has had its own warning, or is wanted as it is stored.
-            if (samples := (max_samples or table.size) - int(table.firsts[number])) <= 0:
+            samples = max_samples or table.size
+            if not (table.patches[number] and (samples > table.firsts[number] or table.is_joined)):
                 continue
-            blocks = min(int(table.blocks[number]), -(-samples // int(table.inner[number])))
-            last = table.windows.skip + (blocks - 1) * table.windows.step
-            step = math.gcd(table.windows.step, field.stride * (field.frame_count > 1))
-            frames = range(table.windows.skip + field.offset, last + field.reach, step)
-            varying = [frames, *map(range, geometry.counts[1:])][: len(geometry.varying)]
+            varying = list(map(range, geometry.counts))
+            if varying and not field.is_whole:
+                varying[0] = table.frames_used(number, field, samples)
             slab = geometry.hyperslab(varying)
             if all(map(len, slab)) and (missing := count_missing(layout.written, slab)):
                 found[f"{segment.describe(lookup)} ({missing:,} of the values to read)"] = None

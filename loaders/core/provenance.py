@@ -1,7 +1,7 @@
 """Says where samples lie in stored data, which splits and statistics must know."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,8 @@ class Series(NamedTuple):
 
     file: str | None
     group: Hashable
+    is_joined: bool = False
+    """The frames go on in other files."""
 
 
 class Spans(NamedTuple):
@@ -55,8 +57,14 @@ class Frames(NamedTuple):
     total: int
     """How many frames the owner has."""
     numbers: SampleIds
-    """A row of frames for each sample."""
+    """A row of frames for each sample. Padding is -1."""
     axis: int | None = None
     """The axis of a sample along which its frames lie, in equal parts, if it has several."""
     conversions: tuple[str, ...] = ()
     """What was done to the values. A frame that is converted in two ways counts as two."""
+    boxes: Mapping[int, SampleIds] | None = None
+    """For some axes of a sample, the start and the stop of the part that counts in each."""
+
+    def take(self, some: Any) -> "Frames":
+        boxes = self.boxes and {axis: ends[some] for axis, ends in self.boxes.items()}
+        return self._replace(rows=self.rows[some], numbers=self.numbers[some], boxes=boxes)

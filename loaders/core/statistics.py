@@ -1,5 +1,6 @@
 """`Source.statistics`: the moments of a field, in float64 and with each frame counted once."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -77,10 +78,11 @@ def statistics(source: "Source", field: fields.Field | None, axis: Any) -> Stati
         total = _NOTHING
         for frames, is_new in parts:
             (values,), rows = read_sound(reading, ids[frames.rows], None)
-            for some, new in _pieces(values, is_new[rows]):
+            for some, own in _pieces(values, rows):
                 if some.size or not leaf.varies:
                     kept.check(some.shape[1:])
-                    total = total.merged(_moments(some, _mask(some, new, frames.axis), reduced))
+                    mask = _mask(some, is_new[own], frames.take(own))
+                    total = total.merged(_moments(some, mask, reduced))
         return total
 
     total = _NOTHING
@@ -161,7 +163,7 @@ class _FrameCounter:
         """Marks the frames that no earlier sample had, and drops the samples that have none."""
         parts = []
         for frames in self._source._frames(ids, self._leaf):
-            numbers, width = frames.numbers, frames.numbers.shape[1]
+            numbers, width, is_real = frames.numbers, frames.numbers.shape[1], frames.numbers >= 0
             if frames.axis is not None and frames.axis not in self._axes:
                 numbers = numbers[:, :1]  # Each place in a window then has a result of its own.
             # Taking every `width`-th window first lets most of those between them go unread.
@@ -169,35 +171,42 @@ class _FrameCounter:
             flat = numbers[turns].ravel()
             seen = self._seen.get(key := (id(frames.owner), frames.axis, frames.conversions))
             if seen is None:
-                seen = self._seen[key] = np.zeros(frames.total, bool)
+                seen = self._seen[key] = np.zeros(frames.total + 1, bool)  # With one for -1.
             firsts = np.unique(flat, return_index=True)[1]
             is_new = np.zeros(len(flat), bool)
             is_new[firsts] = ~seen[flat[firsts]]
             seen[flat] = True
-            marks = is_new.reshape(numbers.shape)[turns.argsort()]
+            marks = (is_new.reshape(numbers.shape)[turns.argsort()] | (numbers < 0)) & is_real
             if (wanted := marks.any(axis=1)).any():
-                parts.append((frames._replace(rows=frames.rows[wanted]), marks[wanted]))
+                parts.append((frames.take(wanted), marks[wanted]))
         return ids, parts
 
 
-def _pieces(
-    values: Any, is_new: NDArray[np.bool_]
-) -> Iterator[tuple[NDArray[Any], NDArray[np.bool_]]]:
-    """Yields arrays with an axis of samples, each with the marks of its new frames."""
+def _pieces(values: Any, rows: SampleIds) -> Iterator[tuple[NDArray[Any], SampleIds]]:
+    """Yields arrays with an axis of samples, each with the `rows` of those."""
     if isinstance(values, np.ndarray):
         step = max(1, _VALUES_AT_ONCE // max(math.prod(values.shape[1:]), 1))
         for start in range(0, len(values), step):
-            yield values[start : start + step], is_new[start : start + step]
+            yield values[start : start + step], rows[start : start + step]
     else:
-        yield from zip((sample[None] for sample in values), is_new[:, None], strict=True)
+        yield from zip((sample[None] for sample in values), rows[:, None], strict=True)
 
 
-def _mask(values: NDArray[Any], is_new: NDArray[np.bool_], axis: int | None) -> Any:
-    if axis is None or is_new.all():
-        return None
-    shape = [len(values)] + [1] * (values.ndim - 1)
-    shape[axis + 1] = values.shape[axis + 1]
-    return is_new.repeat(shape[axis + 1] // is_new.shape[1], axis=1).reshape(shape)
+def _mask(values: NDArray[Any], is_new: NDArray[np.bool_], frames: Frames) -> Any:
+    """Marks the values that count, or returns None if all do."""
+    marks, axis = [], frames.axis
+    if axis is not None and not is_new.all():
+        marks.append((axis, is_new.repeat(values.shape[axis + 1] // is_new.shape[1], axis=1)))
+    for each, ends in (frames.boxes or {}).items():
+        indices = np.arange(values.shape[each + 1])
+        if each == axis:  # Frames that are concatenated each have the box.
+            indices %= len(indices) // is_new.shape[1]
+        marks.append((each, (ends[:, :1] <= indices) & (indices < ends[:, 1:])))
+    others = set(range(1, values.ndim))
+    shaped = [np.expand_dims(mark, tuple(others - {each + 1})) for each, mark in marks]
+    return (
+        np.broadcast_to(functools.reduce(np.logical_and, shaped), values.shape) if marks else None
+    )
 
 
 def _moments(stored: NDArray[Any], mask: Any, axes: tuple[int, ...]) -> _Moments:

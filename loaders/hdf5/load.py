@@ -1,12 +1,14 @@
 """`load_hdf5`: HDF5 files as a `tf.data.Dataset`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import h5py
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
+from crossfeed.loaders.arrays.cutting.patches import Patches
+from crossfeed.loaders.arrays.cutting.windows import Edges
 from crossfeed.loaders.arrays.fields import Channels, Selector
 from crossfeed.loaders.arrays.unwritten import MissingChunks
 from crossfeed.loaders.core.ordering.order import Order, Shuffle
@@ -39,6 +41,11 @@ def load_hdf5(
     shift: int | None = None,
     skip_frames: int = 0,
     max_frames: int | None = None,
+    edges: Edges = None,
+    groups: str | Iterable[str] | None = None,
+    join: bool | str = False,
+    gaps: Literal["error", "break"] = "error",
+    patches: Patches | None = None,
     short: Literal["error", "skip"] = "error",
     shapes: Literal["same", "pad", "ragged"] = "same",
     conventions: bool | None = None,
@@ -78,6 +85,11 @@ def load_hdf5(
         shift=shift,
         skip_frames=skip_frames,
         max_frames=max_frames,
+        edges=edges,
+        groups=groups,
+        join=join,
+        gaps=gaps,
+        patches=patches,
         short=short,
         shapes=shapes,
         conventions=conventions,

@@ -1,6 +1,6 @@
 """`open_hdf5`: HDF5 files as a `Source`, without TensorFlow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -8,6 +8,8 @@ from typing import Any, Literal
 import h5py
 from numpy.typing import DTypeLike
 
+from crossfeed.loaders.arrays.cutting.patches import Patches
+from crossfeed.loaders.arrays.cutting.windows import Edges
 from crossfeed.loaders.arrays.fields import Channels, Selector
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
@@ -39,6 +41,11 @@ def open_hdf5(
     shift: int | None = None,
     skip_frames: int = 0,
     max_frames: int | None = None,
+    edges: Edges = None,
+    groups: str | Iterable[str] | None = None,
+    join: bool | str = False,
+    gaps: Literal["error", "break"] = "error",
+    patches: Patches | None = None,
     short: Literal["error", "skip"] = "error",
     shapes: Literal["same", "pad", "ragged"] = "same",
     conventions: bool | None = None,
@@ -51,21 +58,31 @@ def open_hdf5(
     """Opens HDF5 datasets as a source of numbered samples. It imports no framework.
 
     By default a sample is one entry along axis 0, exactly as stored. No window of frames crosses
-    a file or a group.
+    a group, nor a file unless they are joined.
 
         source = open_hdf5("train/", ("images", "labels"))
         image, label = source[0]
 
     Args:
         paths: A file, folder, glob or URL, or a list of them.
-        key: A dataset's name, a `Field`, an `Attribute` or an `Origin`; or tuples and dicts of
-            them, whose structure the elements then have.
+        key: A dataset's name, a `Field`, an `Attribute`, an `Origin` or a `FrameMask`; or tuples
+            and dicts of them, whose structure the elements then have.
         axis, frames, stride, iterate, select, dtype, decode, channels: As in `Field`, for the keys
             that are plain strings.
-        shift: Frames from one sample's start to the next. By default windows do not overlap.
-        skip_frames: Frames to pass over at the start of each file or group.
+        shift: Frames from one window's anchor to the next. By default windows do not overlap, or
+            with `edges` every frame anchors one.
+        skip_frames: Frames to pass over at the start of each file, group or joined series.
         max_frames: Use at most this many frames after those.
-        short: What to do about a file or group with too few frames for one sample.
+        edges: What a window holds before its first usable frame and after its last: "repeat" that
+            frame, or "fill" in `pad_value`. A pair sets each side, and there None drops the
+            windows that cross it. It also pads a volume that is smaller than a patch.
+        groups: Use only these matches of the key's wildcards: a list of names, or the path of a
+            dataset of names. They keep the file's order.
+        join: True makes one series of the files in their order, so that windows cross them. The
+            name of a time coordinate also sorts and checks them. Both imply `conventions`.
+        gaps: What to do where that coordinate skips a step. "break" lets no window cross there.
+        patches: Cut boxes from each sample, as a `Patches` says.
+        short: What to do about a file, group or volume that is too small for one sample.
         shapes: Whether samples may differ in shape, and how they are batched then.
         conventions: Deliver what netCDF, MATLAB, AnnData, pandas or NWB means by the values, in
             the same terms for all files. False gives what h5py reads, and so does None, with a

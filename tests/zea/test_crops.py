@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import crossfeed as cf
 from crossfeed.loaders.arrays.compiled import loop
-from crossfeed.loaders.arrays.storage import crops
+from crossfeed.loaders.arrays.storage import contiguous
 from crossfeed.zea import image_stages
 from tests.support import assert_same, batches, counting, joined, write_h5
 
@@ -62,7 +62,7 @@ def test_they_equal_the_centres_of_whole_frames(tmp_path, monkeypatch, case, cut
     st.sampled_from(STORAGE),
     st.sampled_from([(5, 9, 8), (5, 9, 8, 2)]),
     st.tuples(st.integers(1, 9), st.integers(1, 8)),
-    st.sampled_from([0, crops.CALL_BYTES]),
+    st.sampled_from([0, contiguous.CALL_BYTES]),
     st.booleans(),
 )
 def test_random_ones_cut_one_place_from_all_frames_of_a_sample(
@@ -74,7 +74,7 @@ def test_random_ones_cut_one_place_from_all_frames_of_a_sample(
     clips = {"n_frames": 2, "overlapping_blocks": True, "resize_axes": (0, 1)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(image_stages, "_MIN_FRAME_BYTES_TO_CROP", 0)
-        patch.setattr(crops, "CALL_BYTES", call_bytes)
+        patch.setattr(contiguous, "CALL_BYTES", call_bytes)
         patch.setattr(loop, "is_on", is_compiled)
         samples = joined(anywhere(path, image_size=size, **clips))
     assert len(samples) == 4

@@ -13,7 +13,6 @@ from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of, strides_of
-from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE, Geometry
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
 from crossfeed.loaders.arrays.table import Places
@@ -43,6 +42,9 @@ class Dataset(NamedTuple):
         return evenly and can_read(self.source, self.layout)
 
 
+Crop = tuple[int, ...]
+"""The size of a box in the first axes of a cell, or () for the whole cell."""
+
 GetTile = Callable[[Dataset, int], NDArray[Any]]
 
 
@@ -61,16 +63,18 @@ class _Reader(Protocol):
 class _Kind:
     """Stands for datasets that are stored alike. Their reader is built when first needed."""
 
-    def __init__(self, first: Dataset, dtype: np.dtype[Any], build: Callable[[], _Reader]) -> None:
+    def __init__(
+        self, first: Dataset, dtype: np.dtype[Any], build: Callable[[Crop], _Reader]
+    ) -> None:
         self.stored = first.layout.dtype
         fits = dtypes.native(self.stored) == dtype and loop.kernel_for(self.stored)
         self.retype: Decoder | None = first.decode or (None if fits else np.asarray)
         """What NumPy must do to bring the stored values into the field's type, if anything."""
         self._build, self._building = functools.cache(build), threading.Lock()
 
-    def reader(self) -> _Reader:
+    def reader(self, crop: Crop) -> _Reader:
         with self._building:  # Each thread would join the tables of chunks for itself.
-            return self._build()
+            return self._build(crop)
 
     def kernel(self, conversion: Conversion | None) -> loop.Kernel | None:
         if self.retype is None:
@@ -79,17 +83,13 @@ class _Kind:
 
 
 class CompiledSamples:
-    """Reads samples whose cells have one shape, as `dtype` or through a conversion.
-
-    With a `crop`, it reads only a part of that size from the first two axes of each cell.
-    """
+    """Reads these `frames` of samples of one shape, as `dtype` or through a conversion."""
 
     def __init__(
         self,
-        field: Field,
+        frames: range,
         datasets: Sequence[Dataset],
         dtype: np.dtype[Any],
-        crop: tuple[int, ...],
         get_tile: GetTile,
         cache_bytes: float,
     ) -> None:
@@ -104,10 +104,10 @@ class CompiledSamples:
         for alike in groups.values():
             first, segments = alike[0], [each.segment for each in alike]
             self._kind_of[segments], self._numbers[segments] = len(self._kinds), range(len(alike))
-            reader: Callable[[], _Reader] = (
-                functools.partial(_FromFiles, field, alike, crop)
+            reader: Callable[[Crop], _Reader] = (
+                functools.partial(_FromFiles, frames, alike)
                 if first.tile is None
-                else functools.partial(_FromTiles, field, alike, get_tile, cache_bytes)
+                else functools.partial(_FromTiles, frames, alike, get_tile, cache_bytes)
             )
             self._kinds.append(_Kind(first, dtype, reader))
         self._kernels: dict[Conversion | None, list[Any]] = {}
@@ -127,18 +127,24 @@ class CompiledSamples:
         kernels: list[loop.Kernel],
         into: SampleIds | None = None,
     ) -> bool:
-        """Fills a view of shape (samples, frames, *cell), or the rows `into`. False is a fault."""
+        """Fills a view of shape (samples, frames, *cell), or the rows `into`. False is a fault.
+
+        With `corners`, each row gets a box that starts there, along the first axes of its cell.
+        """
+        crop = () if corners is None else out.shape[2 : 2 + corners.shape[1]]
         if len(kernels) == 1 and not self._kinds[0].retype:
-            return self._kinds[0].reader().read(places, corners, out, kernels[0], into)
+            return self._kinds[0].reader(crop).read(places, corners, out, kernels[0], into)
         kinds = self._kind_of[places.segments]
         for number in set(kinds.tolist()):
             kind, rows = self._kinds[number], np.flatnonzero(kinds == number)
-            some = Places(self._numbers[places.segments[rows]], *(x[rows] for x in places[1:]))
+            some = Places(
+                self._numbers[places.segments[rows]], places.starts[rows], places.inner[rows]
+            )
             crops, retype = None if corners is None else corners[rows], kind.retype
             rows = rows if into is None else into[rows]
             values = np.empty((len(rows), *out.shape[1:]), kind.stored) if retype else out
             targets = None if retype else rows
-            if not kind.reader().read(some, crops, values, kernels[number], targets):
+            if not kind.reader(crop).read(some, crops, values, kernels[number], targets):
                 return False
             try:
                 if retype:
@@ -161,20 +167,16 @@ def _iterated(places: Places, counts: SampleIds) -> list[SampleIds]:
 class _FromFiles:
     """Reads each sample as one hyperslab of its file."""
 
-    def __init__(self, field: Field, datasets: list[Dataset], crop: tuple[int, ...]) -> None:
+    def __init__(self, frames: range, datasets: list[Dataset], crop: Crop) -> None:
         geometry = datasets[0].geometry
         self._varying = varying = geometry.varying
         self._counts = np.array([each.geometry.counts for each in datasets], np.int64)
-        frames = [range(field.offset, field.reach, field.stride), *[range(1)] * len(varying)]
-        slab: list[Any] = geometry.hyperslab(frames[: len(varying)])
+        slab: list[Any] = geometry.hyperslab([frames, *[range(1)] * len(varying)][: len(varying)])
 
         # An axis that an integer selects is in the dataset, and not in a cell.
         index: list[Any] = [slice(None), slice(None) if varying else 0, *[None] * len(varying[1:])]
-        cell_axes: list[int] = []
-        for axis in geometry.fixed:
-            is_kept = geometry.cell_shape[len(cell_axes) :][:1] == (len(slab[axis]),)
-            index.append(slice(None) if is_kept else None)
-            cell_axes += [axis] * is_kept
+        cell_axes = [geometry.fixed[place] for place in geometry.kept]
+        index += [slice(None) if axis in cell_axes else None for axis in geometry.fixed]
         self._index = tuple(index)
         self._order = (0, *(1 + np.argsort(varying + geometry.fixed)).tolist())
 
@@ -203,7 +205,7 @@ class _FromTiles:
     """Copies each frame of each sample out of a cached tile, which holds whole cells in order."""
 
     def __init__(
-        self, field: Field, datasets: list[Dataset], get_tile: GetTile, cache_bytes: float
+        self, frames: range, datasets: list[Dataset], get_tile: GetTile, cache_bytes: float, _: Crop
     ) -> None:
         layout, geometry = datasets[0].layout, datasets[0].geometry
         self._datasets, self._get_tile = datasets, get_tile
@@ -211,7 +213,7 @@ class _FromTiles:
         self._extents = np.array([each.tile for each in datasets], np.int64)
         self._grids = -(-self._counts // self._extents)
         self._most_tiles = max(map(math.prod, self._grids.tolist()))
-        self._frames = range(field.offset, field.reach, field.stride)
+        self._frames = frames
         self._cell_bytes = geometry.cell_size * layout.dtype.itemsize
         self._strides = strides_of(geometry.cell_shape, layout.dtype.itemsize)
         tile_bytes = int(self._extents.prod(axis=1).max()) * max(self._cell_bytes, 1)
@@ -256,7 +258,7 @@ class _FromTiles:
                 tiles, cells = tiles * self._grids[segments, axis] + tile, cells * sizes + within
         starts = cells * self._cell_bytes
         if corners is not None:
-            starts += (corners @ self._strides[:2])[:, None]
+            starts += (corners @ self._strides[: corners.shape[1]])[:, None]
 
         keys = (segments * self._most_tiles + tiles).ravel()
         order = keys.argsort(kind="stable")

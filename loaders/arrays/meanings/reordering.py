@@ -1,11 +1,13 @@
 """Read a field whose genes, columns or coordinates lie in another order in some files."""
 
-import numpy as np
+from typing import Any
+
+from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.table import Places, SampleTable
-from crossfeed.loaders.core.reader import LeafValues
+from crossfeed.loaders.core.ordering.sequences import rows_of_each
 
 
 class ReorderingReader(FrameReader):
@@ -19,16 +21,10 @@ class ReorderingReader(FrameReader):
         super().__init__(table, index, resources, remedy)
         self._orders = [segment.parts[index].meaning.cell_order for segment in table.segments]
 
-    def read(self, places: Places) -> LeafValues:
-        values = super().read(places)
-        for segment in set(places.segments.tolist()):
-            rows, cell = np.flatnonzero(places.segments == segment), self.cell_shape(segment)
+    def _read_inside(self, places: Places) -> NDArray[Any]:
+        values = super()._read_inside(places)
+        for segment, rows in rows_of_each(places.segments):
+            cells = self.by_frame(values, self.cell_shape(segment))
             for axis, indices in self._orders[segment]:
-                if isinstance(values, list):
-                    for row in rows:
-                        cells = self.by_frame(values[row][None], cell)
-                        cells[...] = cells.take(indices, 2 + axis)
-                else:
-                    cells = self.by_frame(values, cell)
-                    cells[rows] = cells[rows].take(indices, 2 + axis)
+                cells[rows] = cells[rows].take(indices, 2 + axis)
         return values

@@ -60,6 +60,16 @@ def conversion(own: Convention, wanted: Convention) -> tuple[float, float] | Non
     raise ConflictError(differs) if is_certain else UnknownUnitsError(differs)
 
 
+def as_date(time: float, convention: Convention) -> str:
+    """Spells a time for a message: as a date if its units allow."""
+    import cftime
+
+    try:
+        return str(cftime.num2date(time, convention.units, convention.calendar or "standard"))
+    except (OverflowError, TypeError, ValueError):
+        return f"{time:.15g}"
+
+
 def _parsed(units: str) -> tuple[str, str]:
     """Returns a unit in its standard spelling, and the date that it counts from."""
     unit, *start = re.split(r"(?i)\s+since\s+", units.strip(), maxsplit=1)

@@ -1,5 +1,6 @@
 """Choose how a dataset's cells are read, and read those that come in hyperslabs or tiles."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -38,6 +39,13 @@ class Resources:
         self.matrices: dict[object, Any] = {}
         self.matrix_tiles = self.tiles
         """An open sparse matrix serves all its readers, so it keeps its cache in any copy."""
+
+    @functools.cached_property
+    def uncached(self) -> "Resources":
+        """The same resources with no cache, for readers that are used once."""
+        other = copy.copy(self)
+        other.tiles, other.keep_samples = TileCache(0), False
+        return other
 
 
 def tile_extents(layout: DatasetLayout, geometry: Geometry) -> tuple[int, ...]:

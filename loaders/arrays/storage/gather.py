@@ -1,5 +1,6 @@
 """Collect cells from many files and groups into one array."""
 
+import copy
 import functools
 import itertools
 import math
@@ -11,11 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.compiled.samples import CompiledSamples, Dataset
-from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
 from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
-from crossfeed.loaders.arrays.storage.crops import ReadCrop, crops_of_whole, open_crops
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.order import SampleIds
@@ -37,13 +36,18 @@ class Gatherer:
         single_use: bool = False,
     ) -> None:
         self._table, self._index, self._dtype, self._resources = table, index, dtype, resources
-        self._field, self._lookup = table.fields[index]
-        if single_use:
-            self._field = Field(self._field.path, iterate=self._field.iterate)
+        field, self._lookup = table.fields[index]
+        self._frames = range(1 if single_use else field.reach - field.offset)[:: field.stride]
+        self._iterates = bool(field.iterate)
         self._cells = _OpenCells(table, index, resources, single_use)
-        self._crops: dict[int, tuple[DatasetLayout, ReadCrop]] = {}
-        self._compiled: dict[tuple[int, ...], tuple[int, CompiledSamples | None]] = {}
+        self._compiled: tuple[int, CompiledSamples | None] = -1, None
         self._key, self._planning = object(), threading.Lock()
+
+    def singly(self) -> "Gatherer":
+        """Returns a gatherer whose samples are single cells, and which shares this one's tiles."""
+        other = copy.copy(self)
+        other._frames, other._compiled = range(1), (-1, None)
+        return other
 
     def for_single_use(self) -> "Gatherer":
         return Gatherer(self._table, self._index, self._dtype, self._resources, single_use=True)
@@ -64,7 +68,7 @@ class Gatherer:
 
     def read_once(self, segments: SampleIds, cells: SampleIds, out: NDArray[Any]) -> None:
         """Works like `read` for a `single_use` gatherer, with the compiled loop if it can."""
-        inner = self._table.inner[segments] if self._field.iterate else 1
+        inner = self._table.inner[segments] if self._iterates else 1
         places, compiled = Places(segments, *np.divmod(cells, inner)), self.compiled()
         if not (compiled and compiled.read(places, None, out[:, None], compiled.kernels_for(None))):
             self.read(segments, cells, out)
@@ -78,52 +82,50 @@ class Gatherer:
         self, segments: SampleIds, cells: SampleIds, corners: SampleIds, out: NDArray[Any]
     ) -> None:
         """Works like `read`, but fills row `i` with the crop that starts at `corners[i]`."""
-        for segment, cell, corner, row in zip(
-            segments.tolist(), cells.tolist(), corners.tolist(), out, strict=True
-        ):
-            layout, found = self._layout(segment), self._crops.get(segment)
-            if found is None or found[0] is not layout:
-                found = self._crops[segment] = layout, self._open_crops(segment, layout)
-            found[1](cell, corner[0], corner[1], row)
+        places = zip(segments.tolist(), cells.tolist(), corners.tolist(), strict=True)
+        for row, (number, cell, corner) in enumerate(places):
+            layout, segment = self._layout(number), self._table.segments[number]
+            geometry = segment.parts[self._index].geometry
+            size = out.shape[1 : 1 + len(corner)]
+            if self._cells.tile_of(number, layout) is None:
+                crop = geometry.cropped(corner, size)
+                stored = open_cells(layout, crop, segment.file, self._resources.uncached, False)
+                self._retyped(number, layout, stored)([(cell, row, 1)], out)
+            else:
+                whole = np.empty((1, *geometry.cell_shape), out.dtype)
+                self._retyped(number, layout)([(cell, 0, 1)], whole)
+                out[row] = whole[0][tuple(map(slice, corner, np.add(corner, size)))]
 
-    def compiled(self, crop: tuple[int, ...] = ()) -> CompiledSamples | None:
-        """Returns the compiled reader of whole samples or of crops, if it suits every dataset."""
-        found, changes = self._compiled.get(crop), IndexedFile.changes
-        if found is None or found[0] != changes:
+    def compiled(self) -> CompiledSamples | None:
+        """Returns the compiled reader of samples, if it suits every dataset."""
+        if self._compiled[0] != (changes := IndexedFile.changes):
             with self._planning:  # The threads of a new pass all arrive here at once.
-                if (found := self._compiled.get(crop)) is None or found[0] != changes:
-                    found = self._compiled[crop] = changes, self._open_compiled(crop)
-        return found[1]
+                if self._compiled[0] != changes:
+                    self._compiled = changes, self._open_compiled()
+        return self._compiled[1]
 
-    def _open_compiled(self, crop: tuple[int, ...]) -> CompiledSamples | None:
-        datasets, resources = [], self._resources
+    def _open_compiled(self) -> CompiledSamples | None:
+        datasets = []
         tiles: dict[Any, tuple[int, ...] | None] = {}
         for number, segment in enumerate(self._table.segments):
             layout, (meaning, geometry) = segment.found(self._lookup), segment.parts[self._index]
             source, reused = segment.file.source_of(layout), self._cells.are_reused(number)
             stored = layout.access, layout.chunks, layout.filters, layout.dtype, type(source)
             if is_new := (key := (stored, id(geometry), reused)) not in tiles:
-                tiles[key] = cached_tile(layout, geometry, resources, reused)
+                tiles[key] = self._cells.tile_of(number, layout)
             datasets.append(Dataset(number, source, layout, geometry, meaning.decode, tiles[key]))
             if is_new and not datasets[-1].suits_the_loop():
                 return None
-        tile, budget = self._cells.tile, resources.tiles.budget
-        return CompiledSamples(self._field, datasets, self._dtype, crop, tile, budget)
+        tile, budget = self._cells.tile, self._resources.tiles.budget
+        return CompiledSamples(self._frames, datasets, self._dtype, tile, budget)
 
     def _layout(self, number: int) -> Any:
         return self._table.segments[number].found(self._lookup)
 
-    def _open_crops(self, number: int, layout: DatasetLayout) -> ReadCrop:
-        segment = self._table.segments[number]
-        meaning, geometry = segment.parts[self._index]
-        cached = self._resources.keep_samples or (layout.chunks and self._cells.are_reused(number))
-        read = None
-        if layout.dtype == self._dtype and not (meaning.decode or cached):
-            read = open_crops(layout, geometry, segment.file.source_of(layout))
-        return read or crops_of_whole(self._retyped(number, layout), geometry)
-
-    def _retyped(self, number: int, layout: DatasetLayout) -> CellReader:
-        cells: CellReader = self._cells.of(number, layout)
+    def _retyped(
+        self, number: int, layout: DatasetLayout, cells: CellReader | None = None
+    ) -> CellReader:
+        cells = cells or self._cells.of(number, layout)
         decode = self._table.segments[number].parts[self._index].meaning.decode
         if layout.dtype != self._dtype or decode:
             return functools.partial(_read_retyped, cells, layout.dtype, decode)
@@ -142,9 +144,19 @@ class _OpenCells:
         self._opening = threading.Lock()  # A second reader would decode the same tiles again.
 
     def are_reused(self, number: int) -> bool:
-        samples = int(self._table.blocks[number]) * int(self._table.inner[number])
+        samples = int(self._table.counts[number])
         counts = self._table.segments[number].parts[self._index].geometry.counts
         return samples * self._uses > math.prod(counts)
+
+    def tile_of(self, number: int, layout: DatasetLayout) -> tuple[int, ...] | None:
+        """Returns the extents of a tile, if the segment's cells go through the cache."""
+        geometry, volumes = (
+            self._table.segments[number].parts[self._index].geometry,
+            self._table.volumes,
+        )
+        if volumes and volumes.is_tiled(self._index, layout, geometry):
+            return None
+        return cached_tile(layout, geometry, self._resources, self.are_reused(number))
 
     def of(self, number: int, layout: DatasetLayout) -> Any:
         if (found := self._opened.get(number)) is None or found[0] is not layout:

@@ -146,6 +146,11 @@ def _stored_units(source: "Source", all_spans: list[Spans], keyword: str) -> Sam
             f"by={keyword!r} needs samples that come from files. Pass an array that names each "
             "sample's unit."
         )
+    if keyword == "file" and any(each.is_joined for each in spans.series):
+        raise ValueError(
+            "Joined files are one series, and windows cross them. Pass by='time', or open the "
+            "files of each part on their own."
+        )
     names = (each.file if keyword == "file" else each for each in spans.series)
     units = labels.numbered(labels.numbered(np.fromiter(names, object))[spans.which])
     if has_field and (units != labels.numbered(labels.one_for_each(source, "by", keyword))).any():

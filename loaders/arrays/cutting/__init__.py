@@ -1,0 +1,1 @@
+"""How datasets are cut into samples: groups, series, windows and patches."""
