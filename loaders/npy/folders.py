@@ -41,20 +41,30 @@ class Folder(FlatTree):
         """Returns functions that each index some of the files."""
         records = _by_group(find_all(self, self.name, query.lookups), query)
         member = functools.cache(lambda path: NpyFile(self.files[path], _WHOLE_FILE, raw))
-        return [functools.partial(FolderPart, self.name, each, member) for each in records]
+        whole = self.name if len(records) == 1 else None
+        return [functools.partial(FolderPart, each, member, whole) for each in records]
 
 
 class FolderPart(IndexedFile):
-    """Files of a folder that are read together. `paths` is a record of their paths in it."""
+    """Files that are read together. `paths` is a record of their paths in their folder.
+
+    It goes by the name of that `folder`, or else by that of the first file that a wildcard matched.
+    """
 
     __slots__ = ("_members", "_paths")
 
-    def __init__(self, folder: str, paths: FileRecord, member: Callable[[str], NpyFile]) -> None:
-        self._paths = paths
-        self._members = {each.found: member(each.found) for found in paths for each in found}
-        source = MemoryFile(folder)
-        super().__init__(source, source.identity(), (), self.reindex())
-        self.holders = {m.source.name: (m.source, m.identity) for m in self._members.values()}
+    def __init__(
+        self, paths: FileRecord, member: Callable[[str], NpyFile], folder: str | None
+    ) -> None:
+        self._paths, matches = paths, [each for row in paths for each in row]
+        self._members = {each.found: member(each.found) for each in matches}
+        first = self._members[min(matches, key=lambda each: not each.group).found]
+        source = MemoryFile(folder) if folder else first.source
+        super().__init__(
+            source, source.identity() if folder else first.identity, (), self.reindex()
+        )
+        others = (each for each in self._members.values() if each.source is not source)
+        self.holders = {each.source.name: (each.source, each.identity) for each in others}
 
     def reindex(self) -> FileRecord:
         layouts = {path: member.layouts()[0] for path, member in self._members.items()}
@@ -116,8 +126,9 @@ def folders_of(files: Sequence[SourceFile], lookups: Sequence[Lookup]) -> dict[S
     if strays:
         wanted = listing([repr(each.paths[0]) for each in lookups], " or ")
         raise DataError(
-            f"Found no {wanted} beside {listing(strays, most=30)}. A key names a .npy file without "
-            "its suffix. Pass other keys, or no key to join the files, or leave these files out."
+            f"Found no {wanted} beside {listing(strays)}. A key is a file's path without "
+            "its suffix, such as 'x' or 'images/*', and '/' or no key is the array of every file. "
+            "Pass other keys, or leave these files out."
         )
     return {
         next(iter(found.values())): Folder("/".join((*root, "")), found)

@@ -71,7 +71,8 @@ class NpyFiles:
     paths: find.Paths
     raw: RawArray | None = None
     remote: Remote | None = None
-    _found: list[SourceFile] = field(default_factory=list, init=False)
+    _needed: list[SourceFile] = field(default_factory=list, init=False)
+    """All that was found, if keys name files. Only these together give the same samples again."""
 
     @property
     def call(self) -> Call:
@@ -80,7 +81,6 @@ class NpyFiles:
     def index(self, query: Query) -> tuple[list[IndexedFile], list[str]]:
         kind = HEADERLESS if self.raw else NUMPY
         found = find.find_files(self.paths, kind, query.resources.open_files, self.remote)
-        self._found[:] = found
         if found.oddly_named:
             find.warn_of_other_suffixes(found.oddly_named)
         files: list[IndexedFile] = []
@@ -112,6 +112,7 @@ class NpyFiles:
         else:
             plain = [file for file in found if self.raw or not _is_archive(file)]
         folders, named = folders_of(plain, query.lookups), set(plain)
+        self._needed[:] = found if folders else ()
         for file in found:
             if file in folders:
                 yield from folders[file].parts(query, self.raw)
@@ -119,8 +120,7 @@ class NpyFiles:
                 yield partial(NpyFile, file, query.lookups, self.raw)
 
     def opener(self, files: list[SourceFile]) -> Callable[..., Source]:
-        # The parts of a folder are no files, and only all that was found gives them again.
-        paths = find.local_names(files) or find.local_names(self._found) or self.paths
+        paths = find.local_names(self._needed or files) or self.paths
         return partial(open_npy, paths, raw=self.raw, remote=self.remote)
 
 

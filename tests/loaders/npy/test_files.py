@@ -156,6 +156,8 @@ def test_wildcards_pair_files(tmp_path):
     key = "images/*", "masks/*_seg", "mean"
     expected = [np.stack([each + int(name) for name in names]) for each in (X, Y)]
     assert_same(everything(tmp_path, key, axis=None), (*expected, np.stack([Y] * 3)))
+    paths = cf.open_npy(tmp_path, key[::-1], axis=None).paths
+    assert list(paths) == [f"{tmp_path}/masks/{name}_seg.npy" for name in names]
     os.truncate(tmp_path / "masks/10_seg.npy", 130)
     with pytest.warns(cf.DataWarning, match="Skipped 1 damaged"):
         left = everything(tmp_path, key, axis=None, skip_damaged="files")
