@@ -19,6 +19,7 @@ _SHOWN = "crossfeed-numpy"
 
 PROGRAMS = {
     **{name: [name] for name in ("training", "startup", "footprint", "zca", "steps", "resume")},
+    "npy": ["npy"],
     **{
         part: [name, "--parts", part]
         for name, parts in {
