@@ -72,7 +72,7 @@ def torch_wheel(session: nox.Session) -> str:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on everything, strict mypy on the source, and the C compiler's warnings as errors."""
-    install(session, ["jax", "torch", "remote"], "lint")
+    install(session, ["jax", "torch", "remote", "zarr"], "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", "-p", "crossfeed")
@@ -87,7 +87,7 @@ def tests(session: nox.Session, backend: str) -> None:
     # The TFDS tests do not depend on the backend, so one session runs them.
     framework = {"tensorflow": ["tfds"], "numpy": ["jax"]}.get(backend, [backend])
     groups = ["test"] if backend == "numpy" else ["test", f"test-{backend}"]
-    install(session, [*framework, "remote", "examples"], *groups)
+    install(session, [*framework, "remote", "zarr", "examples"], *groups)
     workers = min((os.cpu_count() or 1) + 1, 4)  # Many tests wait for a process or a server.
     arguments = session.posargs or [f"--numprocesses={workers}", "--dist=worksteal"]
     options = "--quiet", "--skip-other-backends", "--durations=15"
@@ -128,7 +128,7 @@ def build(session: nox.Session) -> None:
 @nox.session(default=False)
 def lowest(session: nox.Session) -> None:
     """The test suite, with each dependency at the lowest version that is declared. Not torch's."""
-    extras = ["jax", "remote", "tfds", "examples"]
+    extras = ["jax", "remote", "tfds", "zarr", "examples"]
     project = PROJECT["project"]
     declared = project["dependencies"] + [
         requirement for extra in extras for requirement in project["optional-dependencies"][extra]
@@ -142,7 +142,7 @@ def lowest(session: nox.Session) -> None:
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Regenerate docs/performance.md, or run one benchmark: `-- loading --workloads raw`."""
-    install(session, ["jax", "torch"], "bench")
+    install(session, ["jax", "torch", "zarr"], "bench")
     # zea's releases conflict with each other and with TensorFlow, so each gets a folder.
     peers = Path(session.create_tmp()).resolve()
     for version in ("0.0.11", "0.1.8"):
@@ -171,12 +171,16 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def sanitize(session: nox.Session) -> None:
-    """The tests of the compiled loop and of HDF5, under ASan and UBSan."""
-    install(session, [], "test")
+    """The tests of the compiled loop and of HDF5 and Zarr, under ASan and UBSan."""
+    install(session, ["zarr"], "test")
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
     # Otherwise ASan could not intercept C++ exceptions in libraries that are loaded later.
     preload = {"LD_PRELOAD": f"{str(runtime).strip()} libstdc++.so.6"}
-    tests = session.posargs or ["tests/loaders/arrays", "tests/loaders/hdf5/test_against_h5py.py"]
+    tests = session.posargs or [
+        "tests/loaders/arrays",
+        "tests/loaders/hdf5/test_against_h5py.py",
+        "tests/loaders/zarr/test_against_zarr.py",
+    ]
     with session.chdir(sanitized_copy(session, "gcc", "address,undefined")):
         session.run("pytest", "--quiet", "--capture=sys", *tests, env=SANITIZED | preload)
 

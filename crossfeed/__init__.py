@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from crossfeed.loaders.tfrecord.parsing.features import EncodedImage
     from crossfeed.loaders.tfrecord.source import open_tfrecord
     from crossfeed.loaders.tfrecord.writing.writer import TFRecordWriter, write_tfrecord
+    from crossfeed.loaders.zarr.source import open_zarr
     from crossfeed.zca.transform import ZCA
     from crossfeed.zea.dataloader import make_dataloader
 
@@ -80,6 +81,7 @@ __all__ = [
     "open_image_folder",
     "open_npy",
     "open_tfrecord",
+    "open_zarr",
     "steps",
     "testing",
     "wormpose",
@@ -124,6 +126,7 @@ _HOMES = {
     "open_image_folder": "loaders.images.class_folders.source",
     "open_npy": "loaders.npy.source",
     "open_tfrecord": "loaders.tfrecord.source",
+    "open_zarr": "loaders.zarr.source",
     "write_tfrecord": "loaders.tfrecord.writing.writer",
 }
 

@@ -110,3 +110,10 @@ class OpenFiles:
         # Two that read side by side must settle, and not take the same descriptor in turns.
         fuller = [other for other in others if len(other._open) > count]
         return max(idle or fuller, key=lambda other: len(other._open), default=None)
+
+
+class KeepingNone(OpenFiles):
+    """Opens a file anew for each read, which suits files that their writer replaces."""
+
+    def get(self, path: str) -> _Descriptor:
+        return _Descriptor(os.open(path, os.O_RDONLY))

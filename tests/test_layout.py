@@ -9,7 +9,7 @@ import crossfeed as cf
 from tests.support import ROOT, run_python, write_h5
 
 FRAMEWORKS = ("tensorflow", "keras", "jax", "torch")
-FILE_FORMATS = ("hdf5", "npy", "tfrecord", "images")
+FILE_FORMATS = ("zarr", "hdf5", "npy", "tfrecord", "images")
 
 
 def imports_in(folder):

@@ -3,7 +3,7 @@
 import abc
 import threading
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from crossfeed.loaders.arrays.geometry import HyperslabReader
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Meaning
 from crossfeed.loaders.files.base import Identity, SourceFile
 
-_refreshing = threading.Lock()
+if TYPE_CHECKING:
+    from crossfeed.loaders.arrays.unwritten import MissingReport
+
+_refreshing = threading.RLock()
 
 
 class IndexedFile(abc.ABC):
@@ -26,6 +29,9 @@ class IndexedFile(abc.ABC):
 
     changes: ClassVar[int] = 0
     """Counts changes to any file, so that one comparison tells that no record has changed."""
+
+    missing: "MissingReport | None" = None
+    """Is told of missing chunks, if some may turn up only as they are read."""
 
     def __init__(
         self, source: SourceFile, identity: Identity, lookups: Sequence[Lookup], record: FileRecord
@@ -69,7 +75,7 @@ class IndexedFile(abc.ABC):
         """
         for holder, identity in self.holders.values():
             if _current_identity(holder)[:3] != identity[:3]:
-                raise _changed(holder, " The target of a link may not be edited either.")
+                raise changed(holder, " The target of a link may not be edited either.")
         if self.source.is_still(self.identity):
             return
         with _refreshing:
@@ -77,18 +83,23 @@ class IndexedFile(abc.ABC):
             if identity == self.identity:
                 return
             if identity.origin != self.identity.origin or self.source.local_path is None:
-                raise _changed(self.source)
-            try:
-                record = self.reindex()
-            except DataError as error:
-                raise _changed(self.source, f" Now: {error}") from error
+                raise changed(self.source)
+            self._index_again()
+            # Last, because a reader that finds it current goes on without taking the lock.
+            self.identity = identity
+
+    def _index_again(self) -> None:
+        """Replaces the record with one of the same outline, and so voids all earlier reads."""
+        try:
+            record = self.reindex()
+        except DataError as error:
+            raise changed(self.source, f" Now: {error}") from error
+        with _refreshing:
             if _outline(record) != _outline(self.record):
-                raise _changed(self.source)
+                raise changed(self.source)
             self.record = record
             self.version = IndexedFile.changes + 1
             IndexedFile.changes = self.version
-            # Last, because a reader that finds it current goes on without taking the lock.
-            self.identity = identity
 
 
 def _outline(record: FileRecord) -> list[Any]:
@@ -106,10 +117,10 @@ def _current_identity(source: SourceFile) -> Identity:
     try:
         return source.identity()
     except OSError as error:
-        raise _changed(source, " It can no longer be found.") from error
+        raise changed(source, " It can no longer be found.") from error
 
 
-def _changed(source: SourceFile, detail: str = "") -> DataError:
+def changed(source: SourceFile, detail: str = "") -> DataError:
     return DataError(
         f"{source.name!r} has changed since the loader was built: it was replaced, grown or "
         f"truncated.{detail} Build the loader again once the file is complete."

@@ -46,7 +46,7 @@ class ArrayReader(ColumnReader, FillingReader):
         self._refreshing = Overlap(resources.io_pool)
         files = table.files
         numbers = {file: number for number, file in enumerate(files)}
-        self._files, self._identities = list(files), Identities(list(files))
+        self._files, self._identities = list(files), Identities.of(list(files))
         self._file_of = np.array([numbers[segment.file] for segment in table.segments])
         self.size = min(table.size, max_samples or table.size)
         self.provenance = Provenance(table)
@@ -178,7 +178,7 @@ class ArrayReader(ColumnReader, FillingReader):
 
     def _changed(self, files: SampleIds, changes: int) -> bool:
         if self._identities.changes != IndexedFile.changes:
-            self._identities = Identities(self._files)
+            self._identities = Identities.of(self._files)
 
         def refresh(some: slice) -> None:
             if not self._identities.hold(files[some]):

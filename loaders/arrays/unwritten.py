@@ -1,5 +1,6 @@
 """Tell whether a loader would read values that were never written, and so deliver fill values."""
 
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import Literal
@@ -14,6 +15,28 @@ from crossfeed.loaders.arrays.table import SampleTable
 MissingChunks = Literal["warn", "fill", "error"]
 Boxes = NDArray[np.int64]
 """Disjoint boxes of a dataset, each a row of starts and a row of stops: shape (boxes, 2, axes)."""
+
+
+class MissingReport:
+    """Warns once of chunks that have no file, or refuses them each time. It is thread-safe."""
+
+    def __init__(self, missing_chunks: MissingChunks) -> None:
+        self._missing_chunks, self._once = missing_chunks, threading.Lock()
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._missing_chunks != "fill" and not self._once.locked()
+
+    def __call__(self, where: str) -> None:
+        message = (
+            f"Chunks of {where} are missing, and would read as fill values. Either they hold "
+            "nothing else and were never written, or they were lost in a copy. Copy the store "
+            "again, or pass missing_chunks='fill' if it is complete."
+        )
+        if self._missing_chunks == "error":
+            raise DataError(message)
+        if self.is_wanted and self._once.acquire(blocking=False):
+            warnings.warn(message, DataWarning, stacklevel=callers_level())
 
 
 def check_written(
@@ -44,6 +67,9 @@ def check_written(
             if all(map(len, slab)) and (missing := count_missing(layout.written, slab)):
                 found[f"{segment.describe(lookup)} ({missing:,} of the values to read)"] = None
     if not found:
+        return
+    if report := table.segments[0].file.missing:
+        report(listing(list(found)))
         return
     message = (
         f"Parts of {listing(list(found))} were never written, and would read as fill values. Leave "

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from crossfeed.loaders.core.ordering.order import Order, Seed
-from crossfeed.loaders.files.base import SourceFile
+from crossfeed.loaders.files.base import SourceFile, spread
 from crossfeed.loaders.files.names import distinct_names
 
 VERSION = 2
@@ -27,7 +27,7 @@ DIVISION = (
 
 _MAX_CHARACTERS = {"arguments": 200, "steps": 80}
 _MAX_OTHER_CHARACTERS = 32
-_PROBED_FILES, _PROBES_PER_FILE, _PROBE_BYTES = 16, 8, 8192
+_PROBED_FILES = 16
 
 Fact = tuple[str, object]
 """The name of an entry, and a value that goes into its text."""
@@ -136,19 +136,9 @@ def _of_files(files: Sequence[SourceFile], version: int) -> str:
     paths = [file.name.partition("?")[0] for file in files]
     names = distinct_names(paths) if version > 1 else list(map(posixpath.basename, paths))
     parts: list[str | bytes] = [*names] if len(files) > 1 else []
-    for file in (files[index] for index in _spread(len(files) - 1, _PROBED_FILES) if files):
-        size = file.identity().size
-        length = min(size, _PROBE_BYTES)
-        offsets = _spread(size - length, _PROBES_PER_FILE)
-        probes = [(offset, memoryview(bytearray(length))) for offset in offsets]
-        if length:
-            file.read_ranges(probes)
-        parts += [str(size), *(bytes(probe) for _, probe in probes)]
+    for file in (files[index] for index in spread(len(files) - 1, _PROBED_FILES) if files):
+        parts += file.excerpt()
     return short_digest(*parts)
-
-
-def _spread(last: int, count: int) -> list[int]:
-    return sorted({last * step // (count - 1) for step in range(count)})
 
 
 def _shortened(text: str, most: int) -> str:

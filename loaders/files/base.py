@@ -22,6 +22,7 @@ _MAX_ASKED_PAUSE_SECONDS = 120
 _SETTLED_NS = 2 * 10**9
 # How long after a change a second one can leave a file's times as they were.
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+_PROBES_PER_FILE, PROBE_BYTES = 8, 8192
 
 
 class Identity(NamedTuple):
@@ -47,6 +48,11 @@ def wait_until_changes_would_show(identities: Iterable[Identity]) -> None:
     time.sleep(wait)
 
 
+def spread(last: int, count: int) -> list[int]:
+    """Returns up to `count` evenly spaced numbers from 0 to `last`."""
+    return sorted({last * step // (count - 1) for step in range(count)})
+
+
 class SourceFile(abc.ABC):
     name: str
     """The absolute path or the URL, fit to show in messages."""
@@ -70,6 +76,16 @@ class SourceFile(abc.ABC):
         view = memoryview(bytearray(size))
         self.read_ranges([(offset, view)])
         return view
+
+    def excerpt(self) -> list[str | bytes]:
+        """Returns the size and some bytes, which saved states know the file by in any place."""
+        size = self.identity().size
+        length = min(size, PROBE_BYTES)
+        offsets = spread(size - length, _PROBES_PER_FILE)
+        probes = [(offset, memoryview(bytearray(length))) for offset in offsets]
+        if length:
+            self.read_ranges(probes)
+        return [str(size), *(bytes(probe) for _, probe in probes)]
 
     def read_under_lock(self) -> contextlib.AbstractContextManager[None]:
         """Enter this before a library that holds a global lock, as h5py does, reads the file."""

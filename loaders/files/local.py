@@ -42,7 +42,7 @@ class LocalFile(SourceFile):
         except PermissionError as error:
             if self._latest is None:
                 raise
-            raise self._unreadable(error) from error  # An OSError would say that it is gone.
+            raise self.unreadable(error) from error  # An OSError would say that it is gone.
 
     def is_still(self, identity: Identity) -> bool:
         try:  # Without retries, because it runs for every file of every batch.
@@ -76,9 +76,23 @@ class LocalFile(SourceFile):
         try:
             self._retrying(lambda: self._read(ranges))
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self.unreadable(error) from error
 
-    def _unreadable(self, error: OSError) -> DataError:
+    def read_whole(self, max_bytes: int) -> bytes | None:
+        """Returns the file's bytes up to `max_bytes`, or None if there is no such file."""
+
+        def read() -> bytes:
+            with open(self.local_path, "rb") as file:
+                return file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
+
+        try:
+            return self._retrying(read)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and is_absent(self.local_path):
+                return None
+            raise self.unreadable(error) from error
+
+    def unreadable(self, error: OSError) -> DataError:
         return DataError(
             f"{self.name!r} cannot be read: {error.strerror}. Restore it or its permissions."
         )
@@ -95,6 +109,18 @@ class LocalFile(SourceFile):
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
         return with_retries(self.name, attempt, _is_transient, self.open_files.clear)
+
+
+def is_absent(path: str) -> bool:
+    """Says whether a path's folder lacks it. What is unreadable or a broken link is not absent."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        folder = os.path.dirname(path)
+        return os.path.isdir(folder) or is_absent(folder)
+    except OSError:
+        pass
+    return False
 
 
 def _is_transient(error: Exception) -> bool:

@@ -6,13 +6,15 @@ import email.utils
 import gc
 import os
 import threading
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fsspec.asyn
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, asked_pause
+from crossfeed.loaders.files.finding import web_pages
 from crossfeed.loaders.files.remote_calls import RangesIgnoredError, call
 
 _VERSION_FIELDS = ("ETag", "generation", "etag", "blob_id", "xet_hash", "Content-MD5", "Digest")
@@ -91,6 +93,69 @@ class RemoteFile(SourceFile):
                 call(self.name, fetch, missing.__len__)
         except OSError as error:
             raise DataError(*error.args) from None
+
+    def beside(self, key: str) -> "RemoteFile":
+        """Returns the file with this relative path in the same folder."""
+        web = is_web(self._system)
+        key = urllib.parse.quote(key) if web else key
+
+        def moved(path: str) -> str:
+            path, mark, query = path.partition("?") if web else (path, "", "")
+            return f"{path.rpartition('/')[0]}/{key}{mark}{query}"
+
+        return RemoteFile(self._system, moved(self._path), moved(self.name))
+
+    def read_beside(self, keys: Sequence[str]) -> list[bytes | None]:
+        """Fetches whole files of the same folder. None is the answer that there is no such file."""
+        files, found = [self.beside(key) for key in keys], dict[int, bytes | None]()
+
+        def fetch() -> None:
+            asked = [number for number in range(len(files)) if number not in found]
+            pieces = self._wholes([files[number]._path for number in asked])
+            failures = []
+            for number, piece in zip(asked, pieces, strict=True):
+                if isinstance(piece, FileNotFoundError):
+                    found[number] = None
+                elif isinstance(piece, BaseException):
+                    failures.append(piece)
+                else:
+                    found[number] = piece
+            if failures:
+                raise max(failures, key=asked_pause)
+
+        name = files[0].name if len(files) == 1 else self.beside(os.path.commonpath(keys)).name
+        try:
+            call(name, fetch, lambda: len(files) - len(found))
+        except OSError as error:
+            raise DataError(*error.args) from None
+        return [found[number] for number in range(len(files))]
+
+    def _wholes(self, paths: list[str]) -> list[bytes | BaseException]:
+        if self._system.async_impl:
+            ends = [None] * len(paths)
+            return list(self._system.cat_ranges(paths, ends, ends, batch_size=_REQUESTS_AT_ONCE))
+        pieces: list[bytes | BaseException] = []
+        for path in paths:
+            try:
+                pieces.append(self._system.cat_file(path))
+            except Exception as error:
+                pieces.append(error)
+        return pieces
+
+    def names_beside(self, folder: str) -> list[str]:
+        """Lists a folder that is given by its relative path. On the web, that takes a page."""
+        place = self.beside(folder)
+        path = place._path.rstrip("/")
+
+        def listed() -> list[str]:
+            if not is_web(self._system):
+                self._system.invalidate_cache(path)
+                return list(self._system.ls(path, detail=False))
+            page = self._system.cat_file(f"{path}/").decode(errors="ignore")
+            return list(map(urllib.parse.unquote, web_pages.entries(page, path)))
+
+        entries = (entry.rstrip("/") for entry in call(place.name, listed))
+        return [entry.rpartition("/")[2] for entry in entries if entry != path]
 
     def _ranges_ignored(self) -> RangesIgnoredError:
         return RangesIgnoredError(

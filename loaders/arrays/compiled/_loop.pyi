@@ -32,6 +32,7 @@ def copy(
         rows: The row-major number of each box's place in the other axes. By default, in order.
         parts: For each box that fills only a part of its axes, its corner and then its shape.
         chunks: For each box that lies in a chunk, its offset, its size and its skipped filters.
+            A size of -1 is that of the file.
         encoding: The filters, a decoded chunk's bytes, and the value of a chunk of size 0.
 
     Raises:

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "loop.h"
@@ -37,6 +38,7 @@ typedef struct {
     int descriptor;
     Buffer slab, window;
     int64_t window_start, window_stop;
+    int64_t file_bytes; /* 0 until it is asked for. */
     Chunk latest;
     const char *decoded; /* The values of `latest`, or NULL. */
 } Reader;
@@ -193,9 +195,17 @@ static Status load_chunk(Reader *reader, int64_t box, Chunk chunk) {
     return decode(&job->decoder, &reader->decoded, (size_t)chunk.size, (uint64_t)chunk.skipped);
 }
 
+/* Says whether the values lie in the source in the order of the axes, as they do unless transposed. */
+static bool is_in_order(const Shape *shape) {
+    for (int axis = 1; axis < shape->rank; axis++)
+        if (shape->axes[axis].from > shape->axes[axis - 1].from) return false;
+    return true;
+}
+
 static Status read_from_chunk(Reader *reader, int64_t box, Shape *shape, Place place) {
     const Job *job = reader->job;
-    const Chunk chunk = chunk_of(job, box), latest = reader->latest;
+    const Chunk latest = reader->latest;
+    Chunk chunk = chunk_of(job, box);
     const int64_t bytes = (int64_t)job->decoder.chunk_bytes;
     if (place.start > bytes - shape->span) return BAD_BOX;
     if (!chunk.size && job->fill) {
@@ -203,10 +213,16 @@ static Status read_from_chunk(Reader *reader, int64_t box, Shape *shape, Place p
         for (int axis = 0; axis < same.rank; axis++) same.axes[axis].from = 0;
         return copy_axes(job, same.axes, same.rank, job->fill, place.to) ? DONE : GAVE_UP;
     }
+    if (reader->descriptor < 0) return BAD_BOX;
+    if (chunk.size == WHOLE_FILE) {
+        struct stat status;
+        if (!reader->file_bytes && !fstat(reader->descriptor, &status)) reader->file_bytes = status.st_size;
+        chunk.size = reader->file_bytes;
+    }
     /* No filter grows data more than this. */
     if (chunk.size < 1 || chunk.size > 2 * bytes + 4096) return GAVE_UP;
     if (chunk.offset < 0 || chunk.offset > INT64_MAX / 2) return GAVE_UP;
-    if (!job->decoder.filter_count && chunk.size == bytes && bytes > SLAB_BYTES / 4)
+    if (!job->decoder.filter_count && chunk.size == bytes && bytes > SLAB_BYTES / 4 && is_in_order(shape))
         return read_axes(reader, shape->axes, shape->rank, chunk.offset + place.start, place.to);
     if (!reader->decoded || chunk.offset != latest.offset || chunk.size != latest.size ||
         chunk.skipped != latest.skipped) {
@@ -221,19 +237,19 @@ static Status copy_from(Reader *reader, const Source *source) {
     Status status = DONE;
     Shape shape;
     int64_t corner = 0;
-    reader->decoded = NULL, reader->window_start = reader->window_stop = 0;
+    reader->decoded = NULL, reader->window_start = reader->window_stop = reader->file_bytes = 0;
     for (int64_t box = source->first; box >= 0 && !status; box = job->next[box]) {
         Place place;
         if ((job->parts || box == source->first) && !shape_of(job, box, &shape, &corner)) return BAD_BOX;
         if (!shape.span) continue;
         if (!place_of(job, box, &place) || place.start > INT64_MAX - shape.span) return BAD_BOX;
         place.to += corner;
-        if (reader->descriptor < 0) {
-            if (job->chunks || place.start + shape.span > source->memory_bytes) return BAD_BOX;
+        if (job->chunks) {
+            status = read_from_chunk(reader, box, &shape, place);
+        } else if (reader->descriptor < 0) {
+            if (place.start + shape.span > source->memory_bytes) return BAD_BOX;
             const char *from = source->memory + place.start;
             status = copy_axes(job, shape.axes, shape.rank, from, place.to) ? DONE : GAVE_UP;
-        } else if (job->chunks) {
-            status = read_from_chunk(reader, box, &shape, place);
         } else {
             status = read_run(reader, &box, &shape, place);
         }

@@ -11,9 +11,11 @@
 enum { CHECKSUM_BYTES = 4, LZ4_HEADER_BYTES = 12, BLOSC_HEADER_BYTES = 16 };
 
 static uint32_t (*fletcher32)(const void *, size_t);
+static uint32_t (*crc32c)(uint32_t, const void *, size_t), (*crc32)(uint32_t, const void *, size_t);
 static void *(*deflate_new)(void), *(*zstd_new)(void);
 static void (*deflate_free)(void *);
 static int (*deflate_decode)(void *, const void *, size_t, void *, size_t, size_t *);
+static int (*gzip_decode)(void *, const void *, size_t, void *, size_t, size_t *, size_t *);
 static size_t (*zstd_free)(void *), (*zstd_decode)(void *, void *, size_t, const void *, size_t);
 static int (*lz4_decode)(const char *, char *, int, int);
 static unsigned (*lzf_decode)(const void *, unsigned, void *, unsigned);
@@ -36,6 +38,12 @@ static const struct {
     {LZF, "lzf_decompress", &lzf_decode},
     {BLOSC, "blosc_cbuffer_validate", &blosc_validate},
     {BLOSC, "blosc_decompress_ctx", &blosc_decode},
+    {GZIP, "libdeflate_alloc_decompressor", &deflate_new},
+    {GZIP, "libdeflate_free_decompressor", &deflate_free},
+    {GZIP, "libdeflate_gzip_decompress_ex", &gzip_decode},
+    {LZ4_BLOCK, "LZ4_decompress_safe", &lz4_decode},
+    {CRC32C, "crc32c_extend", &crc32c},
+    {LISTED_CRC32, "libdeflate_crc32", &crc32},
 };
 
 static bool linked[FILTER_COUNT] = {[SHUFFLE] = true};
@@ -70,6 +78,8 @@ static uint64_t big_endian(const char *bytes, int count) {
     return number;
 }
 
+static uint32_t little_endian(const char *bytes) { return __builtin_bswap32((uint32_t)big_endian(bytes, 4)); }
+
 /* A header gives the size of the whole and of a block. Each block follows its stored size. */
 static bool decode_lz4(const char *data, size_t size, char *out, size_t wanted) {
     if (size < LZ4_HEADER_BYTES || big_endian(data, 8) != wanted) return false;
@@ -89,7 +99,7 @@ static bool decode_lz4(const char *data, size_t size, char *out, size_t wanted) 
 }
 
 static bool undo(Decoder *decoder, Filter filter, const char *data, size_t size, char *out, size_t wanted) {
-    size_t found = 0;
+    size_t found = 0, used = 0;
     if (!size || size > INT_MAX || wanted > INT_MAX) return false;
     switch (filter) {
     case SHUFFLE:
@@ -98,6 +108,13 @@ static bool undo(Decoder *decoder, Filter filter, const char *data, size_t size,
     case DEFLATE:
         if (!decoder->deflate && !(decoder->deflate = deflate_new())) return false;
         return !deflate_decode(decoder->deflate, data, size, out, wanted, &found) && found == wanted;
+    case GZIP:
+        if (!decoder->deflate && !(decoder->deflate = deflate_new())) return false;
+        if (gzip_decode(decoder->deflate, data, size, out, wanted, &used, &found)) return false;
+        return used == size && found == wanted;
+    case LZ4_BLOCK: /* It follows its decoded size. */
+        if (size <= 4 || little_endian(data) != wanted) return false;
+        return lz4_decode(data + 4, out, (int)size - 4, (int)wanted) == (int)wanted;
     case ZSTD:
         if (!decoder->zstd && !(decoder->zstd = zstd_new())) return false;
         return zstd_decode(decoder->zstd, out, wanted, data, size) == wanted;
@@ -113,10 +130,10 @@ static bool undo(Decoder *decoder, Filter filter, const char *data, size_t size,
     }
 }
 
-static bool checksum_holds(const char *data, size_t size) {
+static bool checksum_holds(Filter filter, const char *data, size_t size) {
     if (size <= CHECKSUM_BYTES) return false;
     size -= CHECKSUM_BYTES;
-    return __builtin_bswap32((uint32_t)big_endian(data + size, 4)) == fletcher32(data, size);
+    return little_endian(data + size) == (filter == CRC32C ? crc32c(0, data, size) : fletcher32(data, size));
 }
 
 Status decode(Decoder *decoder, const char **data, size_t size, uint64_t skipped) {
@@ -126,11 +143,15 @@ Status decode(Decoder *decoder, const char **data, size_t size, uint64_t skipped
         Filter filter = decoder->filters[place];
         if (skipped >> place & 1 || (filter == SHUFFLE && decoder->item_bytes == 1)) continue;
         applied[count++] = filter;
-        if (filter == FLETCHER32) wanted += CHECKSUM_BYTES;
+        if (filter == FLETCHER32 || filter == CRC32C) wanted += CHECKSUM_BYTES;
     }
     for (int turn = 0; count--;) {
-        if (applied[count] == FLETCHER32) {
-            if (!checksum_holds(*data, size)) return GAVE_UP;
+        if (applied[count] == LISTED_CRC32) {
+            if (crc32(0, *data, size) != skipped >> 32) return GAVE_UP;
+            continue;
+        }
+        if (applied[count] == FLETCHER32 || applied[count] == CRC32C) {
+            if (!checksum_holds(applied[count], *data, size)) return GAVE_UP;
             size -= CHECKSUM_BYTES, wanted -= CHECKSUM_BYTES;
             continue;
         }

@@ -54,7 +54,9 @@ void finish_streaming(void);
 
 /* decode.c */
 
-typedef enum { SHUFFLE, FLETCHER32, DEFLATE, ZSTD, LZ4, LZF, BLOSC, FILTER_COUNT } Filter;
+typedef enum {
+    SHUFFLE, FLETCHER32, DEFLATE, ZSTD, LZ4, LZF, BLOSC, GZIP, LZ4_BLOCK, CRC32C, LISTED_CRC32, FILTER_COUNT
+} Filter;
 enum { MAX_FILTERS = 32 };
 
 typedef struct {
@@ -75,11 +77,14 @@ bool link_filter(Filter, const char *library);
 bool is_linked(Filter);
 /* Makes room for `size` bytes. What the buffer held is lost if it grows. */
 bool reserve(Buffer *, size_t size);
-/* Points `*data` at the decoded chunk. A bit of `skipped` marks a filter that was not applied. */
+/* Points `*data` at the decoded chunk. A bit of `skipped` marks a filter that was not applied,
+   and its upper half is the checksum for LISTED_CRC32. */
 Status decode(Decoder *, const char **data, size_t size, uint64_t skipped);
 void free_decoder(Decoder *);
 
 /* boxes.c */
+
+enum { WHOLE_FILE = -1 }; /* The size of a chunk that fills its file. */
 
 typedef struct {
     int descriptor;      /* Of an open file, or -1. */

@@ -36,6 +36,10 @@ _FILTERS = {
     codecs.LZ4: "lz4",
     codecs.LZF: "lzf",
     codecs.BLOSC: "blosc",
+    codecs.GZIP: "deflate",
+    codecs.LZ4_BLOCK: "lz4",
+    codecs.CRC32C: "crc32c",
+    codecs.LISTED_CRC32: "deflate",
 }
 _BLOCK = 1024  # As in loop.h.
 _FLOAT = np.dtype(np.float32)
@@ -50,7 +54,7 @@ def description() -> str:
     if not is_on:
         return f"Read path: NumPy, as the compiled loop is {'off' if extension else 'not built'}"
     missing = [name for code, name in _FILTERS.items() if filters_for((code,)) is None]
-    lacks = f", without {', '.join(missing)}" if missing else ""
+    lacks = f", without {', '.join(dict.fromkeys(missing))}" if missing else ""
     return f"Read path: compiled, for {extension.instruction_set()}{lacks}"
 
 
@@ -63,11 +67,12 @@ def filters_for(codes: tuple[int, ...]) -> bytes | None:
 
 
 def _link(code: int) -> bool:
-    """Looks for a codec's functions in imagecodecs, which does not promise that they show there."""
+    """Looks for a codec's functions in a package, which does not promise that they show there."""
     if not _FILTERS[code]:
         return True
+    package = "google_crc32c" if code == codecs.CRC32C else "imagecodecs"
     try:
-        library = importlib.import_module(f"imagecodecs._{_FILTERS[code]}").__file__
+        library = importlib.import_module(f"{package}._{_FILTERS[code]}").__file__
     except ImportError:
         return False
     return extension.link(list(_FILTERS).index(code), str(library))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
+from crossfeed.loaders.arrays.storage.chunk_files import locate_all
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
@@ -27,22 +28,36 @@ def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
     """Says whether the loop can reach and decode a dataset's bytes."""
     if layout.access == "memory":
         return loop.is_on
-    if not (loop.is_on and isinstance(source, LocalFile)):
+    is_local = layout.files.is_local if layout.files else isinstance(source, LocalFile)
+    if not (loop.is_on and is_local):
         return False
     if layout.access != "chunked":
         return layout.access == "contiguous"
     fits = math.prod(layout.chunks or ()) * layout.dtype.itemsize <= _MAX_CHUNK_BYTES
-    return fits and loop.filters_for(layout.filters) is not None
+    return fits and loop.filters_for(_filters_of(layout)) is not None
 
 
 def kind_of(layout: DatasetLayout) -> tuple[Any, ...]:
     """Returns what datasets must have in common to share a `SlabReader`."""
     block = layout.chunks or layout.strides or layout.shape[1:]
-    return layout.access, layout.dtype, block, layout.filters, layout.fill
+    found = layout.files and layout.files.is_local, layout.chunk_order
+    return layout.access, layout.dtype, block, _filters_of(layout), layout.fill, found
+
+
+def _filters_of(layout: DatasetLayout) -> tuple[int, ...]:
+    return layout.filters + (layout.files.checks if layout.files else ())
 
 
 def strides_of(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def _strides_in_block(layout: DatasetLayout) -> tuple[int, ...]:
+    """Returns the strides within a chunk, or within a dataset that has none."""
+    block = layout.chunks or layout.shape
+    order = list(layout.chunk_order or range(len(block)))
+    strides = strides_of([block[axis] for axis in order], layout.dtype.itemsize)
+    return layout.strides or tuple(strides[order.index(axis)] for axis in range(len(block)))
 
 
 class SlabReader:
@@ -57,10 +72,10 @@ class SlabReader:
         layouts = [layout for _, layout in datasets]
         first = layouts[0]
         self._paths = [file.local_path or file.memory for file in numbers]
-        self._open_files = None if first.access == "memory" else self._files[0].open_files
+        self._open_files = getattr(self._files[0], "open_files", None)
+        self._chunk_files: list[Any] = [each.files for each in layouts] if first.files else []
         slab = [run if len(run) > 1 else range(run.start, run.start + 1) for run in slab]
-        block = first.chunks or first.shape
-        self._strides = first.strides or strides_of(block, first.dtype.itemsize)
+        self._strides = _strides_in_block(first)
         self._steps = tuple(run.step * step for run, step in zip(slab, self._strides, strict=True))
         if first.access == "chunked":
             self._chunks: _ChunkGrid | None = _ChunkGrid(layouts, slab)
@@ -77,28 +92,46 @@ class SlabReader:
         rows: SampleIds | None = None,
     ) -> bool:
         """Fills each row of `out`, or these `rows`, from a dataset. Returns False at any fault."""
-        files = self._file_of[datasets]
-        opened = {} if self._open_files is None else self._open_files.topped_up(self._paths, files)
-        sources = self._paths, opened
-        copy, steps, grid = loop.extension.copy, self._steps, self._chunks
-        if grid is None:
+        if (grid := self._chunks) is None:
             starts = self._offsets[datasets]
             for axis, distances in moves:
                 starts += distances * self._strides[axis]
-            return copy(*sources, files, starts, steps, out, kernel, rows, None, None, None)
+            boxes = *self._sources(datasets), starts, self._steps
+            return loop.extension.copy(*boxes, out, kernel, rows, None, None, None)
+
+        def copy(owners: SampleIds, starts: SampleIds, places: SampleIds, *targets: Any) -> bool:
+            def run(sources: Any, table: SampleIds) -> bool:
+                rest: Any = *targets, table, grid.encoding
+                return loop.extension.copy(*sources, starts, self._steps, out, kernel, *rest)
+
+            if not self._chunk_files:
+                return run(self._sources(owners), grid.chunks_at(places))
+            if (located := locate_all(self._chunk_files, owners, places)) is None:
+                return False
+            is_read = run((located.sources, {}, located.which), located.table)
+            for note in located.after_reading:
+                note()
+            return is_read
+
         if (found := grid.within_one_chunk(datasets, moves)) is not None:
-            starts, chunks = found
-            targets: Any = rows, None, chunks, grid.encoding
-            return copy(*sources, files, starts, steps, out, kernel, *targets)
+            return copy(datasets, *found, rows, None)
         if not (at_once := _MAX_BOXES // grid.boxes_per_slab):
             return False
         for first in range(0, len(datasets), at_once):
-            some = slice(first, first + at_once)
-            slabs, starts, parts, chunks = grid.split(datasets, moves, some)
-            targets = (slabs if rows is None else rows[slabs]), parts, chunks, grid.encoding
-            if not copy(*sources, files[slabs], starts, steps, out, kernel, *targets):
+            slabs, starts, parts, places = grid.split(
+                datasets, moves, slice(first, first + at_once)
+            )
+            if not copy(
+                datasets[slabs], starts, places, slabs if rows is None else rows[slabs], parts
+            ):
                 return False
         return True
+
+    def _sources(self, datasets: SampleIds) -> tuple[list[Any], Any, SampleIds]:
+        """Returns all files, those of them that are open, and the file of each dataset."""
+        files = self._file_of[datasets]
+        opened = {} if self._open_files is None else self._open_files.topped_up(self._paths, files)
+        return self._paths, opened, files
 
 
 class _ChunkGrid:
@@ -108,15 +141,18 @@ class _ChunkGrid:
         first: Any = layouts[0]
         self._chunk = np.array(first.chunks)
         chunk_bytes = math.prod(first.chunks) * first.dtype.itemsize
-        self.encoding = loop.filters_for(first.filters) or b"", chunk_bytes, first.fill
-        self._strides = np.array(strides_of(first.chunks, first.dtype.itemsize))
+        self.encoding = loop.filters_for(_filters_of(first)) or b"", chunk_bytes, first.fill
+        self._strides = np.array(_strides_in_block(first))
         self._corner, self._steps, self._shape = np.array(
             [(run.start, run.step, len(run)) for run in slab]
         ).T
         grids = -(-np.array([layout.shape for layout in layouts]) // self._chunk)
         totals = np.cumprod(grids[:, ::-1], axis=1)[:, ::-1]
         self._grid_strides = totals // grids
-        self._table, self._firsts = _joined_tables(layouts)
+        if first.files:
+            self._firsts = np.zeros(len(layouts), np.int64)
+        else:
+            self._table, self._firsts = _joined_tables(layouts)
 
         # A hyperslab touches at most this many chunks along each axis, wherever it lies.
         spans = (self._shape - 1) * self._steps
@@ -137,12 +173,12 @@ class _ChunkGrid:
         places = self._first_places[datasets]
         for axis, distances in moves:
             places += distances * self._grid_strides[datasets, axis]
-        return np.full(len(places), self._first_start), self._chunks_at(places)
+        return np.full(len(places), self._first_start), places
 
     def split(
         self, datasets: SampleIds, moves: Moves, some: slice
     ) -> tuple[SampleIds, SampleIds, SampleIds | None, SampleIds]:
-        """Returns each box's hyperslab, start in its chunk, part of the output, and chunk."""
+        """Returns each box's hyperslab, start in its chunk, part of the output, and place."""
         datasets = datasets[some]
         corners = np.empty((len(datasets), 1, len(self._corner)), np.int64)
         corners[...] = self._corner
@@ -160,10 +196,10 @@ class _ChunkGrid:
         boxes = np.flatnonzero(counts.min(axis=2) > 0)
         places = places.ravel()[boxes]
         order = places.argsort()  # The loop then decodes each chunk once, and joins reads.
-        boxes, table = boxes[order], self._chunks_at(places[order])
-        return boxes // self.boxes_per_slab + some.start, starts.ravel()[boxes], parts[boxes], table
+        boxes, slabs = boxes[order], boxes[order] // self.boxes_per_slab + some.start
+        return slabs, starts.ravel()[boxes], parts[boxes], places[order]
 
-    def _chunks_at(self, places: SampleIds) -> SampleIds:
+    def chunks_at(self, places: SampleIds) -> SampleIds:
         found, table = self._table[places], np.empty((len(places), 3), np.int64)
         table[:, 0], table[:, 1], table[:, 2] = found["offset"], found["size"], found["mask"]
         return table

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.conventions import nodes
 from crossfeed.loaders.arrays.conventions.convention import Axis, Convention, Number, pack
 from crossfeed.loaders.arrays.conventions.nodes import Node
@@ -98,7 +99,7 @@ def _has_gaps(array: Node, convention: Convention) -> bool | None:
     if not convention.gaps and convention.valid == (None, None):
         return False
     if nodes.is_small(array, _MAX_VALUES_PROBED):
-        with contextlib.suppress(OSError):  # Damage is reported for the sample that it affects.
+        with contextlib.suppress(OSError, DataError):  # The sample that it affects reports damage.
             return bool(gaps_in(np.asarray(array[...]), convention).any())
     return None
 

@@ -107,6 +107,8 @@ def open_cells(
         ]
         sizes = [len(run) for run in ranges]
         values = np.empty((*(sizes or [1]), *geometry.cell_shape), layout.dtype)
+        if layout.files:
+            layout.files.watch(geometry.hyperslab(ranges))
         if cells is None:
             read([(geometry.hyperslab(ranges), geometry.stored_view(values, sizes))])
         else:

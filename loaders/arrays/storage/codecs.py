@@ -1,15 +1,22 @@
-"""Undo HDF5's filters with codecs that release the GIL. None writes past the declared size."""
+"""Undo a chunk's filters with codecs that release the GIL. None writes past the declared size."""
 
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import google_crc32c
 import imagecodecs
 import numpy as np
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF, BLOSC, LZ4, ZSTD = 1, 2, 3, 32000, 32001, 32004, 32015
+"""HDF5's numbers for its filters."""
+GZIP, LZ4_BLOCK, CRC32C = range(2**16, 2**16 + 3)
+"""Zarr's codecs that HDF5 lacks, numbered beyond its filters."""
+LISTED_CRC32 = 2**16 + 3
+"""A zip's checksum, which only the compiled loop takes: in the upper half of a chunk's mask."""
 
 CHECKSUM_BYTES = 4
+_CHECKSUMS = (FLETCHER32, CRC32C)
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _LZ4_HEADER = struct.Struct(">QI")
 
@@ -46,11 +53,19 @@ def _lz4(data: memoryview, out: memoryview) -> int:
     return int(size)
 
 
+def _lz4_block(data: memoryview, out: memoryview) -> int:
+    if struct.unpack_from("<I", data) != (len(out),):
+        raise ChunkError("its LZ4 header gives the wrong size")
+    return len(imagecodecs.lz4_decode(data[4:], out=out))
+
+
 _DECOMPRESSORS: dict[int, Callable[[memoryview, memoryview], int]] = {
     DEFLATE: _headerless("deflate_decode"),
     LZF: _headerless("lzf_decode"),
     BLOSC: _blosc,
     LZ4: _lz4,
+    LZ4_BLOCK: _lz4_block,
+    GZIP: _headerless("gzip_decode"),
     ZSTD: _headerless("zstd_decode"),
 }
 
@@ -74,7 +89,7 @@ def decompress(code: int, data: memoryview, max_bytes: int) -> memoryview:
 def can_decode(filters: Sequence[int]) -> bool:
     """Says whether `decode` can undo these: one compressor at most, and no shuffle after it."""
     compressors = [place for place, code in enumerate(filters) if code in _DECOMPRESSORS]
-    known = all(code in _DECOMPRESSORS or code in (SHUFFLE, FLETCHER32) for code in filters)
+    known = all(code in _DECOMPRESSORS or code in (SHUFFLE, *_CHECKSUMS) for code in filters)
     return known and len(compressors) <= 1 and all(SHUFFLE not in filters[p:] for p in compressors)
 
 
@@ -90,10 +105,10 @@ def decode(
     try:
         while applied:
             code = applied.pop()
-            if code == FLETCHER32:
-                data = _verified(data)
+            if code in _CHECKSUMS:
+                data = _verified(data) if code == FLETCHER32 else without_crc32c(data)
                 continue
-            size = len(out) + CHECKSUM_BYTES * applied.count(FLETCHER32)
+            size = len(out) + CHECKSUM_BYTES * sum(map(applied.count, _CHECKSUMS))
             target = np.empty(size, np.uint8).data if applied else out
             if code == SHUFFLE:
                 _unshuffle(data, itemsize, target)
@@ -114,6 +129,14 @@ def _verified(data: memoryview) -> memoryview:
     # HDF5 before 1.6.3 swapped the bytes of each half, and the library still accepts that.
     if stored not in (computed, bytes(computed[index] for index in (1, 0, 3, 2))):
         raise ChunkError("its fletcher32 checksum does not match")
+    return payload
+
+
+def without_crc32c(data: memoryview) -> memoryview:
+    """Returns what comes before the checksum at the end, if that matches."""
+    payload = data[:-CHECKSUM_BYTES]
+    if bytes(data[-CHECKSUM_BYTES:]) != struct.pack("<I", google_crc32c.value(bytes(payload))):
+        raise ChunkError("its crc32c checksum does not match")
     return payload
 
 

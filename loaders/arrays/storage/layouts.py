@@ -11,6 +11,7 @@ from crossfeed.loaders.arrays.conventions.convention import Convention
 
 if TYPE_CHECKING:
     from crossfeed.loaders.arrays.meanings.terms import FieldTerms
+    from crossfeed.loaders.arrays.storage.chunk_files import ChunkFiles
 
 CHUNK_TABLE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("mask", "<u4")])
 """One row per chunk of the grid, in row-major order. An unwritten chunk has size 0."""
@@ -69,6 +70,10 @@ class DatasetLayout:
     reversed_axes: bool = False
     """The values lie in Fortran order, so the user's axes are those of `shape` in reverse."""
     composite: Composite | None = None
+    files: "ChunkFiles | None" = None
+    """Takes the place of `table` where the chunks are looked up only as they are read."""
+    chunk_order: tuple[int, ...] = ()
+    """The axes of a stored chunk from the slowest to the fastest, unless that is row-major."""
 
 
 Decoder = Callable[[NDArray[Any]], NDArray[Any]]

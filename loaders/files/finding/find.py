@@ -95,6 +95,10 @@ class Finder:
             return self._remotely().list_all(path)
         return list_local(_without_scheme(path), self._open_files)
 
+    def names_in(self, url: str) -> list[str]:
+        """Lists what lies directly in a remote folder."""
+        return self._remotely().names_in(url)
+
     def fetched_alike(self, files: list[SourceFile]) -> list[SourceFile]:
         """Returns listed files of one server, as local copies if those are asked for or needed."""
         return self._remotely().fetched_alike(files)

@@ -49,6 +49,11 @@ class RemoteFinder:
 
         return call(name, lambda: _list(system, path, file))
 
+    def names_in(self, url: str) -> list[str]:
+        system, path = self._connect(url.partition("?")[0] + "/")
+        name = without_secrets(url).partition("?")[0]
+        return RemoteFile(system, f"{path.rstrip('/')}/", f"{name}/").names_beside("")
+
     def serves_ranges(self, file: SourceFile) -> bool:
         return cast(RemoteFile, file).serves_ranges()
 

@@ -32,7 +32,7 @@ def list_local(path: str, open_files: OpenFiles) -> Listing:
     if not os.path.lexists(path):
         path = os.path.expanduser(path)
     listing, exists = Listing(), os.path.lexists(path)
-    matches = [absolute(path)] if exists else _glob(path, listing.broken_links)
+    matches = [absolute(path)] if exists else matching_paths(path, listing.broken_links)
     if not matches:
         raise FileNotFoundError(f"{path!r} does not exist, and matches nothing as a glob.")
     visited: set[str] = set()
@@ -51,7 +51,7 @@ def absolute(path: str) -> str:
     return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
 
 
-def _glob(pattern: str, broken_links: list[str]) -> list[str]:
+def matching_paths(pattern: str, broken_links: list[str]) -> list[str]:
     """Match as `glob.glob` does, but take existing folders literally and survive link loops."""
     current = [os.sep]
     for part in absolute(pattern).split(os.sep)[1:]:
