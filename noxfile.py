@@ -11,6 +11,8 @@ import nox
 
 BACKENDS = ("tensorflow", "jax", "torch", "numpy")
 TORCH = "torch==2.13.0"
+# These are installed without their dependencies, which include a renderer and pins on old releases.
+FIELD_PEERS = "robomimic==0.3.0", "the_well==1.2.0", "monai==1.6.2"
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 (LOOP,) = PROJECT["tool"]["setuptools"]["ext-modules"]
@@ -143,6 +145,7 @@ def lowest(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Regenerate docs/performance.md, or run one benchmark: `-- loading --workloads raw`."""
     install(session, ["jax", "torch", "zarr"], "bench")
+    session.install("--no-deps", *FIELD_PEERS)
     # zea's releases conflict with each other and with TensorFlow, so each gets a folder.
     peers = Path(session.create_tmp()).resolve()
     for version in ("0.0.11", "0.1.8"):
@@ -159,6 +162,15 @@ def zea(session: nox.Session) -> None:
     folder = install_zea(session, "0.0.11", Path(session.create_tmp()).resolve())
     environment = {"PYTHONPATH": str(folder), "KERAS_BACKEND": "tensorflow"}
     session.run("pytest", "--quiet", "tests/zea/against_zea.py", *session.posargs, env=environment)
+
+
+@nox.session(default=False)
+def fields(session: nox.Session) -> None:
+    """Windows and patches equal those of the real robomimic, the Well, xarray and MONAI."""
+    install(session, ["torch"], "test", "fields")
+    session.install("--no-deps", *FIELD_PEERS)
+    tests = sorted(map(str, ROOT.glob("tests/fields/against_*.py")))
+    session.run("pytest", "--quiet", *tests, *session.posargs)
 
 
 @nox.session(default=False)

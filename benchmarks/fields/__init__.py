@@ -1,0 +1,1 @@
+"""Windows and patches, beside the dataset class that each field uses today."""
