@@ -32,3 +32,28 @@ def write_all(folder):
         )
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encoded_image(image))
+
+
+def write_for_recipes(folder):
+    random = np.random.default_rng(0)
+    demos = {"mask/train": np.array(["demo_0", "demo_2"], "S")}
+    for episode, length in enumerate((20, 25, 28)):
+        demos[f"data/demo_{episode}/actions"] = random.normal(size=(length, 7))
+        demos[f"data/demo_{episode}/obs/agentview_image"] = np.ones((length, 8, 8, 3), np.uint8)
+    write_h5(folder / "demos.hdf5", demos)
+
+    for number, shape in enumerate([(12, 20, 17), (9, 16, 24)]):
+        density, image = random.random((3, 20, 8, 8), np.float32), random.random(shape, np.float32)
+        fields = {"t0_fields/density": density, "scalars/nu": random.random(3)}
+        write_h5(folder / f"simulations/{number}.hdf5", fields)
+        write_h5(folder / f"volumes/{number}.h5", {"image": image, "label": np.uint8(image > 0.99)})
+
+    (folder / "weather").mkdir()
+    for month, (name, days) in enumerate({"jan": 31, "feb": 29, "mar": 31, "apr": 30}.items(), 1):
+        with h5py.File(folder / f"weather/2020_{name}.nc", "w") as file:
+            file["time"], file["t2m"] = (
+                np.arange(days),
+                random.integers(0, 999, (days, 6, 12), "i2"),
+            )
+            file["time"].attrs["units"] = f"days since 2020-{month:02}-01"
+            file["t2m"].attrs.update(scale_factor=0.01 * month, add_offset=270.0 + month)

@@ -52,9 +52,7 @@ def test_a_truncated_file(path, kept):
 
 @pytest.mark.parametrize("key", ["g", "/g/", "g*"])
 def test_a_key_that_names_a_group_lists_what_is_in_it(path, key):
-    with pytest.raises(
-        cf.DataError, match=r"is a group, not a dataset.* are: 'g.?/y'\."
-    ):
+    with pytest.raises(cf.DataError, match=r"is a group, not a dataset.* are: 'g.?/y'\."):
         cf.open_hdf5(path, key)
 
 
