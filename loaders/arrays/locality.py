@@ -113,7 +113,10 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
         return
     segment, lookup = table.segments[where[0]], table.fields[where[1]][1]
     chunks = segment.found(lookup).chunks
-    remedy = "Rewrite the file with chunks shaped like a sample"
+    in_fortran_order = segment.found(lookup).reversed_axes and not chunks
+    remedy = "Rewrite the file " + (
+        "in C order" if in_fortran_order else "with chunks shaped like a sample"
+    )
     if table.volumes and table.volumes.axes[where[1]]:
         remedy = "Rewrite the file with chunks no larger than a patch"
     elif miss_rate:

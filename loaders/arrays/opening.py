@@ -71,6 +71,8 @@ class Query(NamedTuple):
     """Files that cannot be indexed are left out with a warning."""
     framed: Collection[int] = ()
     """The lookups whose datasets are cut into samples."""
+    compares_groups: bool = False
+    """`groups` or `join` looks at all groups of a file together, so no file may be divided."""
 
 
 class Cutting(NamedTuple):
@@ -217,7 +219,7 @@ def open_reader(
         joiner = Joiner(time, breaks_at_gaps, resources)
     framed = [lookup for field, lookup in keys.fields if field.axis is not None]
     lookups = [each._replace(by_convention=bool(conventions)) for each in keys.lookups]
-    query = Query(lookups, resources, conventions, bool(skip_damaged), framed)
+    query = Query(lookups, resources, conventions, bool(skip_damaged), framed, bool(choose or join))
     indexed, problems = files.index(query)
     fields = as_whole_volumes(keys.fields, patches, indexed[0]) if patches else keys.fields
     _check_frames(fields, bool(patches and (windows.skip or windows.limit or windows.step > 1)))

@@ -60,9 +60,8 @@ class FolderPart(IndexedFile):
         self._members = {each.found: member(each.found) for each in matches}
         first = self._members[min(matches, key=lambda each: not each.group).found]
         source = MemoryFile(folder) if folder else first.source
-        super().__init__(
-            source, source.identity() if folder else first.identity, (), self.reindex()
-        )
+        identity = source.identity() if folder else first.identity
+        super().__init__(source, identity, (), self.reindex())
         others = (each for each in self._members.values() if each.source is not source)
         self.holders = {each.source.name: (each.source, each.identity) for each in others}
 
@@ -83,6 +82,8 @@ class FolderPart(IndexedFile):
             member.refresh()
         if (version := max(each.version for each in self._members.values())) > self.version:
             self.record, self.version = self.reindex(), version
+            own = (each.identity for each in self._members.values() if each.source is self.source)
+            self.identity = next(own, self.identity)
 
 
 def _by_group(record: FileRecord, query: Query) -> list[FileRecord]:
@@ -95,7 +96,8 @@ def _by_group(record: FileRecord, query: Query) -> list[FileRecord]:
         for match in (match for match in matches if match.group):
             grouped[number].setdefault(match.group[0], []).append(match)
     names = {frozenset(groups) for groups in grouped.values()}
-    if len(names) != 1 or (query.framed and not grouped.keys() & query.framed):
+    repeats_frames = query.framed and not grouped.keys() & query.framed
+    if len(names) != 1 or repeats_frames or query.compares_groups:
         return [record]
     return [
         [grouped[number][name] if number in grouped else row for number, row in enumerate(record)]

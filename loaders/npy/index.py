@@ -1,7 +1,7 @@
 """Index .npy, .npz and headerless files for the array readers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ class NpyFile(IndexedFile):
     ) -> None:
         # The identity is taken first, so that a change during indexing is noticed.
         super().__init__(source, source.identity(), lookups, [])
-        self._raw, self._archive = raw, None
+        self._raw = raw
+        self._archive: NpzTree | None = None
         self.record = self.reindex()
 
     def reindex(self) -> FileRecord:
@@ -71,13 +72,13 @@ class NpyFile(IndexedFile):
         Reading by position cannot check them, since a CRC covers a whole member.
         """
         checked, archive = 0, self._archive
-        for layout in self.layouts() if archive else ():
+        for layout in self.layouts():
             if archive and layout.access == "contiguous" and checked + _size(layout) <= budget:
                 archive.check(layout.name)
                 checked += _size(layout)
         return checked
 
-    def check_unpacked_size(self, framed: Sequence[int], cache_bytes: float) -> None:
+    def check_unpacked_size(self, framed: Collection[int], cache_bytes: float) -> None:
         """Refuses a compressed member that would be decompressed again for each of its frames."""
         for layout in (match.found for lookup in framed for match in self.record[lookup]):
             if layout.chunks and 2 * _size(layout) > cache_bytes:

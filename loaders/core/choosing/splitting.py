@@ -9,7 +9,7 @@ import numpy as np
 
 from crossfeed.loaders import arguments
 from crossfeed.loaders.core.choosing import apportioning, labels
-from crossfeed.loaders.core.ordering.order import frozen_generator
+from crossfeed.loaders.core.ordering.order import MAX_TABLE_SAMPLES, frozen_generator
 from crossfeed.loaders.core.ordering.sequences import SampleIds
 from crossfeed.loaders.core.provenance import Spans
 
@@ -45,6 +45,11 @@ class Splitter:
     ) -> None:
         self._count, total = len(shares), len(source)
         arguments.seed(arguments.integer("seed", seed))
+        if total > MAX_TABLE_SAMPLES:
+            raise ValueError(
+                f"A split needs a table of all {total:,} samples, past the limit of "
+                f"{MAX_TABLE_SAMPLES:,}. Open each part apart, with skip_frames and max_frames."
+            )
         self._in_time: list[Spans] = []
         keyword = by if isinstance(by, str) and by in ("file", "group", "time") else None
         spans = source._spans(np.arange(total)) if keyword or by is None else []

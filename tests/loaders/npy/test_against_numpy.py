@@ -133,6 +133,21 @@ def test_seeded_batches_are_those_of_hdf5_and_resume(tmp_path, way, shuffle):
 
 
 @pytest.mark.one_backend
+@every_way
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_edges_and_patches_are_those_of_hdf5(tmp_path, way, order):
+    values = np.asarray(counting(7, 6, 5) * (counting(7, 6, 5) % 11 > 8), ">i2", order)
+    path = write_h5(tmp_path / "a.h5", {"x": values})
+    for options in (
+        {"frames": 3, "edges": ("fill", "repeat"), "axis": 1},
+        {"axis": None, "patches": cf.Patches((4, 4, 3), stride=3, halo=1)},
+        {"patches": cf.Patches((3, 2), count=4, foreground=("x", 0.7), seed=0)},
+    ):
+        expected = cf.open_hdf5(path, "x", **options).read(slice(None))
+        assert_same(WAYS[way](tmp_path, values, "x", **options).read(slice(None)), expected)
+
+
+@pytest.mark.one_backend
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "raw"])
 @pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 def test_structured_types_text_and_times(tmp_path, way):

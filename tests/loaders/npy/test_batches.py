@@ -36,6 +36,8 @@ def test_nine_billion_tokens_start_and_resume(tmp_path):
     source = cf.open_npy(tmp_path, key, raw=TOKENS, shift=1)
     assert len(source) == count - 1024
     assert_same(source[-1][0], tail)
+    with pytest.raises(ValueError, match="skip_frames and max_frames"):
+        source.split([0.9, 0.1], by="time")
 
     def batches():
         return cf.Batches(source, "numpy", batch_size=32, shuffle="lazy", seed=0)

@@ -179,6 +179,19 @@ def test_inputs_and_targets_are_not_joined_by_mistake(tmp_path, names):
     assert len(cf.open_npy([tmp_path / f"{name}.npy" for name in names])) == 12
 
 
+def test_groups_and_joined_series(tmp_path):
+    save(tmp_path, {"1/a": Y, "1/b": Y + 10, "2/a": Y + 6, "2/b": Y + 16})
+    assert_same(everything(tmp_path, "*", groups=["b"]), np.arange(10, 22))
+    windows = everything(tmp_path, "*", frames=4, join=True)
+    assert_same(windows, np.r_[0:12, 10:22].reshape(6, 4))
+    assert_same(everything(tmp_path / "*/a.npy", frames=4, join=True), windows[:3])
+    days = np.arange(12).astype("M8[D]")
+    save(tmp_path, {"1/time": days[6:], "2/time": days[:6].astype("M8[s]")})
+    assert_same(everything(tmp_path, "a", frames=12, join="time")[0], np.r_[6:12, 0:6])
+    np.savez(tmp_path / "all.npz", a=Y, b=Y + 10, train=["b"])
+    assert_same(everything(tmp_path / "all.npz", "?", groups="train"), Y + 10)
+
+
 def test_times_are_compared_by_their_units(tmp_path):
     save(tmp_path, {"1": np.array([1, "NaT"], "M8[D]"), "2": np.array([48], "M8[h]")})
     with pytest.warns(cf.DataWarning, match="counts time in other units"):
