@@ -94,7 +94,7 @@ class FieldColumn:
         if earlier == Cast(FLOAT) and np.can_cast(stored, FLOAT):
             earlier = None
         if isinstance(conversion, Standardize) and isinstance(earlier, Rescale | None):
-            if None in frames.shape or frames.may_cross or not frames.reads_in_place:
+            if None in frames.shape or frames.crossing or not frames.reads_in_place:
                 return None
             frames.conversion = _by_frame(conversion, earlier, frames)
         elif earlier is None:

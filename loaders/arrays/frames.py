@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import agreement
+from crossfeed.loaders.arrays.cutting.crossing import Crossing
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
 from crossfeed.loaders.arrays.locality import suits_many_threads
 from crossfeed.loaders.arrays.meanings.screening import GapScreen
@@ -29,7 +30,6 @@ _CONVERSION_BYTES = 2**22
 _SPARE_BUFFERS = 4
 # A frame counts as its 64-bit number towards `item_bytes`, since each may have to be located.
 _FRAME_BYTES = 8
-_MAX_CROSSING_FRAMES = 2**22  # All frames of a window that crosses an edge are located at once.
 
 
 class Crops(NamedTuple):
@@ -56,12 +56,6 @@ class FrameReader:
         self.outputs = BufferPool(limits.thread_count + _SPARE_BUFFERS)
         self._scratch = BufferPool(limits.thread_count)
         self.conversion: Conversion | None = None
-        field, (before, after) = self.field, table.windows.sides
-        self.may_cross = table.may_cross and (field.offset < 0 or field.reach > 1)
-        """Whether some frames of a sample may lie in another segment, or in none."""
-        self._fills = before == "fill" and field.offset < 0, after == "fill" and field.reach > 1
-        self.fills = any(self._fills)
-        """Whether `pad` may have values to replace."""
 
         parts = [segment.parts[index] for segment in table.segments]
         self.dtype = agreement.common_dtype([part.meaning.dtype for part in parts], self.describe)
@@ -78,7 +72,9 @@ class FrameReader:
         self._same_cells = len(arranged) == 1
         self.is_framed = np.array([bool(part.geometry.varying) for part in parts])
         self._check_sizes(limits.item_bytes)
-        self._check_series()
+        self.crossing = Crossing.if_needed(table, index)
+        self.fills = bool(self.crossing and self.crossing.fills)
+        """Whether `pad` may have values to replace."""
         self._screen = GapScreen([part.meaning.gaps for part in parts], self.dtype)
         self.gatherer = Gatherer(table, index, self.dtype, resources)
         self.overlap = Overlap(resources.io_pool if suits_many_threads(table, index) else None)
@@ -100,23 +96,19 @@ class FrameReader:
 
     def fill(self, places: Places, out: NDArray[Any], rows: SampleIds) -> bool:
         """Reads into these rows of a larger batch, if the compiled loop can."""
-        suits = self._same_cells and not (self.may_cross or self.fills)
+        suits = self._same_cells and not (self.crossing or self.fills)
         return suits and self._fill_inside(places, out, rows)
 
     def pad(self, places: Places, values: NDArray[Any], value: Any) -> None:
         """Sets what `edges="fill"` adds to these samples, which are contiguous and converted."""
-        if any(self._fills) and values.size:
-            before, after = self._table.outside(self.field, places)
-            frames = self.field.frame_count
-            axis = self.field.stack_axis % len(self.shape) if frames > 1 else 0
-            apart = values.reshape(len(values), math.prod(values.shape[1 : 1 + axis]), frames, -1)
-            apart.swapaxes(1, 2)[before & self._fills[0] | after & self._fills[1]] = value
+        if self.crossing:
+            self.crossing.pad(places, values, self._axis_of_frames, value)
 
     def singly(self) -> "FrameReader":
         """Returns a reader whose samples are the single frames at the places that it is given."""
         single = copy.copy(self)
         single.field, single.gatherer = self.field.at(0), self._single_gatherer
-        single._shapes, single.may_cross = self._cells, False
+        single._shapes, single.crossing = self._cells, None
         return single
 
     @functools.cached_property
@@ -132,6 +124,11 @@ class FrameReader:
         """The axis of a sample that its frames are stacked on, if it has one."""
         is_stacked = self.field.frames and not self.field.concatenate
         return self.field.stack_axis % len(self.shape) if is_stacked else None
+
+    @property
+    def _axis_of_frames(self) -> int:
+        """The axis of a sample that `by_frame` takes apart. For a single frame, any will do."""
+        return self.field.stack_axis % len(self.shape) if self.field.frame_count > 1 else 0
 
     @property
     def images_in_front(self) -> bool:
@@ -185,54 +182,18 @@ class FrameReader:
                 f"limit of {most}. Ask for fewer frames, or raise Limits(item_bytes=)."
             )
 
-    def _check_series(self) -> None:
-        table = self._table
-        if self.may_cross and self.field.frame_count > _MAX_CROSSING_FRAMES:
-            raise DataError(
-                f"A sample of {self.describe(0)} has {self.field.frame_count} frames, past the "
-                f"limit of {_MAX_CROSSING_FRAMES} with edges or join. Ask for fewer frames."
-            )
-        for row in np.flatnonzero(np.diff(table.series) == 0).tolist() if self.may_cross else ():
-            one, other = (
-                s.parts[self.index].geometry.cell_shape for s in table.segments[row : row + 2]
-            )
-            if one != other:
-                raise DataError(
-                    f"The frames of {self.describe(row)} have shape {one}, and those of "
-                    f"{self.describe(row + 1)} {other}, so no window can hold both. Load them "
-                    "without join."
-                )
-
     def _read_alike(self, places: Places) -> NDArray[Any]:
         """Reads samples whose cells all have one shape."""
-        if not (self.may_cross and (crossing := self._table.crossing(self.field, places)).any()):
+        if not (self.crossing and (crosses := self._table.crossing(self.field, places)).any()):
             return self._read_inside(places)
-        first, frames = int(places.segments[0]), self.field.frame_count
-        out = self.outputs.empty((len(crossing), *self._shapes[first]), self.delivered)
-        if len(rows := np.flatnonzero(~crossing)):
+        first = int(places.segments[0])
+        out = self.outputs.empty((len(crosses), *self._shapes[first]), self.delivered)
+        if len(rows := np.flatnonzero(~crosses)):
             self._read_into(places.take(rows), out, rows)
-        rows, step = np.flatnonzero(crossing), max(1, MAX_CELLS_AT_ONCE // frames)
-        for some in np.split(rows, range(step, len(rows), step)) if out.size else ():
-            self._read_across(places.take(some), self.by_frame(out, self._cells[first]), some)
+        if out.size:
+            by_frame, read_single = self.by_frame(out, self._cells[first]), self.singly()._read_into
+            self.crossing.read(places, by_frame, np.flatnonzero(crosses), read_single)
         return out
-
-    def _read_across(self, places: Places, by_frame: NDArray[Any], rows: SampleIds) -> None:
-        """Fills these rows frame by frame. A frame that stands for several is read once."""
-        count, cell = self.field.frame_count, by_frame.shape[2:]
-        frames = self._table.frames_of(self.field, places)
-        in_place = by_frame.flags.c_contiguous
-        out = by_frame if in_place else np.empty((len(rows), count, *cell), by_frame.dtype)
-        cells = out.reshape(-1, *cell)
-        targets = (
-            (rows if in_place else np.arange(len(rows)))[:, None] * count + np.arange(count)
-        ).ravel()
-        is_new = np.ones(len(targets), bool)
-        is_new[1:] = (np.diff(frames.starts) != 0) | (np.diff(frames.segments) != 0)
-        is_new[::count] = True
-        self.singly()._read_into(frames.take(is_new), cells, read := targets[is_new])
-        cells[targets[~is_new]] = cells[read[is_new.cumsum()[~is_new] - 1]]
-        if not in_place:
-            by_frame[rows] = out
 
     def _read_into(self, places: Places, out: NDArray[Any], rows: SampleIds) -> None:
         if not self._fill_inside(places, out, rows):
@@ -301,8 +262,7 @@ class FrameReader:
 
     def by_frame(self, samples: NDArray[Any], cell: tuple[int, ...]) -> NDArray[Any]:
         """Returns a view of contiguous samples that has the shape (samples, frames, *cell)."""
-        frames = self.field.frame_count
-        axis = self.field.stack_axis % len(self.shape) if frames > 1 else 0
+        frames, axis = self.field.frame_count, self._axis_of_frames
         apart = samples.reshape(len(samples), *cell[:axis], frames, *cell[axis:])
         return np.moveaxis(apart, axis + 1, 1) if axis else apart
 
