@@ -17,7 +17,7 @@ _ORIENTATION, SIDEWAYS = 0x0112, (5, 6, 7, 8)
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 _PNG_DEPTH_BYTE = 24
 _PNG_KIND_BYTE, _PNG_WITH_PALETTE = 25, b"\x03"
-_MAX_BYTES_PER_PIXEL = 8
+MAX_BYTES_PER_PIXEL = 8
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 
 
@@ -65,7 +65,7 @@ def opened(data: bytes, most_bytes: int, formats: tuple[str, ...]) -> Iterator[I
     """Reads an image's header. Any fault, also in decoding it, becomes an `ImageError`."""
     try:
         with Image.open(io.BytesIO(data), formats=formats) as image:
-            if image.width * image.height * _MAX_BYTES_PER_PIXEL > most_bytes:
+            if image.width * image.height * MAX_BYTES_PER_PIXEL > most_bytes:
                 raise ImageError(f"it declares {image.size} pixels, more than item_bytes allows")
             yield image
     except UnidentifiedImageError:
@@ -144,10 +144,18 @@ def orientation_of(image: Image.Image, data: bytes) -> object:
     """Returns the EXIF orientation that is still to be applied, which is 1 for none."""
     if image.format == "TIFF":  # These are turned as they are decoded.
         return 1
-    # A PNG's EXIF may follow its pixels, and Pillow decodes them all to look for it.
-    if image.format == "PNG" and b"eXIf" not in data and b"Raw profile type exif" not in data:
+    if image.format == "PNG":  # Its EXIF may follow its pixels, which must then be decoded first.
+        if not png_may_have_exif(data):
+            return 1
+        image.load()
+    try:
+        return image.getexif().get(_ORIENTATION, 1)
+    except (SyntaxError, struct.error):  # Pillow passes over unreadable EXIF only in a JPEG.
         return 1
-    return image.getexif().get(_ORIENTATION, 1)
+
+
+def png_may_have_exif(data: bytes) -> bool:
+    return b"eXIf" in data or b"Raw profile type exif" in data
 
 
 def turned(pixels: NDArray[Any], orientation: object) -> NDArray[Any]:

@@ -19,6 +19,10 @@ LeafValues = NDArray[Any] | list[NDArray[Any]]
 class Terms(Protocol):
     """Says what the numbers of a leaf stand for, such as their categories, genes or units."""
 
+    @property
+    def remedy(self) -> str:
+        """What to do about a `conflict`, as a sentence."""
+
     def after(self, scaling: Scaling) -> "Terms":
         """Returns the terms of these numbers once they are rescaled or standardized."""
 

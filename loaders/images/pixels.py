@@ -129,12 +129,24 @@ def undecodable(where: str, error: ImageError) -> DamageError:
     return DamageError(f"{where} cannot be decoded: {printable(error)}. Replace or remove it.")
 
 
+def checked_size(name: str, size: int, limits: Limits) -> int:
+    if size > limits.item_bytes:
+        raise DataError(f"{name!r} is larger than item_bytes={limits.item_bytes} allows.")
+    return size
+
+
 def file_content(path: str, limits: Limits) -> bytes:
+    """Reads a whole file in four system calls. Each lets the GIL go, and `open` makes more."""
     try:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > limits.item_bytes:
-                raise DataError(f"{path!r} is larger than item_bytes={limits.item_bytes} allows.")
-            return file.read()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = checked_size(path, os.fstat(descriptor).st_size, limits)
+            data = os.read(descriptor, size)
+            while len(data) < size and (more := os.read(descriptor, size - len(data))):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise DataError(
             f"{path!r} cannot be read: {error.strerror}. Restore it or its permissions."

@@ -28,6 +28,10 @@ class FieldTerms:
     codes_differ: bool = False
     columns_differ: bool = False
     """The files are delivered as stored, so the first one's names do not hold for all."""
+    remedy = (
+        "Open the files in one call with conventions=True, and divide them with subset. "
+        "To join them as they are stored, open them with conventions=False."
+    )
 
     def after(self, scaling: Scaling) -> "FieldTerms":
         numbers = (

@@ -52,12 +52,13 @@ def check_alike(what: str, sources: Sequence[Source]) -> None:
             )
     for leaves in zip(*(each._of_arrays().collator.leaves for each in sources), strict=True):
         terms = joint_leaf(*leaves).terms
-        if len(terms) > 1 and (conflict := terms[0].conflict(terms[1:])):
-            raise DataError(
-                f"{what} would join numbers that mean different things: {printable(conflict)}. "
-                "Open the files in one call with conventions=True, and divide them with subset. "
-                "To join them as they are stored, open them with conventions=False."
-            )
+        for kind in dict.fromkeys(map(type, terms)):
+            own, *others = (each for each in terms if type(each) is kind)
+            if others and (conflict := own.conflict(others)):
+                raise DataError(
+                    f"{what} would join numbers that mean different things: "
+                    f"{printable(conflict)}. {own.remedy}"
+                )
 
 
 def _leaves(source: Source) -> tuple[Any, list[str]]:

@@ -202,7 +202,8 @@ def _web_glob(system: Any, top: str, pattern: str) -> Infos:
 
 def _is_folder(system: Any, info: dict[str, Any]) -> bool:
     """Tell whether a path is a folder, which on the web is a page whose address ends in a slash."""
-    is_page = is_web(system) and info.get("url", "").endswith("/")
+    url = info.get("url", "")
+    is_page = is_web(system) and (url.endswith("/") or url.count("/") == 2)  # Or a server's root.
     return bool(info["type"] == "directory" or (is_page and info.get("mimetype") == "text/html"))
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from crossfeed.loaders.arrays.encoded_images import (
+    MAX_BYTES_PER_PIXEL,
     SIDEWAYS,
     converted,
     deep_pixels,
@@ -15,6 +16,7 @@ from crossfeed.loaders.arrays.encoded_images import (
     orientation_of,
     turned,
 )
+from crossfeed.loaders.images.class_folders.plain import plain_pixels
 from crossfeed.loaders.images.pixels import known_formats
 
 _WIDENING = 257  # 65,535 / 255
@@ -30,6 +32,9 @@ class Decoder:
 
     def __call__(self, data: bytes, most_bytes: int) -> NDArray[Any]:
         """Returns uint8 or uint16, as the file has it, or raises `ImageError`."""
+        most_pixels = most_bytes // MAX_BYTES_PER_PIXEL
+        if (plain := plain_pixels(data, self.size, self.channels, most_pixels)) is not None:
+            return plain
         with opened(data, most_bytes, known_formats()) as image:
             orientation = orientation_of(image, data)
             if self.size:  # A JPEG is decoded at a half, a quarter or an eighth, if that is enough.

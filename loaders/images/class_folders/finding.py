@@ -28,6 +28,7 @@ from crossfeed.loaders.images.pixels import SUFFIXES
 class FoundImages:
     """Lists a folder's images in the order of their samples. For a local folder, it pickles."""
 
+    folder: str
     paths: tuple[str, ...]
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
@@ -74,7 +75,7 @@ def find_images(
     kept = each_image_once({folder: labelled}, archives, listed)[folder]
     numbers = {name: number for number, name in enumerate(names)}
     labels = np.array([numbers[name] for _, name in kept], np.int64)
-    return FoundImages(tuple(name for name, _ in kept), labels, names, listed)
+    return FoundImages(folder, tuple(name for name, _ in kept), labels, names, listed)
 
 
 def _no_folder(path: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,14 @@ from numpy.typing import NDArray
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level
 from crossfeed.loaders.arrays.encoded_images import ImageError
 from crossfeed.loaders.core.buffers import BufferPool
+from crossfeed.loaders.core.conversion import Scaling
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.io_pool import IOPool, Overlap
 from crossfeed.loaders.images.class_folders.decoding import Decoder, at_depth
 from crossfeed.loaders.images.class_folders.finding import FoundImages
-from crossfeed.loaders.images.pixels import file_content, undecodable
+from crossfeed.loaders.images.pixels import checked_size, file_content, undecodable
 from crossfeed.loaders.limits import Limits
 
 _PROBES = 8
@@ -40,6 +42,27 @@ class ReadOptions:
     limits: Limits
 
 
+@dataclass(frozen=True)
+class ClassTerms:
+    """The `Terms` of a folder's labels, by which joining folders with other classes is refused."""
+
+    folder: str
+    classes: tuple[str, ...]
+    remedy = "Open all folders with the same classes=."
+
+    def after(self, scaling: Scaling) -> "ClassTerms":
+        return self
+
+    def conflict(self, others: Sequence["ClassTerms"]) -> str | None:
+        longest = max(self, *others, key=lambda terms: len(terms.classes))
+        for own in (self, *others):
+            for label, (name, other) in enumerate(zip(own.classes, longest.classes, strict=False)):
+                if name != other:
+                    here, there = own.folder, longest.folder
+                    return f"{label} is {name!r} in {here!r}, but {other!r} in {there!r}"
+        return None
+
+
 class LabelReader:
     """A `SampleReader` of the labels alone, which opens no file."""
 
@@ -47,7 +70,8 @@ class LabelReader:
 
     def __init__(self, found: FoundImages) -> None:
         self._labels, self.size = found.labels, len(found.labels)
-        self.structure = [Leaf(found.labels.dtype, (), codes=frozenset(range(len(found.classes))))]
+        terms, codes = ClassTerms(found.folder, found.classes), range(len(found.classes))
+        self.structure = [Leaf(found.labels.dtype, (), terms=(terms,), codes=frozenset(codes))]
 
     def blocks(self) -> None:
         return None
@@ -91,7 +115,7 @@ class ImageReader:
                         raise DamageError(f"{error} Or pass skip_damaged=True.") from error
                     warnings.warn(f"Skipped sample {sample}. {error}", DataWarning, stacklevel=2)
                     continue
-                images[len(kept)] = np.array(image) if varies else image
+                images[len(kept)] = image.copy() if varies else image
                 kept.append(sample)
         return [images[: len(kept)], self._found.labels[kept]]
 
@@ -155,11 +179,9 @@ class ImageReader:
 
 def _remote_content(file: SourceFile, limits: Limits) -> bytes:
     try:
-        size = file.identity().size
+        size = checked_size(file.name, file.identity().size, limits)
     except OSError as error:
         raise DataError(f"{error} Restore it, or open the folder again.") from None
-    if size > limits.item_bytes:
-        raise DataError(f"{file.name!r} is larger than item_bytes={limits.item_bytes} allows.")
     if size < 0:
         raise DataError(f"{file.name!r} has no known size. Pass remote=Remote(download=True).")
     return bytes(file.read_bytes(0, size))

@@ -77,7 +77,8 @@ def open_image_folder(
     arguments.choice("channels", arguments.integer("channels", channels), (1, 3))
     decoder = Decoder(_checked_size(size), arguments.flag("crop", crop), int(channels))
     depth = None if dtype is None else np.dtype(dtype).name
-    arguments.choice("dtype", depth, (None, "uint8", "uint16"))
+    if depth not in (None, "uint8", "uint16"):
+        raise ValueError(f"dtype must be uint8 or uint16, got {depth}. For floats, use rescale.")
     arguments.choice("shapes", shapes, ("same", "pad", "ragged"))
     if crop and size is None:
         raise ValueError("crop=True says how to resize, so it needs a size.")
