@@ -20,6 +20,7 @@ _SHOWN = "crossfeed-numpy"
 PROGRAMS = {
     **{name: [name] for name in ("training", "startup", "footprint", "zca", "steps", "resume")},
     "npy": ["npy"],
+    "image_folder": ["image_folder"],
     **{
         part: [name, "--parts", part]
         for name, parts in {

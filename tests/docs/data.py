@@ -25,6 +25,11 @@ def write_all(folder):
     photos = [encoded_image(image, "JPEG") for image in pixels(16, 32, 32, 3)]
     examples = ({"image": photo, "label": n} for n, photo in enumerate(photos))
     cf.write_tfrecord(folder / "photos.tfrecord", examples, num_shards=8)
+    for number in range(20):
+        split, finding = "train" if number < 16 else "val", ("healthy", "ill")[number // 2 % 2]
+        path = folder / f"xrays/{split}/{finding}/patient{number // 2}_{number % 2}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encoded_image(np.full((8 + number, 8, 3), number, np.uint8)))
     # A folder wins over a name, so this stands in for the download.
     for number, image in enumerate(pixels(16, 8, 8, 3)):
         path = (

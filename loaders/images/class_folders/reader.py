@@ -5,7 +5,7 @@ import math
 import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,17 @@ class ClassTerms:
 
     folder: str
     classes: tuple[str, ...]
+    are_scaled: bool = False
     remedy = "Open all folders with the same classes=."
 
     def after(self, scaling: Scaling) -> "ClassTerms":
-        return self
+        return replace(self, are_scaled=True)
+
+    def categories(self) -> dict[int, str] | None:
+        return None if self.are_scaled else dict(enumerate(self.classes))
+
+    def column_names(self) -> None:
+        return None
 
     def conflict(self, others: Sequence["ClassTerms"]) -> str | None:
         longest = max(self, *others, key=lambda terms: len(terms.classes))

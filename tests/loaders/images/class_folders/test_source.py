@@ -83,6 +83,7 @@ def test_paths_and_labels_need_no_file(folder):
     assert sorted(train.paths + held_out.paths) == sorted(source.paths)
     assert not set(map(os.path.dirname, train.paths)) & set(map(os.path.dirname, held_out.paths))
     assert held_out.values(1).tolist() == [0, 0, 1, 1, 2, 2]
+    assert held_out.categories(1) == {0: "a b", 1: "c", 2: "é"}
     assert len(source.balanced(1)) == COUNT
 
 
