@@ -66,5 +66,5 @@ def at_depth(pixels: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if pixels.dtype == dtype:
         return pixels
     if dtype == np.uint16:
-        return pixels * np.uint16(_WIDENING)
+        return np.asarray(pixels * np.uint16(_WIDENING))
     return np.asarray(np.rint(pixels / np.float32(_WIDENING)), np.uint8)

@@ -37,7 +37,7 @@ def plain_pixels(
         if not (fits and stored in (1, channels) and size in (None, (height, width))):
             return None
         decode = imagecodecs.spng_decode if is_png else imagecodecs.jpeg8_decode
-        pixels = decode(data).reshape(height, width, -1)[..., :stored]
+        pixels: NDArray[np.uint8] = decode(data).reshape(height, width, -1)[..., :stored]
     except (ImportError, RuntimeError, ValueError, struct.error):
         return None
     return pixels if stored == channels else pixels.repeat(channels, 2)

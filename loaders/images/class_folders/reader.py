@@ -139,9 +139,9 @@ class ImageReader:
     def _content(self, sample: int) -> bytes:
         path, limits = self._found.paths[sample], self._options.limits
         file = self._found.remote_files.get(path)
-        if file is None or file.local_path:
-            return file_content(file.local_path if file else path, limits)
-        return _remote_content(file, limits)
+        if file is None:
+            return file_content(path, limits)
+        return file_content(file.local_path, limits) if file.local_path else _fetched(file, limits)
 
     def _decoded(self, sample: int, data: bytes) -> NDArray[Any]:
         try:
@@ -184,7 +184,7 @@ class ImageReader:
         return self._decoded(self.size - 1, self._content(self.size - 1)).shape
 
 
-def _remote_content(file: SourceFile, limits: Limits) -> bytes:
+def _fetched(file: SourceFile, limits: Limits) -> bytes:
     try:
         size = checked_size(file.name, file.identity().size, limits)
     except OSError as error:
