@@ -1,5 +1,6 @@
 """The table of file formats. A format's code is named here, and imported only when it is needed."""
 
+import functools
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 class Format:
     name: str  # As in `--format` and in JSON.
     title: str  # As in messages.
+    noun: str = "file"  # What one of them is called.
     suffix: str  # The usual ending of a file's name.
     signature: bytes = b""  # A file that starts with these bytes has this format.
     detection: str  # A module that is quick to import, with `find`, `has_name` and `has_content`.
@@ -19,8 +21,10 @@ class Format:
     index: str = ""  # What `crossfeed cache` says of the format's stored index, if it has one.
     has_shards: bool = False  # Whether `name@N` and `--num-shards` apply.
     is_ragged: bool = False  # Whether `--pad` applies.
+    gives_way: bool = False  # Beside a format that does not, these files are taken for extras.
+    min_folders: int = 1  # If they lie in fewer, beside any other format, they are mere strays.
 
-    @property
+    @functools.cached_property
     def detector(self) -> Any:
         return pkgutil.resolve_name(self.detection)
 
@@ -54,6 +58,24 @@ _ROWS = [
         index="Where TFRecord records lie, and their schema",
         has_shards=True,
         is_ragged=True,
+    ),
+    Format(
+        name="npy",
+        title="NumPy",
+        suffix=".npy",
+        signature=b"\x93NUMPY",
+        detection="crossfeed.cli.npy.detection",
+        commands="crossfeed.cli.npy.commands:NpyData",
+        gives_way=True,
+    ),
+    Format(
+        name="images",
+        title="image",
+        suffix=".jpg",
+        detection="crossfeed.cli.image_folders.detection",
+        commands="crossfeed.cli.image_folders.commands:ImageData",
+        gives_way=True,
+        min_folders=2,
     ),
 ]
 FORMATS = {row.name: row for row in _ROWS}

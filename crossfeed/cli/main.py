@@ -40,7 +40,7 @@ def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> 
     help="Show the version and the read path, and exit.",
 )
 def crossfeed() -> None:
-    """Look at, check, time and convert HDF5 and TFRecord data.
+    """Look at, check, time and convert data: HDF5, TFRecord, Zarr, NumPy and image folders.
 
     A PATH is a file, a folder, a glob, a URL, or name@N for a set of TFRecord shards.
     """
@@ -76,7 +76,7 @@ def preview(data: Any, output: Path, **request: Any) -> None:
 
 @crossfeed.command()
 @options.data_of_any_suffix
-@options.keys("Read only this HDF5 key.")
+@options.keys("Read only this dataset.")
 def verify(data: Any) -> int:
     """Read everything, and list each damaged file. Exits with 1 if there is one."""
     from crossfeed.cli.commands.verify import verify
@@ -101,7 +101,7 @@ def bench(data: Any, batch_size: int, seconds: float) -> None:
 @click.argument("src")
 @click.argument("dst")
 @options.format
-@click.option("--to", type=options.formats, help="The format of DST, if its name does not tell.")
+@click.option("--to", type=options.targets, help="The format of DST, if its name does not tell.")
 @options.keys("Rechunk or convert only this key.")
 @options.axis
 @click.option(

@@ -10,6 +10,7 @@ import click
 from crossfeed.cli.formats import FORMATS
 
 formats = click.Choice(list(FORMATS))
+targets = click.Choice(sorted({name for row in FORMATS.values() for name in row.converters}))
 
 Command = Callable[..., Any]
 
@@ -51,7 +52,7 @@ axis = click.option(
     type=_axis,
     default="0",
     metavar="N|none",
-    help="The HDF5 axis that holds the samples (0). With none, each dataset is one sample.",
+    help="The axis that holds the samples (0). With none, each dataset is one sample.",
 )
 
 

@@ -24,7 +24,7 @@ def say(text: str = "", *, bold: bool = False) -> None:
 
 
 def complain(kind: str, message: object) -> None:
-    """Prints an error or a warning as one line on stderr."""
+    """Prints an error, a warning or a note as one line on stderr."""
     text = " ".join(line.strip() for line in str(message).split("\n"))
     _write(sys.stderr, f"{kind}: {text}", {"fg": "red" if kind == "error" else "yellow"})
 

@@ -108,7 +108,7 @@ def _by_group(record: FileRecord, query: Query) -> list[FileRecord]:
 def folders_of(files: Sequence[SourceFile], lookups: Sequence[Lookup]) -> dict[SourceFile, Folder]:
     """Returns each folder from which a key leads to a file, under the first file below it."""
     keys = [[part for part in each.paths[0].split("/") if part] for each in lookups]
-    paths = [_stem(file).split("/") for file in files]
+    paths = [stem_of(file).split("/") for file in files]
     roots = {
         tuple(path[: -len(key)])
         for path in paths
@@ -142,7 +142,7 @@ def _is_match(part: str, name: str) -> bool:
     return part == name or bool(matching(part, [name], name))
 
 
-def _stem(file: SourceFile) -> str:
+def stem_of(file: SourceFile) -> str:
     name = file.name if file.name == file.local_path else unescaped(file.name.partition("?")[0])
     return posixpath.splitext(name)[0] if HEADERLESS.has_name(name) else name
 
@@ -150,7 +150,7 @@ def _stem(file: SourceFile) -> str:
 def refuse_pairs(files: Iterable[SourceFile]) -> None:
     """Raises if files that would be joined are named as inputs and their targets are."""
     roles: dict[str, tuple[bool, str]] = {}
-    for stem in map(_stem, files):
+    for stem in map(stem_of, files):
         for rest, is_input in _without_role(stem):
             was_input, other = roles.setdefault(rest, (is_input, stem))
             if was_input != is_input:

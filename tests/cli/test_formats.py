@@ -103,17 +103,17 @@ def test_a_new_row_is_verified(run, toys):
 
 
 def test_messages_name_a_new_row(refusal, toys):
-    assert "SRC is Toy. It can be converted to no format." in refusal("convert", toys, "a.h5")
+    assert "and SRC holds Toy files." in refusal("convert", toys, "a.h5")
     write_h5(toys / "c.h5", {"x": [1]})
     assert "both HDF5 and Toy files" in refusal("inspect", toys)
     Path("notes").write_text("notes")
-    assert "neither HDF5 nor TFRecord nor Toy" in refusal("inspect", "notes")
+    assert re.search("neither HDF5 nor TFRecord nor .* Toy", refusal("inspect", "notes"))
 
 
 def test_the_general_modules_name_no_format():
     """The commands' help may, and so may imports of helpers that serve any format."""
     helpers = {"recognise", "NUMBERS"}
-    names = re.compile("|".join([*FORMATS, "h5"]), re.IGNORECASE)
+    names = re.compile("|".join({*FORMATS, "h5"} - {"images"}), re.IGNORECASE)
     folder = ROOT / "crossfeed" / "cli"
     paths = {*folder.glob("*.py"), *folder.glob("commands/*.py")} - {folder / "formats.py"}
     assert len(paths) > 10

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from crossfeed.cli import calls
 from crossfeed.cli.arrays import selection
-from crossfeed.cli.arrays.contents import Contents, compressors, sample_cost
+from crossfeed.cli.arrays.contents import Contents, Lister, compressors, list_contents, sample_cost
 from crossfeed.cli.arrays.keys import Key, type_text
 from crossfeed.cli.commands import inspect, pictures, preview
 from crossfeed.cli.commands.bench import Storage
@@ -26,12 +26,14 @@ from crossfeed.loaders.limits import Limits
 class ArrayData(Data):
     """Each format of arrays subclasses this with a listing of its datasets."""
 
+    lister: ClassVar[type[Lister]]
+    has_file_filter: ClassVar[bool] = False
     fallback: ClassVar[str]  # The library that reads what cannot be read directly.
     rechunking: ClassVar[str] = "chunks shaped like a sample would suit a uniform one"
 
-    @abstractmethod
     def contents(self) -> Contents:
         """Lists the datasets of the files, with samples along `axis`."""
+        return list_contents(self.files, self.lister(), self.axis)
 
     @abstractmethod
     def array_files(self, paths: Sequence[str]) -> ArrayFiles:
@@ -45,11 +47,11 @@ class ArrayData(Data):
         contents = self.contents()
         keys = contents.find(self.wanted) or [*contents.keys.values()]
         refused = [f"{key.name} cannot be loaded: {key.obstacle}." for key in keys if key.obstacle]
-        call, program, notes = None, None, []
+        call, program, notes = None, None, list[str]()
         if not refused if self.wanted else selection.loadable(contents):
             choice = self._choose(contents)
             call, program = map(calls.program, [self.stable_call(choice), choice.suggestion()])
-            notes += _notes(choice)
+            notes += self.notes(choice)
         if doubles := [*map(short_path, contents.doubles)]:
             notes.append(f"Not counted, as their values come with other files: {listing(doubles)}.")
         differences = [line for key in keys for line in key.differences(contents.files_for(key))]
@@ -65,6 +67,28 @@ class ArrayData(Data):
             "program": program,
             **({"unwritten": [each.as_json() for each in gaps]} if gaps else {}),
         }
+
+    def notes(self, choice: selection.Choice) -> Iterator[str]:
+        if slow := [key.name for key in choice.keys if not key.is_fast]:
+            yield f"Read through {self.fallback}, one read at a time: {listing(slow)}."
+        if (ratio := choice.over_read) >= WASTE_TO_WARN_OF:
+            yield (
+                f"A uniform shuffle would decode {ratio:.0f} times the bytes that it delivers. The "
+                f'call has shuffle="blocks"; {self.rechunking}.'
+            )
+        if any(key.convention == "MATLAB" for key in choice.keys):
+            yield "The table has the stored order of axes. The call gives MATLAB's, its reverse."
+        if any(key.convention == "netCDF" for key in choice.keys):
+            yield "The table has the stored types. The call unpacks the values, as netCDF does."
+        if narrowed := [key.name for key in choice.keys if key.suits_float32]:
+            yield (
+                f"The call delivers float32, as models expect, for the float64 of "
+                f"{listing(narrowed)}. Leave out dtype to keep every digit."
+            )
+        if not self.wanted and choice.left_out:
+            yield "The call has the largest key and those that pair with it. Choose with --key."
+            if len(choice.keys) == 1 and choice.keys[0].is_framed:
+                yield "If each dataset is one sample, pass --axis none."
 
     def row(self, key: Report) -> dict[str, str]:
         cold, cached = key["over_read_uncached"], key["over_read"]
@@ -147,10 +171,10 @@ def _samples(choice: selection.Choice, request: preview.Request) -> preview.Samp
 
 
 def _dataset(key: Key) -> Report:
-    usual = key.usual
+    usual, chunks = key.usual, key.usual.stored.chunks
     return {
         "key": key.name,
-        "files": len(key.files),
+        "files": len(key.holders),
         "datasets": len(key.members),
         "samples": sum(key.lengths),
         "sample_shape": key.sample_shape,
@@ -158,36 +182,13 @@ def _dataset(key: Key) -> Report:
         "images": key.images and key.images._asdict(),
         "bytes": None if usual.stored.dtype.hasobject else key.size,
         "layout": usual.layout,
-        "chunks": usual.stored.chunks,
+        "chunks": chunks and chunks[:: -1 if usual.stored.reversed_axes else 1],
         "filters": usual.filters,
         "convention": key.convention,
         "fast_path": key.is_fast,
         "over_read": round(key.over_read(Limits().cache_bytes), 2),
         "over_read_uncached": round(key.over_read(0), 2),
     }
-
-
-def _notes(choice: selection.Choice) -> Iterator[str]:
-    if slow := [key.name for key in choice.keys if not key.is_fast]:
-        yield f"Read through {choice.data.fallback}, one read at a time: {listing(slow)}."
-    if (ratio := choice.over_read) >= WASTE_TO_WARN_OF:
-        yield (
-            f"A uniform shuffle would decode {ratio:.0f} times the bytes that it delivers. The "
-            f'call has shuffle="blocks"; {choice.data.rechunking}.'
-        )
-    if any(key.convention == "MATLAB" for key in choice.keys):
-        yield "The table has the stored order of axes. The call gives MATLAB's, its reverse."
-    if any(key.convention == "netCDF" for key in choice.keys):
-        yield "The table has the stored types. The call unpacks the values, as netCDF does."
-    if narrowed := [key.name for key in choice.keys if key.suits_float32]:
-        yield (
-            f"The call delivers float32, as models expect, for the float64 of {listing(narrowed)}. "
-            "Leave out dtype to keep every digit."
-        )
-    if not choice.data.wanted and choice.left_out:
-        yield "The call has the largest key and those that pair with it. Choose with --key."
-        if len(choice.keys) == 1 and choice.keys[0].is_framed:
-            yield "If each dataset is one sample, pass --axis none."
 
 
 def _times(ratio: float) -> str:

@@ -3,25 +3,26 @@
 import collections
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from crossfeed.cli.arrays import patterns
-from crossfeed.cli.arrays.keys import Key, Member
+from crossfeed.cli.arrays.keys import ROOT, Key, Member
 from crossfeed.cli.arrays.unwritten import Unwritten
 from crossfeed.cli.terminal import RefusalError
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError, listing, report_all
+from crossfeed.loaders.arrays.lookups import Tree, array_paths
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.progress import progress_bar
 
 MAX_ATTRIBUTE_VALUES = 16
 _MAX_DEPTH_FOLDED = 100  # Folding takes a level of Python's stack for each level of groups.
-_NO_COMPRESSORS = ("shuffle", "fletcher32", "crc32c", "transpose")
+_NO_COMPRESSORS = ("shuffle", "fletcher32", "crc32", "crc32c", "adler32", "transpose")
 
 
 class Lister(ABC):
@@ -34,6 +35,29 @@ class Lister(ABC):
     def redundant(self, keys: Collection[Sequence[Member]]) -> set[str]:
         """Returns the files that the loader would drop, as their values come with others."""
         return set()
+
+
+class TreeLister(Lister):
+    """Lists the files of a format that the loader sees as a `Tree`."""
+
+    @abstractmethod
+    def open_tree(self, source: SourceFile) -> Tree: ...
+
+    @abstractmethod
+    def member(self, source: SourceFile, tree: Tree, path: str, contents: "Contents") -> Member: ...
+
+    def members(self, source: SourceFile, contents: "Contents") -> list[Member]:
+        tree, found = self.open_tree(source), []
+        for path in array_paths(tree):
+            try:
+                found.append(self.member(source, tree, path, contents))
+            except DataError as error:
+                if not path:  # The file is that one array.
+                    raise
+                contents.problems.append(str(error))
+        if not contents.files:
+            contents.attributes = {k: as_json(v) for k, v in tree.attributes("").items()}
+        return found
 
 
 @dataclass
@@ -49,10 +73,14 @@ class Contents:
     doubles: list[str] = field(default_factory=list)  # Files whose values all come with others.
     _members: list[Member] = field(default_factory=list)  # Those of `doubles` too.
 
-    def add_keys(self, members: list[Member]) -> None:
-        """Groups the datasets into keys. Of a master and its parts, only one side counts."""
+    def add_keys(self, members: list[Member], given: Mapping[str, str] = {}) -> None:
+        """Groups the datasets into keys. Of a master and its parts, only one side counts.
+
+        `given` has the key of some names, in place of the one that they would fold into.
+        """
         names = dict.fromkeys(member.name for member in members)
         folded = patterns.fold(name for name in names if name.count("/") < _MAX_DEPTH_FOLDED)
+        folded |= given
         grouped = collections.defaultdict(list)
         for member in members:
             grouped[folded.get(member.name, member.name)].append(member)
@@ -81,7 +109,7 @@ class Contents:
         return [self._find(name) for name in names]
 
     def _find(self, name: str) -> Key:
-        name = "/".join(filter(None, name.split("/")))
+        name = "/".join(filter(None, name.split("/"))) or ROOT
         if name in self.keys:
             return self.keys[name]
         regex = patterns.matcher(name)
@@ -129,6 +157,8 @@ def as_json(value: Any) -> Any:
     """Returns the value of an attribute in the types that JSON has."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, dict):
+        return {name: as_json(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(each) for each in value]
     if isinstance(value, bytes):

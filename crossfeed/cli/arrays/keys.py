@@ -23,6 +23,8 @@ from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.limits import MAX_SAMPLES, Limits
 
+ROOT = "/"  # The key of a file that is one array.
+
 Shape = tuple[int | None, ...]
 
 
@@ -36,6 +38,17 @@ class Member(NamedTuple):
     filters: tuple[str, ...]
     open: Callable[[], PieceReader]
     is_alias: bool = False
+    min_cache: int = 0  # The `cache_bytes` below which the loader refuses to cut it into samples.
+    part: str = ""  # The file that holds it, if `file` is a folder whose files are its datasets.
+
+    @property
+    def holder(self) -> str:
+        return self.part or self.file
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the format's own library shows."""
+        return self.stored.shape[:: -1 if self.stored.reversed_axes else 1]
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,11 @@ class Key:
     @cached_property
     def files(self) -> list[str]:
         return list(dict.fromkeys(member.file for member in self.members))
+
+    @property
+    def holders(self) -> list[str]:
+        """The files to name, for a loader to read just this key's datasets."""
+        return list(dict.fromkeys(member.holder for member in self.members))
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -211,11 +229,12 @@ class Key:
     @cached_property
     def _cuts(self) -> list[geometry.Geometry]:
         cuts = {}
-        for shape in {member.stored.shape for member in self.members}:
+        kinds = [(member.shape, member.stored.reversed_axes) for member in self.members]
+        for shape, reversed_axes in set(kinds):
             has_axis = self.axis is not None and -len(shape) <= self.axis < len(shape)
             field = Field(self.name, axis=self.axis if has_axis else None)
-            cuts[shape] = geometry.cut(field, shape, reversed_axes=False)
-        return [cuts[member.stored.shape] for member in self.members]
+            cuts[shape, reversed_axes] = geometry.cut(field, shape, reversed_axes)
+        return [cuts[kind] for kind in kinds]
 
     def _first_strings(self) -> Iterator[bytes]:
         dtype, shape = self.dtype, self.sample_shape

@@ -127,7 +127,7 @@ def doubts(chosen: Sequence[Key], others: Sequence[Key], contents: Contents) -> 
 def axis_doubts(chosen: Sequence[Key], others: Sequence[Key]) -> Iterator[str]:
     """Yields a reason why another axis may hold the samples, if there is one."""
     first = chosen[0]
-    shape, convention = first.members[0].stored.shape, first.members[0].stored.convention
+    shape, convention = first.members[0].shape, first.members[0].stored.convention
     if not first.is_framed or first.axis is None:
         return
     rest = [axis for axis in range(len(shape)) if axis != first.axis % len(shape)]

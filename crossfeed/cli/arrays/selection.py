@@ -15,7 +15,7 @@ from click.core import ParameterSource
 from crossfeed.cli import calls
 from crossfeed.cli.arrays import samples
 from crossfeed.cli.arrays.contents import Contents
-from crossfeed.cli.arrays.keys import Key
+from crossfeed.cli.arrays.keys import ROOT, Key
 from crossfeed.cli.arrays.samples import with_companions as with_companions
 from crossfeed.cli.calls import Call
 from crossfeed.cli.terminal import RefusalError, short_path
@@ -46,9 +46,21 @@ class Choice:
         return [key.name for key in keys if any(each.name not in chosen for each in key.members)]
 
     @property
+    def cache_bytes(self) -> int:
+        """The default budget, or more if the loader would refuse a key with that."""
+        needs = (each.min_cache for key in self.keys if key.is_framed for each in key.members)
+        return max([Limits().cache_bytes, *needs])
+
+    @property
+    def holders(self) -> list[str]:
+        """The files that hold the first key, and the parts of a folder that hold the others."""
+        parts = (member.part for key in self.keys for member in key.members if member.part)
+        return list(dict.fromkeys([*self.keys[0].holders, *parts]))
+
+    @property
     def over_read(self) -> float:
         total = sum(key.size for key in self.keys)
-        shares = [Limits().cache_bytes * key.size // total for key in self.keys]
+        shares = [self.cache_bytes * key.size // total for key in self.keys]
         return max(key.over_read(share) for key, share in zip(self.keys, shares, strict=True))
 
     @property
@@ -79,13 +91,19 @@ class Choice:
         if any(key.convention for key in self.keys):
             options["conventions"] = True
         paths = self.data.paths
-        if len(first.files) < len(self.contents.files) and "*" not in first.name:
+        if self.cache_bytes > Limits().cache_bytes:
+            options["limits"] = Call("Limits", options={"cache_bytes": self.cache_bytes})
+        is_in_some = len(first.files) < len(self.contents.files)
+        if is_in_some and self.data.has_file_filter and "*" not in first.name:
             options["file_filter"] = calls.HasKey(first.name)
-        elif len(first.files) < len(self.contents.files):
-            paths = [short_path(file) for file in first.files]
+        elif is_in_some:
+            paths = [short_path(file) for file in self.holders]
         if self.contents.unopened and paths is self.data.paths:
             options["skip_damaged"] = "files"
-        call = calls.training_call(f"open_{self.data.format.name}", paths, structure, **options)
+        arguments = [structure]
+        if [key.name for key in self.keys] == [ROOT]:  # It is the default, and needs no `Field`.
+            arguments, options = [], getattr(structure, "options", {}) | options
+        call = calls.training_call(f"open_{self.data.format.name}", paths, *arguments, **options)
         masks = [
             f"{key.name!r} has palettes, and is taken for masks. For colours, pass channels=3."
             for key in self.keys
@@ -99,16 +117,16 @@ class Choice:
             warnings.warn(f"Unsure of the samples. {doubt}", DataWarning, stacklevel=2)
         fields = calls.evaluated([self._field(key, decode=False) for key in self.keys])
         keys = Keys(dict(zip(self.names, fields, strict=True)), {})
-        windows = Windows(span=1, step=1)
+        windows, limits = Windows(span=1, step=1), Limits(cache_bytes=self.cache_bytes)
         # The name of a remote file leaves out its credentials, and so may not open it.
         is_local = all(file.name == file.local_path for file in self.data.files)
         # Only a search tells a master from its parts, since files that are listed are all read.
-        is_all = set(self.keys[0].files) == {file.name for file in self.data.files}
-        files = self.keys[0].files if is_local and not is_all else self.data.paths
+        is_all = set(self.holders) == {file.name for file in self.data.files}
+        files = self.holders if is_local and not is_all else self.data.paths
         # The commands report unwritten rows themselves.
         options: dict[str, Any] = {"conventions": True, "missing_chunks": "fill"}
         return open_reader(
-            self.data.array_files(files), keys, windows, Limits(), shapes_vary=True, **options
+            self.data.array_files(files), keys, windows, limits, shapes_vary=True, **options
         )
 
     def _field(self, key: Key, decode: bool, as_float32: bool = False) -> str | Call:

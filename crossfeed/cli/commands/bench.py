@@ -93,7 +93,8 @@ def _measure(
     changes: dict[str, dict[str, Any]] = {"shuffle=False": {"shuffle": False}}
     if storage.has_blocks:
         changes['shuffle="blocks"'] = {"shuffle": "blocks"}
-    threads = Call("Limits", options={"threads": 4 * Limits().thread_count})
+    threads = call.options.get("limits", Call("Limits"))
+    threads = threads.with_options(threads=4 * Limits().thread_count)
     changes[f"limits={calls.source(threads)}"] = {"limits": threads}
 
     with (
@@ -195,9 +196,12 @@ def _cause(
 ) -> tuple[str, str]:
     busy = f"{first.busy_cpus:.1f} of {cpus} CPUs were busy"
     if storage.over_read >= WASTE_TO_WARN_OF:
+        can_convert = storage.format in FORMATS[storage.format].converters
         return (
             f"The chunks: a shuffle decodes {storage.over_read:.0f} times the bytes it delivers.",
-            "Rechunk the files: crossfeed convert SRC DST.",
+            "Rechunk the files: crossfeed convert SRC DST."
+            if can_convert
+            else "Write the data again, with chunks shaped like a sample.",
         )
     if first.busy_cpus < _IDLE_CPUS:
         if storage.is_remote:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from crossfeed.cli.data import Data, format_by_name
+from crossfeed.cli.data import Data
 from crossfeed.cli.formats import FORMATS
 from crossfeed.cli.overwriting import refuse_if_read
+from crossfeed.cli.recognition import format_by_name
 from crossfeed.cli.terminal import RefusalError, counted, say, size_text
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.files.atomic_write import drafts_beside, publish, refuse_special
@@ -77,6 +78,12 @@ def _converter(data: Data, request: Request) -> Any:
     if "://" in request.dst:
         raise RefusalError("DST must be a local path.")
     source, rows = data.format, FORMATS.values()
+    if not source.converters:
+        read = " and ".join(row.title for row in rows if row.converters)
+        raise RefusalError(
+            f"convert reads only {read}, and SRC holds {source.title} {source.noun}s. Load those "
+            "as they are, with the call that `crossfeed inspect` prints."
+        )
     to = request.to or format_by_name(request.target.name)
     if to is None and (request.is_folder or not is_one_file(data)):
         to = source.name if source.name in source.converters else None
@@ -87,7 +94,7 @@ def _converter(data: Data, request: Request) -> Any:
         raise RefusalError(f"End DST in {suffixes}, or pass {flags}.")
     if to not in source.converters:
         title = source.title + " already" * (to == source.name)
-        targets = " or ".join(FORMATS[name].title for name in source.converters) or "no format"
+        targets = " or ".join(FORMATS[name].title for name in source.converters)
         raise RefusalError(f"SRC is {title}. It can be converted to {targets}.")
     converter = pkgutil.resolve_name(source.converters[to])
     if request.compression not in (None, *converter.COMPRESSIONS):

@@ -33,6 +33,8 @@ def inspect(data: Data, as_json: bool) -> None:
     attributes = [f"{name}: {_cut(value)}" for name, value in report.get("attributes", {}).items()]
     whose = " of the first file" * (len(data.files) > 1)
     section(f"Attributes{whose}", attributes, _MAX_LINES)
+    classes = enumerate(report.get("classes", {}).items())
+    section("Classes", [f"{n}: {name} ({count:,})" for n, (name, count) in classes], _MAX_LINES)
     section("Differences", report["differences"], _MAX_LINES)
     section("Problems", report["problems"], _MAX_LINES)
     section("Notes", report["notes"])

@@ -70,6 +70,8 @@ def _tiles(data: Data, request: Request) -> tuple[list[pictures.Tile], str]:
         text = ", ".join(filter(None, [*map(_label, labels), remark]))
         caption = text if number is None else f"#{number}: {text}" if text else f"#{number}"
         tiles.append(pictures.Tile(frames, caption))
+    if not tiles:
+        raise RefusalError("None of the chosen samples can be read.")
     title = f"{names[0]}: {described.pop() if len(described) == 1 else 'of several shapes'}"
     title += f"; labels: {', '.join(names[1:])}" * (len(names) > 1)
     return tiles, title

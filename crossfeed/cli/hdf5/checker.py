@@ -7,6 +7,7 @@ from typing import Any
 import h5py
 
 from crossfeed.cli.arrays import patterns
+from crossfeed.cli.arrays.checker import CHECKSUMS
 from crossfeed.cli.commands import verify
 from crossfeed.cli.data import Data
 from crossfeed.cli.hdf5 import walk
@@ -17,8 +18,6 @@ from crossfeed.errors import DataError, printable
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
-
-_CHECKSUMS = {"fletcher32", "gzip", "bzip2"}
 
 
 class Checker(verify.Checker):
@@ -68,7 +67,7 @@ class Checker(verify.Checker):
         for piece in pieces(dataset, stored, stored.chunks):
             yield values.read(piece).size / math.prod(stored.shape) * size
         self.count += 1
-        self.unchecked += stored.dtype.hasobject or _CHECKSUMS.isdisjoint(filter_names(dataset))
+        self.unchecked += stored.dtype.hasobject or CHECKSUMS.isdisjoint(filter_names(dataset))
         is_data = not (stored.convention and stored.convention.refusal)
         if is_data and (unwritten := unwritten_rows(dataset, source.name, entry.name)):
             self.unwritten.append(str(unwritten))

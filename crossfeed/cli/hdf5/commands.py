@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 class Hdf5Data(ArrayData):
     checker = Checker
+    has_file_filter = True
     fallback = "h5py"
     rechunking = "`crossfeed convert` rechunks the files"
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from crossfeed.cli.commands.convert import Request, is_one_file
-from crossfeed.cli.data import Data, format_by_name
+from crossfeed.cli.data import Data
 from crossfeed.cli.hdf5 import writing
 from crossfeed.cli.isolation import each_file
+from crossfeed.cli.recognition import format_by_name
 from crossfeed.cli.terminal import RefusalError
 from crossfeed.errors import DataError, DataWarning, listing
 from crossfeed.loaders.files.local import LocalFile, OpenFiles

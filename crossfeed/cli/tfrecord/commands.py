@@ -22,7 +22,7 @@ class _Checker(verify.Checker):
     def __init__(self, data: Data) -> None:
         super().__init__(data)
         if data.wanted:
-            raise RefusalError("A record is checked as a whole, so --key applies only to HDF5.")
+            raise RefusalError("A record is checked as a whole, so --key applies only to arrays.")
 
     def __str__(self) -> str:
         return counted(self.count, "sound record")
