@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from crossfeed.cli.arrays.commands import ArrayData
 from crossfeed.cli.arrays.contents import Contents
 from crossfeed.cli.arrays.keys import Member
+from crossfeed.cli.arrays.matrices import check_matrix
 from crossfeed.cli.arrays.reading import pieces
 from crossfeed.cli.commands import verify
 from crossfeed.cli.terminal import counted
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.sparse.matrix import parts_of
 from crossfeed.loaders.files.base import SourceFile
 
 CHECKSUMS = frozenset({"fletcher32", "gzip", "zlib", "bzip2", "crc32", "crc32c", "adler32"})
@@ -21,7 +23,12 @@ class ArrayChecker(verify.Checker):
         super().__init__(data)
         self._lister = data.lister()
         keys = data.contents().find(data.wanted) if data.wanted else []
-        self._wanted = {(each.holder, each.stored.name) for key in keys for each in key.members}
+        self._wanted = {
+            (member.holder, stored.name)
+            for key in keys
+            for member in key.members
+            for stored in (member.stored, *parts_of(member.stored))
+        }
 
     def __str__(self) -> str:
         return f"{counted(self.count, 'dataset')} read"
@@ -32,9 +39,13 @@ class ArrayChecker(verify.Checker):
         yield from contents.problems
         if self._wanted:
             members = [each for each in members if (each.holder, each.stored.name) in self._wanted]
-        done, total = 0, sum(math.prod(each.stored.shape) for each in members)
+        arrays = {each.stored.name: each for each in members if not each.stored.composite}
+        done, total = 0, sum(math.prod(each.stored.shape) for each in arrays.values())
         for member in members:
             try:
+                if member.stored.composite:
+                    check_matrix(member.stored, source, lambda part: arrays[part.name].open())
+                    continue
                 for values in self.read(member, source):
                     advance((done := done + values) / max(total, 1) * source.identity().size)
             except DataError as error:

@@ -80,11 +80,17 @@ class ArrayData(Data):
             yield "The table has the stored order of axes. The call gives MATLAB's, its reverse."
         if any(key.convention == "netCDF" for key in choice.keys):
             yield "The table has the stored types. The call unpacks the values, as netCDF does."
-        if narrowed := [key.name for key in choice.keys if key.suits_float32]:
+        if choice.cache_bytes > Limits().cache_bytes:
+            held = listing([key.name for key in choice.keys if key.min_cache])
             yield (
-                f"The call delivers float32, as models expect, for the float64 of "
-                f"{listing(narrowed)}. Leave out dtype to keep every digit."
+                f"{held} can be shuffled only in memory, so the call has a cache of "
+                f"{size_text(choice.cache_bytes)}. Stored by sample and in small parts, as in a "
+                "CSR matrix or an uncompressed .npz, the data would need none."
             )
+        if any(key.suits_float32 for key in choice.keys):
+            yield "The call turns float64 into float32, as models expect. Without dtype it stays."
+        if sparse := [key.name for key in choice.keys if key.is_sparse]:
+            yield f"The call makes the rows of {listing(sparse)} dense. select= picks columns."
         if not self.wanted and choice.left_out:
             yield "The call has the largest key and those that pair with it. Choose with --key."
             if len(choice.keys) == 1 and choice.keys[0].is_framed:
@@ -110,13 +116,15 @@ class ArrayData(Data):
         keys = list(self._choose(contents).keys)
         if not self.wanted:
             shown = [key for key in candidates if key.images or _may_be_picture(key, request)]
+            shown = shown or [key for key in candidates if _is_row_of_genes(key)]
             if not shown:
                 raise preview.nothing_to_show({key.name: key.sample_shape for key in candidates})
             keys = shown[:1]
         if len(keys) == 1:
             others = selection.with_companions(keys[0], candidates)[1:]
             labels = {key.name: key for key in others if _is_label(key)}
-            keys += [labels[name] for name in preview.best_labels(list(labels))]
+            categoricals = [name for name, key in labels.items() if key.is_categorical]
+            keys += [labels[name] for name in preview.best_labels(list(labels)) or categoricals[:1]]
         choice = selection.Choice(self._without_stopped(contents), contents, keys)
         return [key.name for key in keys], _samples(choice, request)
 
@@ -166,8 +174,10 @@ def _samples(choice: selection.Choice, request: preview.Request) -> preview.Samp
         reader = choice.reader()
         numbers = request.numbers(reader.size)
         samples = selection.read_samples(reader, numbers, 1)  # Only a few frames of each are kept.
+        is_folded = _is_row_of_genes(choice.keys[0]) and not request.shape
         for number, sample in zip(numbers, samples, strict=True):
-            yield number, [sample[name] for name in choice.names]
+            first, *labels = (sample[name] for name in choice.names)
+            yield number, [pictures.folded(first) if is_folded else first, *labels]
 
 
 def _dataset(key: Key) -> Report:
@@ -203,6 +213,10 @@ def _may_be_picture(key: Any, request: preview.Request) -> bool:
         return is_flat and (holds_many or key.sample_shape == (math.prod(request.shape),))
     is_number = key.dtype.kind in "biufc" or is_complex
     return is_number and pictures.arrangement(key.sample_shape) is not None
+
+
+def _is_row_of_genes(key: Key) -> bool:
+    return (key.is_sparse or key.is_main_matrix) and len(key.sample_shape or ()) == 1
 
 
 def _is_label(key: Any) -> bool:

@@ -79,7 +79,10 @@ class Contents:
         `given` has the key of some names, in place of the one that they would fold into.
         """
         names = dict.fromkeys(member.name for member in members)
-        folded = patterns.fold(name for name in names if name.count("/") < _MAX_DEPTH_FOLDED)
+        # A wildcard passes over sparse matrices if it matches any other dataset.
+        matrices = {member.name for member in members if member.stored.composite}
+        shallow = (name for name in names if name.count("/") < _MAX_DEPTH_FOLDED)
+        folded = patterns.fold(name for name in shallow if name not in matrices)
         folded |= given
         grouped = collections.defaultdict(list)
         for member in members:
@@ -101,7 +104,7 @@ class Contents:
 
     def gaps(self, keys: Iterable[Key]) -> list[Unwritten]:
         """Returns the unwritten rows of the keys, in masters and parts alike."""
-        names = {member.name for key in keys for member in key.members}
+        names = {name for key in keys for name in key.stored_names}
         return [each for each in self.unwritten if each.key in names]
 
     def find(self, names: Iterable[str]) -> list[Key]:
@@ -114,6 +117,9 @@ class Contents:
             return self.keys[name]
         regex = patterns.matcher(name)
         members = [member for member in self._members if regex.fullmatch(member.name)]
+        members = [member for member in members if not member.stored.composite] or members
+        if not members and (codes := self.keys.get(f"{name}/codes")) and codes.is_categorical:
+            return codes
         if not members:
             why = next((problem for problem in self.problems if repr(name) in problem), None)
             known = listing([*map(repr, self.keys)], most=30) or "none"

@@ -19,6 +19,10 @@ from crossfeed.loaders.arrays import dtypes, geometry, locality
 from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.encoded_images import has_palette
 from crossfeed.loaders.arrays.fields import Field, is_number
+from crossfeed.loaders.arrays.sparse.budgets import as_dense
+from crossfeed.loaders.arrays.sparse.cells import is_sparse, is_transposed
+from crossfeed.loaders.arrays.sparse.composites import PARTS
+from crossfeed.loaders.arrays.sparse.matrix import TransposedRows, parts_of
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import Order
 from crossfeed.loaders.limits import MAX_SAMPLES, Limits
@@ -86,7 +90,33 @@ class Key:
 
     @cached_property
     def size(self) -> int:
-        return sum(_size(member.stored) for member in self.members)
+        """The bytes without compression. A sparse matrix has those of its three arrays."""
+        return sum(_size(part) for member in self.members for part in _arrays(member.stored))
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(is_sparse(member.stored) for member in self.members)
+
+    @property
+    def is_categorical(self) -> bool:
+        return any(each.categories for each in self._conventions)
+
+    @property
+    def stored_names(self) -> set[str]:
+        """The names of its datasets, and those of the arrays that a sparse matrix is made of."""
+        matrices = (member.name.rstrip("/") for member in self.members if member.stored.composite)
+        parts = {f"{name}/{part}".lstrip("/") for name in matrices for part in PARTS}
+        return {*self.dataset_names, *parts}
+
+    @property
+    def min_cache(self) -> int:
+        """The `cache_bytes` below which the loader refuses to cut it into samples."""
+        transposed = [
+            TransposedRows.bytes_for(member.stored)
+            for member, cut in zip(self.members, self._cuts, strict=True)
+            if is_transposed(member.stored, cut)
+        ]
+        return sum(transposed) + max(each.min_cache for each in self.members) * self.is_framed
 
     @cached_property
     def convention(self) -> str | None:
@@ -112,6 +142,12 @@ class Key:
         return axes[self.axis].name if axes and self.is_framed and self.axis is not None else ""
 
     @property
+    def is_main_matrix(self) -> bool:
+        """Whether it is the matrix of cells by genes that a single-cell file is about."""
+        is_x = self.name.split("/")[-1] == "X" and self.name.split("/")[-2:-1] != ["raw"]
+        return self.axis_name == "obs" and (is_x or self._conventions[0].name == "10x")
+
+    @property
     def dataset_names(self) -> list[str]:
         return [member.name for member in self.members]
 
@@ -131,7 +167,7 @@ class Key:
     @property
     def is_fast(self) -> bool:
         """Whether it is read in parallel, and not through the format's library."""
-        held = [member.stored for member in self.members if _size(member.stored)]
+        held = filter(_size, (part for member in self.members for part in _arrays(member.stored)))
         return all(stored.access in ("contiguous", "chunked") for stored in held)
 
     @property
@@ -167,7 +203,7 @@ class Key:
         budget = cache_bytes or math.inf  # Nothing is too large for a cache that always misses.
         itemsize = self.members[0].stored.dtype.itemsize
         unlike = {
-            (id(cut), member.stored.chunks): (member.stored, cut)
+            (id(cut), _arrays(member.stored)[0].chunks): as_dense(member.stored, cut)
             for member, cut in zip(self.members, self._cuts, strict=True)
             if _size(member.stored) and cut.cell_size * itemsize <= Limits().item_bytes
         }
@@ -238,7 +274,7 @@ class Key:
 
     def _first_strings(self) -> Iterator[bytes]:
         dtype, shape = self.dtype, self.sample_shape
-        if dtype is None or shape is None or self.obstacle or self.refusal:
+        if dtype is None or shape is None or self.obstacle or self.refusal or self.is_sparse:
             return
         one_string = dtypes.is_text(dtype) or dtypes.row_dtype(dtype) == np.uint8
         if not (one_string if shape == () else dtype == np.uint8 and len(shape) == 1):
@@ -270,6 +306,10 @@ def _fits_tensors(dtype: np.dtype[Any]) -> bool:
         return all(_fits_tensors(dtype[name].base) for name in dtype.names)
     row = dtypes.row_dtype(dtype)
     return dtypes.is_text(dtype) or is_number(dtype if row is None else row)
+
+
+def _arrays(stored: DatasetLayout) -> tuple[DatasetLayout, ...]:
+    return parts_of(stored) or (stored,)
 
 
 def _size(stored: DatasetLayout) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.geometry import HyperslabReader
+from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.unwritten import Boxes
 from crossfeed.loaders.limits import Limits
@@ -64,9 +64,13 @@ class PieceReader:
 
     def read(self, piece: Piece) -> NDArray[Any]:
         out = np.zeros([len(run) for run in piece], self._dtype)
-        with working_on(self._file, self._name, out.nbytes + self._chunk_bytes):
-            self._read([(list(piece), out)])
+        self.fill([(list(piece), out)])
         return out
+
+    def fill(self, requests: Sequence[Request]) -> None:
+        size = sum(out.nbytes for _, out in requests) + self._chunk_bytes
+        with working_on(self._file, self._name, size):
+            self._read(requests)
 
 
 def chunk_bytes(stored: DatasetLayout) -> int:

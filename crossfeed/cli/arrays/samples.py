@@ -8,11 +8,12 @@ from typing import Any
 
 from crossfeed.cli.arrays import patterns
 from crossfeed.cli.arrays.contents import Contents
-from crossfeed.cli.arrays.keys import Key
+from crossfeed.cli.arrays.keys import ROOT, Key
 from crossfeed.cli.data import split_of
 from crossfeed.errors import listing
 
 _SPARSE_PARTS = ("indptr", "jc")
+_POSITIONAL = re.compile("arr_[0-9]+")  # What `np.savez` calls arrays that were given no name.
 
 
 def along_samples(keys: Sequence[Key]) -> list[Key]:
@@ -48,7 +49,8 @@ def with_buckets_joined(keys: Sequence[Key], contents: Contents) -> list[Key]:
     """Joins numbered datasets of one type and rank whose lengths differ, and so cannot pair."""
     families = collections.defaultdict(list)
     for key in keys:
-        if key.is_framed and "*" not in key.name and key.sample_axis is not None:
+        is_part = "*" not in key.name and not _POSITIONAL.fullmatch(key.name) and not key.is_sparse
+        if key.is_framed and is_part and key.sample_axis is not None:
             families[patterns.numbered(key.name)].append(key)
     buckets = {
         pattern: family
@@ -83,7 +85,8 @@ def likelihood(key: Key) -> tuple[Any, ...]:
     is_held_out = split_of(key.name) not in ("", "train")
     is_coordinate = key.name.rpartition("/")[2] == key.axis_name
     is_aside = key.sample_axis is None or key.name.startswith("metadata/")
-    return is_aside, not key.is_framed, is_coordinate, is_held_out, not key.images, -key.size
+    is_unlikely = is_aside, not key.is_framed, not key.is_main_matrix, is_coordinate, is_held_out
+    return *is_unlikely, not key.images, -key.size
 
 
 def with_companions(first: Key, candidates: Sequence[Key]) -> list[Key]:
@@ -99,6 +102,7 @@ def with_companions(first: Key, candidates: Sequence[Key]) -> list[Key]:
         key
         for key in candidates
         if key.name != first.name and key.lengths == first.lengths and outline(key) == wanted
+        if not key.is_sparse  # Another layer, or a graph of cells, would multiply a sample's size.
     ]
     # As many latitudes as times, or genes as cells, is chance.
     return [first, *(key for key in others if len({key.axis_name, first.axis_name} - {""}) < 2)]
@@ -110,9 +114,10 @@ def doubts(chosen: Sequence[Key], others: Sequence[Key], contents: Contents) -> 
     if first.sample_axis is None:
         yield f"No dataset has a value for each sample, and {first.name!r} is only the largest."
     parents = (name.rpartition("/") for name in contents.keys)
-    if sparse := [repr(parent) for parent, _, last in parents if last in _SPARSE_PARTS]:
-        yield f"Sparse matrices cannot be loaded by row, and are left out: {listing(sparse)}."
-    others = [key for key in others if key.sample_axis is not None]
+    marked = (parent for parent, _, last in parents if last in _SPARSE_PARTS)
+    if sparse := [repr(name) for name in marked if (name or ROOT) not in contents.keys]:
+        yield f"Sparse matrices that cannot be loaded by row are left out: {listing(sparse)}."
+    others = [key for key in others if key.sample_axis is not None and not key.is_sparse]
     alike = [key for key in others if _kind(key) == _kind(first) and first.sample_shape]
     alike += [
         key

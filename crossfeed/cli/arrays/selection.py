@@ -41,15 +41,15 @@ class Choice:
 
     @property
     def left_out(self) -> list[str]:
-        chosen = {member.name for key in self.keys for member in key.members}
+        chosen = {name for key in self.keys for name in key.stored_names}
         keys = [key for key in self.contents.keys.values() if key.obstacle or not key.refusal]
         return [key.name for key in keys if any(each.name not in chosen for each in key.members)]
 
     @property
     def cache_bytes(self) -> int:
         """The default budget, or more if the loader would refuse a key with that."""
-        needs = (each.min_cache for key in self.keys if key.is_framed for each in key.members)
-        return max([Limits().cache_bytes, *needs])
+        need, usual = sum(key.min_cache for key in self.keys), Limits().cache_bytes
+        return usual + need * (need > usual)
 
     @property
     def holders(self) -> list[str]:

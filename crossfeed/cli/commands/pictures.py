@@ -58,6 +58,12 @@ def as_frames(sample: NDArray[Any]) -> tuple[NDArray[Any], str] | None:
     return frames[chosen], f"{_MAX_FRAMES} of {len(frames)} {noun}"
 
 
+def folded(row: NDArray[Any]) -> NDArray[Any]:
+    """Wraps a row of values into a square, as text is wrapped, and fills that up with zeros."""
+    side = max(_SMALLEST_SIDE, math.ceil(math.sqrt(len(row))))
+    return np.pad(row, (0, side**2 - len(row))).reshape(side, side)
+
+
 def grid(tiles: Sequence[Tile], title: str) -> Image.Image:
     values = [_real(tile.frames) for tile in tiles]
     low, high = _range(values)

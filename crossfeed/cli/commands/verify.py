@@ -83,7 +83,7 @@ def _check(checker: Checker, bar: Any, source: SourceFile) -> _Findings:
         bar.update(max(0, start + min(int(done), size) - bar.n))
 
     try:
-        problems = list(checker.problems(source, advance))
+        problems = list(dict.fromkeys(checker.problems(source, advance)))
     except (DataError, OSError) as error:
         problems = [str(error)]
     advance(size)

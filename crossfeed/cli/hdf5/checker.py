@@ -8,6 +8,8 @@ import h5py
 
 from crossfeed.cli.arrays import patterns
 from crossfeed.cli.arrays.checker import CHECKSUMS
+from crossfeed.cli.arrays.keys import ROOT
+from crossfeed.cli.arrays.matrices import check_matrix
 from crossfeed.cli.commands import verify
 from crossfeed.cli.data import Data
 from crossfeed.cli.hdf5 import walk
@@ -15,6 +17,8 @@ from crossfeed.cli.hdf5.contents import filter_names, read_contents
 from crossfeed.cli.hdf5.reading import open_pieces, pieces, unwritten_rows
 from crossfeed.cli.terminal import counted
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.arrays.sparse import composites
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.hdf5 import layout
 from crossfeed.loaders.hdf5.opening import H5PY_ERRORS, opened
@@ -46,6 +50,8 @@ class Checker(verify.Checker):
                     if isinstance(entry.item, h5py.Dataset) and entry.item.shape is not None:
                         for size in self._read(entry, source):
                             advance(done := done + size)
+                    elif composites.is_matrix(entry.item):
+                        _check_matrix(file, entry, source)
                 except DataError as error:
                     yield str(error)
                 except H5PY_ERRORS as error:
@@ -55,7 +61,9 @@ class Checker(verify.Checker):
         if not self._wanted:
             return not entry.is_alias
         # What cannot be opened may be a group that holds the key.
-        return bool(entry.problem) or any(each.fullmatch(entry.name) for each in self._wanted)
+        return bool(entry.problem) or any(
+            each.fullmatch(entry.name or ROOT) for each in self._wanted
+        )
 
     def _read(self, entry: walk.FoundDataset, source: SourceFile) -> Iterator[float]:
         """Yields about how many stored bytes each piece stands for."""
@@ -74,7 +82,20 @@ class Checker(verify.Checker):
 
 
 def _wanted_names(data: Data) -> list[str]:
-    return [key.name for key in read_contents(data.files).find(data.wanted)]
+    keys = read_contents(data.files).find(data.wanted)
+    return [name for key in keys for name in (key.stored_names if key.is_sparse else [key.name])]
+
+
+def _check_matrix(file: h5py.File, entry: walk.FoundDataset, source: SourceFile) -> None:
+    holders: dict[str, SourceFile] = {}
+
+    def layout_of(child: str) -> DatasetLayout:
+        part = walk.found_at(file, f"{entry.name}/{child}".lstrip("/"), source)
+        holders[part.name_in_holder] = part.holder
+        return layout.describe(part.item, part.name_in_holder, part.holder, False)
+
+    stored = composites.group_layout(file, entry.name, source.name, layout_of)
+    check_matrix(stored, source, lambda part: open_pieces(part, holders[part.name]))
 
 
 def _read_attributes(item: Any) -> None:

@@ -17,10 +17,12 @@ from crossfeed.cli.arrays.contents import (
     list_contents,
 )
 from crossfeed.cli.arrays.keys import Member
+from crossfeed.cli.arrays.matrices import matrices_among
 from crossfeed.cli.hdf5 import walk
 from crossfeed.cli.hdf5.masters import redundant_files
 from crossfeed.cli.hdf5.reading import open_pieces, unwritten_rows
 from crossfeed.errors import DataError, printable
+from crossfeed.loaders.arrays.sparse.composites import PARTS
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.finding.find import Found
@@ -93,6 +95,7 @@ class _Lister(Lister):
     def members(self, source: SourceFile, contents: Contents) -> list[Member]:
         with opened(source) as file:
             found = self._members(file, source, contents)
+            found += matrices_among(found, file, contents.problems)
             if not contents.files:
                 contents.attributes = attributes_of(file)
         return found
@@ -131,7 +134,8 @@ class _Lister(Lister):
             unwritten := unwritten_rows(dataset, source.name, entry.name, contents.axis)
         ):
             contents.unwritten.append(unwritten)
-        stored = dataclasses.replace(stored, table=None)
+        if name.rpartition("/")[2] not in PARTS:  # Only a matrix's cost depends on its tables.
+            stored = dataclasses.replace(stored, table=None)
         return Member(
             source.name,
             entry.name,

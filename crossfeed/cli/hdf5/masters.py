@@ -17,7 +17,7 @@ def redundant_files(
 
     `extents` tells where the values lie, by file and name.
     """
-    stored = [extents[each.file, each.name] for members in keys for each in members]
+    stored = [_extents(each, extents) for members in keys for each in members]
     if not any(path for each in stored for path, _ in each):
         return set()
     order = {name: place for place, name in enumerate(searches)}
@@ -27,6 +27,12 @@ def redundant_files(
     }
     for lookup, members in enumerate(keys):
         for each in (each for each in members if each.file in found):
-            located = Located(Match((), each.stored), None, False, extents[each.file, each.name])
+            located = Located(Match((), each.stored), None, False, _extents(each, extents))
             found[each.file][lookup].append(located)
     return masters.redundant(found, searches)
+
+
+def _extents(member: Member, extents: Mapping[tuple[str, str], Extents]) -> Extents:
+    """A sparse matrix lies where its values do."""
+    name = f"{member.name}/data".lstrip("/") if member.stored.composite else member.name
+    return extents[member.file, name]

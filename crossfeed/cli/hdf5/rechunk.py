@@ -82,7 +82,7 @@ def plan(data: Data, request: Request) -> Plan:
 def _chosen_names(data: Data) -> set[str]:
     # As a plain list, since masters and parts are all copied.
     keys = read_contents(list(data.files), data.axis).find(data.wanted)
-    return {member.name for key in keys for member in key.members}
+    return {name for key in keys for name in key.stored_names}
 
 
 def _rechunk(source: SourceFile, draft: Path, origin: str, options: Rechunking) -> int:

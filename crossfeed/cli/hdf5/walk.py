@@ -72,6 +72,12 @@ def walk(file: h5py.File, source: SourceFile) -> Iterator[FoundDataset]:
                     yield FoundDataset(name, item, holder, is_alias, "", holder is not source)
 
 
+def found_at(file: h5py.File, name: str, source: SourceFile) -> FoundDataset:
+    item = file[encoded(f"/{name}")]
+    holder = _holder(item, file, source)
+    return FoundDataset(name, item, holder, is_elsewhere=holder is not source)
+
+
 def index_bytes(dataset: h5py.Dataset) -> int:
     """Returns a generous bound on the bytes that HDF5 reads to count a dataset's chunks."""
     sizes = zip(dataset.shape or (), dataset.chunks or (), strict=False)
