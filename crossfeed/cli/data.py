@@ -1,5 +1,6 @@
 """Find the files that paths lead to, and define what commands ask of it."""
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -34,7 +35,7 @@ class Data(ABC):
     stopped: Sequence[str] = ()  # Why `guarded` has taken files out of `files`.
     checker: ClassVar["type[verify.Checker]"]
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return sum(file.identity().size for file in self.files)
 

@@ -21,6 +21,7 @@ class Format:
     index: str = ""  # What `crossfeed cache` says of the format's stored index, if it has one.
     has_shards: bool = False  # Whether `name@N` and `--num-shards` apply.
     is_ragged: bool = False  # Whether `--pad` applies.
+    is_folder: bool = False  # Then `detection` also has `is_one`, `may_be_part` and `finds_any`.
     gives_way: bool = False  # Beside a format that does not, these files are taken for extras.
     min_folders: int = 1  # If they lie in fewer, beside any other format, they are mere strays.
 
@@ -58,6 +59,16 @@ _ROWS = [
         index="Where TFRecord records lie, and their schema",
         has_shards=True,
         is_ragged=True,
+    ),
+    Format(
+        name="zarr",
+        title="Zarr",
+        noun="store",
+        suffix=".zarr",
+        detection="crossfeed.cli.zarr.detection",
+        commands="crossfeed.cli.zarr.commands:ZarrData",
+        is_folder=True,
+        gives_way=True,
     ),
     Format(
         name="npy",

@@ -54,25 +54,25 @@ def _flags(rows: Iterable[Format]) -> str:
 
 
 def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
+    folder_formats = [row for row in FORMATS.values() if row.is_folder]
+    if whole := {row.name for row in folder_formats if row.detector.is_one(path)}:
+        return whole
     try:
-        listed = Finder(_ANY_FILE, open_files).list_all(path)
-    except FileNotFoundError:
-        if "@" in path:  # Perhaps a set of shards, which only its own loader expands.
+        files = _files_under(path, open_files)
+    except (FileNotFoundError, PermissionError) as error:
+        # A server need not list a store's folder, and a store may have only hidden files.
+        if unlisted := {r.name for r in folder_formats if r.detector.finds_any(path, open_files)}:
+            return unlisted
+        if "@" in path and isinstance(error, FileNotFoundError):
+            # Perhaps a set of shards, which only its own loader expands.
             return {row.name for row in FORMATS.values() if row.has_shards}
         raise
-    file_ids(listed.matched)  # It raises for a broken link.
-    files = [
-        file for file in listed.matched + listed.inside if file.name not in listed.broken_links
-    ]
-    files.sort(key=lambda file: natural_key(file.name))
-    if not files:
-        raise FileNotFoundError(f"There are no files under {path!r}.")
     if len(files) == 1:
         if (local := files[0].local_path) and os.path.exists(local) and not os.path.isfile(local):
             raise DataError(f"{local!r} is a pipe or a device. Save its content to a file first.")
         if shown := _format_by_content(files[0]):
             return {shown}
-    if found := _formats_among(files):
+    if found := _formats_among(files, path, open_files):
         return found
     titles = [row.title for row in FORMATS.values()]
     if len(files) > 1:
@@ -84,12 +84,27 @@ def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
     raise DataError(f"{files[0].name!r} is neither {' nor '.join(titles)}: it is {what}. {remedy}")
 
 
-def _formats_among(files: Sequence[SourceFile]) -> set[str]:
+def _files_under(path: str, open_files: OpenFiles) -> list[SourceFile]:
+    listed = Finder(_ANY_FILE, open_files).list_all(path)
+    file_ids(listed.matched)  # It raises for a broken link.
+    broken = set(listed.broken_links)
+    files = [file for file in listed.matched + listed.inside if file.name not in broken]
+    if not files:
+        raise FileNotFoundError(f"There are no files under {path!r}.")
+    return sorted(files, key=lambda file: natural_key(file.name))
+
+
+def _formats_among(files: Sequence[SourceFile], path: str, open_files: OpenFiles) -> set[str]:
     by_name = collections.defaultdict(list)
     for file in files:
         by_name[format_by_name(file.name) or ""].append(file)
     unnamed = by_name.pop("", [])
     found = set(by_name)
+    for row in (row for row in FORMATS.values() if row.is_folder):
+        others = [file for file in unnamed if not row.detector.may_be_part(file.name)]
+        has_parts = len(others) < len(unnamed)
+        if has_parts and (row.name in found or row.detector.finds_any(path, open_files)):
+            found, unnamed = found | {row.name}, others
     if all(FORMATS[name].gives_way for name in found):  # The data itself may have any name.
         suspects = (file for file in unnamed if not (found and is_of_common_format(file.name)))
         found.update(filter(None, [next(filter(None, map(_format_by_content, suspects)), None)]))

@@ -36,12 +36,16 @@ _PACKED = re.compile(
 
 
 def find_stores(
-    paths: Paths, open_files: OpenFiles, remote: Remote | None = None, tops: Collection[str] = ()
+    paths: Paths,
+    open_files: OpenFiles,
+    remote: Remote | None = None,
+    tops: Collection[str] = (),
+    lost: list[str] | None = None,
 ) -> list[Store]:
     """Returns the stores of each path in turn, with those of a folder or glob in natural order.
 
     A local folder without metadata is a group if it holds one of `tops`, the names that keys begin
-    with. One `DataWarning` tells what may be doubled or lost.
+    with. One `DataWarning` tells what may be doubled or lost, and the latter is added to `lost`.
 
     Raises:
         FileNotFoundError: If a path leads to no store.
@@ -55,6 +59,8 @@ def find_stores(
             f"Several of the paths lead to {listing(repeated)}, so those samples come more than "
             "once. Give each store once."
         )
+    if lost is not None:
+        lost += finder.lost
     if finder.lost:
         finder.notes.append(
             "Passed over archives, broken links or folders without metadata that may hold more "

@@ -297,6 +297,9 @@ class ZipStore(Store):
     def reopened(self) -> "ZipStore":
         return ZipStore(self._file)
 
+    def __reduce__(self) -> tuple[type, tuple[SourceFile]]:
+        return ZipStore, (self._file,)
+
     def identity(self) -> Identity:
         return self._file.identity()
 

@@ -73,8 +73,9 @@ def test_cells_and_not_genes(suggested, tmp_path):
     data.X, data.raw = scipy.sparse.csr_matrix(data.X), None
     data.write_h5ad(tmp_path / "sparse.h5ad")
     samples, doubts = suggested("sparse.h5ad")
-    assert {key.split("/")[0] for key in samples} == {"layers", "obs"}
-    assert "Sparse matrices" in doubts
+    assert {key.split("/")[0] for key in samples} == {"X", "layers", "obs"}
+    assert_same(samples["X"], data.X.toarray())
+    assert not doubts
     samples, doubts = suggested("dense.h5ad")
     assert ("X" in samples, doubts) == (True, "")
 

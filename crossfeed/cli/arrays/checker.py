@@ -41,13 +41,14 @@ class ArrayChecker(verify.Checker):
             members = [each for each in members if (each.holder, each.stored.name) in self._wanted]
         arrays = {each.stored.name: each for each in members if not each.stored.composite}
         done, total = 0, sum(math.prod(each.stored.shape) for each in arrays.values())
+        size = source.identity().size
         for member in members:
             try:
                 if member.stored.composite:
                     check_matrix(member.stored, source, lambda part: arrays[part.name].open())
                     continue
                 for values in self.read(member, source):
-                    advance((done := done + values) / max(total, 1) * source.identity().size)
+                    advance((done := done + values) / max(total, 1) * size)
             except DataError as error:
                 yield str(error)
             else:

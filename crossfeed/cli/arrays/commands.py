@@ -14,7 +14,7 @@ from crossfeed.cli.arrays.keys import Key, type_text
 from crossfeed.cli.commands import inspect, pictures, preview
 from crossfeed.cli.commands.bench import Storage
 from crossfeed.cli.data import Data, Report
-from crossfeed.cli.terminal import short_path, size_text
+from crossfeed.cli.terminal import counted, short_path, size_text
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataWarning, listing, report_all
 from crossfeed.loaders.arrays import dtypes
@@ -89,11 +89,16 @@ class ArrayData(Data):
             )
         if any(key.suits_float32 for key in choice.keys):
             yield "The call turns float64 into float32, as models expect. Without dtype it stays."
+        if choice.split:
+            yield (
+                f"The call takes the {counted(choice.split.samples, 'sample')} of the groups that "
+                f"{choice.split.key} lists. Pass another list as groups, or none for all of them."
+            )
         if sparse := [key.name for key in choice.keys if key.is_sparse]:
             yield f"The call makes the rows of {listing(sparse)} dense. select= picks columns."
         if not self.wanted and choice.left_out:
             yield "The call has the largest key and those that pair with it. Choose with --key."
-            if len(choice.keys) == 1 and choice.keys[0].is_framed:
+            if len(choice.keys) == 1 and choice.keys[0].is_framed and not choice.keys[0].axis_name:
                 yield "If each dataset is one sample, pass --axis none."
 
     def row(self, key: Report) -> dict[str, str]:
@@ -133,9 +138,10 @@ class ArrayData(Data):
         self._warn_of_unread(contents)
         choice = self._choose(contents)
         largest = max(choice.keys, key=lambda key: key.size)
+        total = max(sum(key.lengths) for key in choice.keys if key.is_framed or key is largest)
         return choice.suggestion(), Storage(
             format=self.format.name,
-            samples=max(sum(key.lengths) for key in choice.keys if key.is_framed or key is largest),
+            samples=choice.split.samples if choice.split else total,
             compression=", ".join(compressors(largest.usual.filters)),
             decodes_images=any(key.images for key in choice.keys),
             has_blocks=any(key.over_read(0) > 1 for key in choice.keys),

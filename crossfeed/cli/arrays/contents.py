@@ -22,7 +22,7 @@ from crossfeed.loaders.progress import progress_bar
 
 MAX_ATTRIBUTE_VALUES = 16
 _MAX_DEPTH_FOLDED = 100  # Folding takes a level of Python's stack for each level of groups.
-_NO_COMPRESSORS = ("shuffle", "fletcher32", "crc32", "crc32c", "adler32", "transpose")
+_NO_COMPRESSORS = ("shuffle", "fletcher32", "crc32", "crc32c", "adler32", "transpose", "sharded")
 
 
 class Lister(ABC):

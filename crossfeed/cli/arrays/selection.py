@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +18,7 @@ from crossfeed.cli.arrays import samples
 from crossfeed.cli.arrays.contents import Contents
 from crossfeed.cli.arrays.keys import ROOT, Key
 from crossfeed.cli.arrays.samples import with_companions as with_companions
+from crossfeed.cli.arrays.splits import Split, training_split
 from crossfeed.cli.calls import Call
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DataWarning
@@ -63,6 +65,10 @@ class Choice:
         shares = [self.cache_bytes * key.size // total for key in self.keys]
         return max(key.over_read(share) for key, share in zip(self.keys, shares, strict=True))
 
+    @cached_property
+    def split(self) -> Split | None:
+        return training_split(self.keys[0], self.contents.keys.values())
+
     @property
     def names(self) -> list[str]:
         """A short name for each key: what follows its last wildcard, if those all differ."""
@@ -71,12 +77,13 @@ class Choice:
         return names if len(set(names)) == len(names) else [key.name for key in self.keys]
 
     def suggestion(self) -> Call:
-        """Returns the call for training, which delivers no float64."""
+        """Returns the call for training, which delivers no float64 and no held-out group."""
+        groups: dict[str, Any] = {"groups": self.split.key} if self.split else {}
         narrowed = [key.name for key in self.keys if key.suits_float32]
         are_plain = all(isinstance(self._field(key, decode=True), str) for key in self.keys)
         if are_plain and len(narrowed) == len(self.keys):
-            return self.call(dtype="float32")
-        return self.call(narrowed)
+            return self.call(dtype="float32", **groups)
+        return self.call(narrowed, **groups)
 
     def call(self, as_float32: Collection[str] = (), **options: Any) -> Call:
         first = self.keys[0]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crossfeed.cli.terminal import short_path
+from crossfeed.cli.terminal import counted, short_path
 from crossfeed.errors import listing
 from crossfeed.loaders.arrays.unwritten import Boxes
 
@@ -18,6 +18,9 @@ class Unwritten(NamedTuple):
     runs: list[range]  # The rows that lack some or all of their values.
     length: int  # The number of all rows.
     is_partial: bool  # Whether any of those rows has some of its values.
+    chunks: tuple[int, int] | None = (
+        None  # The numbers of missing and of all, where they are files.
+    )
 
     @property
     def rows(self) -> int:
@@ -25,12 +28,21 @@ class Unwritten(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         ranges = [[run.start, run.stop] for run in self.runs]
-        return {"file": self.file, "key": self.key, "rows": self.rows, "ranges": ranges}
+        found = {"file": self.file, "key": self.key, "rows": self.rows, "ranges": ranges}
+        return found | ({"missing_chunks": self.chunks[0]} if self.chunks else {})
 
     def __str__(self) -> str:
         spans = [
             f"{run.start}" + f" to {run.stop - 1}" * (run.stop - run.start > 1) for run in self.runs
         ]
+        if self.chunks:
+            missing, total = self.chunks
+            return (
+                f"{short_path(self.file)}: {missing:,} of {counted(total, 'chunk')} of "
+                f"{self.key!r} {'is' if missing == 1 else 'are'} missing, in "
+                f"row{'s' * (self.rows > 1)} {listing(spans, most=_MAX_RUNS_LISTED)}. "
+                "The fill value is read there."
+            )
         verb = "was" if self.rows == 1 else "were"
         return (
             f"{short_path(self.file)}: {self.rows:,} of {self.length:,} rows of {self.key!r} "

@@ -21,6 +21,8 @@ Advance = Callable[[float], None]  # Takes the number of bytes of the file that 
 class Checker(ABC):
     """Checks the files of one format in turn. Its `str` tells how much it has read."""
 
+    gaps_title = "Never written"
+
     def __init__(self, data: Data) -> None:
         self.count = 0  # The datasets or records that were read.
         self.unchecked = 0  # Those among them that no checksum covers.
@@ -57,13 +59,13 @@ def verify(data: Data) -> bool:
     say(f"{data}: {checker}", bold=True)
     for name, problems in bad.items():
         section(short_path(name), problems, _MAX_PROBLEMS_OF_A_FILE)
-    section("Never written", unwritten, _MAX_UNWRITTEN)
+    section(checker.gaps_title, unwritten, _MAX_UNWRITTEN)
     if unread := data.files.unreadable + data.files.missing:
         section("Not checked", [short_path(name) for name in unread], _MAX_PROBLEMS_OF_A_FILE)
     if bad or unread or unwritten:
         say()
     if bad:
-        say(f"Damaged or unreadable: {len(bad):,} of {counted(len(data.files), 'file')}.")
+        say(f"Damaged or unreadable: {len(bad):,} of {counted(len(data.files), data.format.noun)}.")
     else:
         which = f"{checker.unchecked:,} of them" if checker.unchecked < checker.count else "them"
         caveat = f" No checksum covers {which}, so a changed value there would go unnoticed."
