@@ -60,3 +60,10 @@ def pasted(text):
     program = text.split("\nTo load it\n")[1].removesuffix("...\n") + "batches.append(batch)"
     exec(program, namespace)
     return namespace["batches"], namespace.get("dataset", namespace.get("source"))
+
+
+def opened_by(text):
+    """Run that program without its loop, and give all samples of its source, in stored order."""
+    namespace = {}
+    exec(text.split("\nTo load it\n")[1].rpartition("\nfor batch in ")[0], namespace)
+    return namespace["source"].read(slice(None))

@@ -6,7 +6,10 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.cli.commands.bench import Storage, Timing, diagnose
-from tests.support import write_h5
+from tests.cli.common import pasted
+from tests.cli.test_image_folders import write_classes
+from tests.loaders.arrays.sparse.common import counts, write_h5ad
+from tests.support import assert_same, write_h5
 
 
 @pytest.mark.parametrize("path", ["a.h5", "a.tfrecord"])
@@ -22,6 +25,21 @@ def test_samples_and_megabytes_agree(run, tmp_path, path):
         assert samples == pytest.approx(megabytes, abs=0.6)
     assert re.search(r"\nBottleneck\n  \w.*\n\nWhat to change\n  \w", out)
     assert len(eval(out.split("The first run\n")[1])) == 3
+
+
+@pytest.mark.parametrize("path", ["a.npy", "a.zarr", "a.h5ad", "pets"])
+def test_it_times_the_call_that_inspect_prints(run, tmp_path, path):
+    if path == "a.npy":
+        np.save(path, counts(4))
+    elif path == "a.zarr":
+        pytest.importorskip("zarr").create_array(path, data=counts(4))
+    elif path == "a.h5ad":
+        write_h5ad(tmp_path / path, counts(4))
+    else:
+        write_classes(tmp_path / path)
+    out = run("bench", path, "--seconds=0.01").out
+    assert ", 4 samples, " in out
+    assert_same(list(eval(out.split("The first run\n")[1])), pasted(run("inspect", path).out)[0])
 
 
 def timing(rate=1000, cpus=1.9, disk=0):

@@ -10,7 +10,9 @@ def size(folder):
 
 
 def test_it_knows_all_that_the_loaders_store(run, tmp_path, cache_dir):
-    cf.load_hdf5(write_h5(tmp_path / "a.h5", {"x": [1]}), "x")
+    patches = cf.Patches((1,), count=1, foreground=("x", 1.0))
+    path = aged(write_h5(tmp_path / "a.h5", {"x": [1]}))
+    cf.open_hdf5(path, "x", axis=None, patches=patches)[0]
     cf.load_tfrecord(aged(write_examples(tmp_path / "a.tfrecord", [{"x": [1]}])))
     (tmp_path / "set/train/cat").mkdir(parents=True)
     (tmp_path / "set/train/cat/a.png").write_bytes(encoded_image(np.zeros((4, 4), np.uint8)))
@@ -20,11 +22,12 @@ def test_it_knows_all_that_the_loaders_store(run, tmp_path, cache_dir):
     assert [kind for kind in kinds if kinds[kind]["bytes"]] == [
         "hdf5-index",
         "tfrecord-index",
+        "foreground-index",
         "images",
     ]
     assert sum(kind["bytes"] for kind in kinds.values()) == size(cache_dir)
 
-    run("cache", "clear", "images", "hdf5-index")
+    run("cache", "clear", "images", "hdf5-index", "foreground-index")
     assert size(cache_dir) == kinds["tfrecord-index"]["bytes"]
     run("cache", "clear", "--all")
     assert list(cache_dir.iterdir()) == []

@@ -9,8 +9,15 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from crossfeed.cli import calls
 from crossfeed.cli.arrays import patterns
-from tests.cli.common import encoded_image, flip_byte, pasted, write_byte_rows, write_examples
-from tests.support import SAMPLES, counting, needs_samples, write_h5
+from tests.cli.common import (
+    encoded_image,
+    flip_byte,
+    opened_by,
+    pasted,
+    write_byte_rows,
+    write_examples,
+)
+from tests.support import SAMPLES, assert_same, counting, needs_samples, write_h5
 
 
 def by_key(result):
@@ -97,13 +104,39 @@ def test_the_call_pairs_training_keys_only(run, tmp_path):
 def test_episodes_are_one_key(run, tmp_path):
     names = ("obs/state", "actions", "rewards")
     episodes = {f"data/demo_{n}/{name}": counting(n + 1, 2) for n in range(3) for name in names}
-    write_h5(tmp_path / "a.h5", episodes | {"mask/train": [b"demo_0"]})
+    write_h5(tmp_path / "a.h5", episodes | {"mask/valid": [b"demo_0"]})
     entry = by_key(run("inspect", "a.h5", "--json"))["data/demo_*/obs/state"]
     assert (entry["datasets"], entry["samples"]) == (3, 6)
     (batch,), _ = pasted(run("inspect", "a.h5").out)
     assert {name: value.shape for name, value in batch.items()} == dict.fromkeys(names, (6, 2))
     (batch,), _ = pasted(run("inspect", "a.h5", "-k", "data/demo_2/actions", "--axis", "-1").out)
     assert batch.shape == (2, 3)
+
+
+@pytest.mark.one_backend
+def test_the_printed_call_suits_a_model_and_the_json_keeps_the_released_one(run, tmp_path):
+    episodes = {f"data/demo_{n}/actions": np.full((n + 1, 2), n / 3) for n in range(3)}
+    lists = {"mask/train": [b"demo_0", b"demo_2"], "mask/20_percent_train": [b"demo_0"]}
+    write_h5(tmp_path / "a.h5", episodes | lists | {"mask/valid": [b"demo_1"]})
+    out, report = run("inspect", "a.h5").out, run("inspect", "a.h5", "--json").json
+    assert_same(opened_by(out), np.float32([[0, 0]] + [[2 / 3, 2 / 3]] * 3))
+    assert out.endswith(report["program"])
+    assert "the 4 samples of the groups that mask/train lists" in out
+    released = 'dataset = cf.load_hdf5("a.h5", "data/demo_*/actions", batch_size=32, shuffle=True,'
+    assert released in report["call"]
+    write_h5(tmp_path / "b.h5", episodes | {"mask/train": [b"demo_0", b"gone"]})
+    assert len(opened_by(run("inspect", "b.h5").out)) == 6
+
+
+@pytest.mark.one_backend
+def test_only_float64_that_is_no_time_becomes_float32(run, tmp_path):
+    write_h5(tmp_path / "a.h5", {"x": [[0.5, 1]], "timestamp": [1e9 + 1], "y": [2**40]})
+    expected = {
+        "x": np.float32([[0.5, 1]]),
+        "timestamp": np.array([1e9 + 1]),
+        "y": np.array([2**40]),
+    }
+    assert_same(opened_by(run("inspect", "a.h5").out), expected)
 
 
 parts = st.sampled_from(["a", "a1", "a2", "a1b", "ab", "a*", *map(str, range(10))])

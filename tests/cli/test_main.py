@@ -8,12 +8,13 @@ import sys
 import termios
 
 import h5py
+import numpy as np
 import pytest
 
 import crossfeed as cf
 from crossfeed.cli.main import main
 from crossfeed.loaders.files import atomic_write
-from tests.cli.common import write_examples
+from tests.cli.common import encoded_image, write_examples
 from tests.support import counting, run_python, write_h5
 
 COMMAND = [sys.executable, "-m", "crossfeed"]
@@ -35,6 +36,35 @@ def test_a_mixed_folder_needs_a_format(run, refusal, tmp_path):
     write_examples(tmp_path / "a.tfrecord", [{"x": [1]}])
     assert "--format hdf5" in refusal("verify", ".")
     assert run("verify", ".", "--format=tfrecord").out.startswith("1 TFRecord file")
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", ["a.h5", "a.tfrecord", "records"])
+def test_other_formats_give_way_to_hdf5_and_tfrecord(run, tmp_path, name):
+    path = tmp_path / name
+    write_h5(path, {"x": [1]}) if name == "a.h5" else write_examples(path, [{"x": [1]}])
+    (tmp_path / "grid.png").write_bytes(encoded_image(np.zeros((4, 4), np.uint8)))
+    assert run("verify", ".").err == ""
+    np.save("mean.npy", [1])
+    result = run("inspect", ".", "--json")
+    assert result.json["files"] == [str(path)]
+    assert "For the NumPy ones, pass --format npy." in result.err
+
+
+@pytest.mark.one_backend
+def test_the_newer_formats_are_named_and_not_converted(run, refusal, tmp_path):
+    np.save("a.npy", [1])
+    for name in ("cat", "dog", "a.zarr"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "cat/a.png").touch()
+    assert run("verify", ".").out.startswith("1 NumPy file")
+    (tmp_path / "dog/a.png").touch()
+    (tmp_path / "a.zarr/zarr.json").touch()
+    assert "Zarr and NumPy and image files" in refusal("inspect", ".")
+    assert run("verify", ".", "--format=npy").out.startswith("1 NumPy file")
+    assert "convert reads only HDF5 and TFRecord" in refusal("convert", "a.npy", "a.h5")
+    write_h5(tmp_path / "a.h5", {"x": [1]})
+    assert "converted to HDF5 or TFRecord" in refusal("convert", "a.h5", "b.zarr")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +94,7 @@ def test_an_error_is_one_line(refusal, tmp_path, arguments, message, status):
 
 
 @pytest.mark.one_backend
-def test_hdf5_commands_import_no_framework(tmp_path):
+def test_commands_on_arrays_and_images_import_no_framework(tmp_path):
     code = """
         import os, sys
         from crossfeed.cli.main import main
@@ -72,10 +102,14 @@ def test_hdf5_commands_import_no_framework(tmp_path):
         assert main(["inspect", "a.h5"]) == 0
         assert "ml_dtypes" not in sys.modules  # It alone takes a second.
         commands = "verify a.h5", "preview a.h5 -o a.png", "convert a.h5 b.h5"
-        assert [main(command.split()) for command in commands] == [0] * 3
+        commands += "bench a.npy --seconds=0.01", "bench pets --seconds=0.01"
+        assert [main(command.split()) for command in commands] == [0] * 5
         assert not {"tensorflow", "keras", "jax", "torch"} & set(sys.modules)
     """
     write_h5(tmp_path / "a.h5", {"x": counting(2, 8, 8)})
+    np.save(tmp_path / "a.npy", [1])
+    (tmp_path / "pets/cat").mkdir(parents=True)
+    (tmp_path / "pets/cat/a.png").write_bytes(encoded_image(np.zeros((4, 4), np.uint8)))
     assert run_python(code, tmp_path).stderr == ""  # No progress bar goes into a pipe.
 
 
