@@ -104,6 +104,7 @@ def test_a_sparse_matrix_is_loaded_and_checked(run):
 
 
 @needs_samples
+@pytest.mark.filterwarnings("ignore:Both zarr.json")
 @pytest.mark.parametrize("name", ["v2_blosc_fortran", "v3_sharded", "v3_transposed"])
 def test_public_stores(run, name):
     path = SAMPLES / "zarr" / f"{name}.zarr"
