@@ -28,13 +28,13 @@ def format_of(paths: Sequence[str], open_files: OpenFiles) -> Format:
         aside |= found
     row, *others = rows = _rows(taken)
     if others:
-        titles = "both " * (len(rows) == 2) + " and ".join(row.title for row in rows)
+        titles = "both " * (len(rows) == 2) + _titles(rows)
         raise RefusalError(
             f"There are {titles} files. Name those of one kind, or give their folder with "
             f"{_flags(rows)}."
         )
     if rows := _rows(aside - taken):
-        titles = " and ".join(row.title for row in rows)
+        titles = _titles(rows)
         complain(
             "note", f"Reading the {row.title} files. For the {titles} ones, pass {_flags(rows)}."
         )
@@ -47,6 +47,11 @@ def format_by_name(name: str) -> str | None:
 
 def _rows(names: set[str]) -> list[Format]:
     return [row for row in FORMATS.values() if row.name in names]
+
+
+def _titles(rows: Sequence[Format]) -> str:
+    *others, last = (row.title for row in rows)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _flags(rows: Iterable[Format]) -> str:

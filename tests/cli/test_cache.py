@@ -11,7 +11,7 @@ def size(folder):
 
 def test_it_knows_all_that_the_loaders_store(run, tmp_path, cache_dir):
     patches = cf.Patches((1,), count=1, foreground=("x", 1.0))
-    path = aged(write_h5(tmp_path / "a.h5", {"x": np.ones(2**21, np.uint8)}))
+    path = aged(write_h5(tmp_path / "a.h5", {"x": np.ones(2**18, np.uint8)}))
     cf.open_hdf5(path, "x", axis=None, patches=patches)[0]
     cf.load_tfrecord(aged(write_examples(tmp_path / "a.tfrecord", [{"x": [1]}])))
     (tmp_path / "set/train/cat").mkdir(parents=True)

@@ -17,18 +17,16 @@ pytestmark = pytest.mark.one_backend
 def test_cells_come_with_their_annotations_and_no_other_matrix(run, tmp_path, encoding):
     with h5py.File(write_h5ad(tmp_path / "a.h5ad", counts(), encoding=encoding), "a") as file:
         write_matrix(file, "obsp/distances", np.ones((40, 40)))
-    samples = opened_by(run("inspect", "a.h5ad").out)
-    assert set(samples) == {"X", "obs/_index", "obs/kind/codes"}
-    assert_same(samples["X"], counts())
-    out = run("inspect", "a.h5ad", "-k", "X", "-k", "obs/kind").out
-    assert_same(opened_by(out), (counts(), np.int8([0, 1] * 20)))
+    for options in ([], ["-k", "X", "-k", "obs/kind"]):
+        out = run("inspect", "a.h5ad", *options).out
+        assert_same(opened_by(out), (counts(), np.int8([0, 1] * 20)))
     assert "16 samples of X: float32 (4, 4)" in run("preview", "a.h5ad", "-o", "a.png").out
 
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_10x_gives_cells(run, tmp_path, version):
     write_10x(tmp_path / "a.h5", counts(), version)
-    assert_same(opened_by(run("inspect", "a.h5").out)[0], counts())
+    assert_same(opened_by(run("inspect", "a.h5").out), counts())
 
 
 def test_a_matrix_by_gene_gets_the_cache_that_it_needs(run, tmp_path, monkeypatch):

@@ -60,7 +60,7 @@ def test_the_newer_formats_are_named_and_not_converted(run, refusal, tmp_path):
     assert run("verify", ".").out.startswith("1 NumPy file")
     (tmp_path / "dog/a.png").touch()
     (tmp_path / "a.zarr/zarr.json").touch()
-    assert "Zarr and NumPy and image files" in refusal("inspect", ".")
+    assert "Zarr, NumPy and image files" in refusal("inspect", ".")
     assert run("verify", ".", "--format=npy").out.startswith("1 NumPy file")
     assert "convert reads only HDF5 and TFRecord" in refusal("convert", "a.npy", "a.h5")
     write_h5(tmp_path / "a.h5", {"x": [1]})

@@ -30,10 +30,12 @@ def test_a_file_is_reported_as_numpy_shows_it(run, order):
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 def test_an_archive_pairs_its_training_arrays(run, write):
     x, y = counting(6, 8, 8, dtype="uint8"), np.arange(6)
-    write("a.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[:2], notes=np.array([{}]))
+    write("a.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[:2], notes=[{}], names=["ö"])
     out = run("inspect", "a.npz").out
     assert_same(opened_by(out), (x, y))
     assert "'notes' in" in out
+    assert opened_by(run("inspect", "a.npz", "-k", "names").out).tolist() == ["ö".encode()]
+    assert run("inspect", "a.npz", "--json").json["keys"][0]["dtype"] == "bytes"
     assert "labels: y_train" in run("preview", "a.npz", "-o", "a.png").out
     write("b.npz", x, x[:2])
     assert_same(opened_by(run("inspect", "b.npz").out), x)

@@ -94,6 +94,10 @@ class Key:
         return sum(_size(part) for member in self.members for part in _arrays(member.stored))
 
     @property
+    def is_text(self) -> bool:
+        return self.dtype is not None and dtypes.is_text(self.dtype)
+
+    @property
     def is_sparse(self) -> bool:
         return any(is_sparse(member.stored) for member in self.members)
 
@@ -276,7 +280,8 @@ class Key:
         dtype, shape = self.dtype, self.sample_shape
         if dtype is None or shape is None or self.obstacle or self.refusal or self.is_sparse:
             return
-        one_string = dtypes.is_text(dtype) or dtypes.row_dtype(dtype) == np.uint8
+        is_bytes = dtypes.is_text(dtype) and dtype.kind not in "TU"
+        one_string = is_bytes or dtypes.row_dtype(dtype) == np.uint8
         if not (one_string if shape == () else dtype == np.uint8 and len(shape) == 1):
             return
         for member, cut, length in zip(self.members, self._cuts, self.lengths, strict=True):

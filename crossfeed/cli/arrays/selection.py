@@ -168,6 +168,8 @@ def choose(data: "ArrayData", contents: Contents) -> Choice:
     candidates = samples.along_samples(candidates) if finds_axis else candidates
     candidates = sorted(samples.with_buckets_joined(candidates, contents), key=samples.likelihood)
     keys = with_companions(candidates[0], candidates)
+    if keys[0].is_sparse:  # Barcodes are no input to a model, and slower to read than the cells.
+        keys = [key for key in keys if not key.is_text]
     names = {key.name for key in keys}
     others = [key for key in candidates if key.name not in names]
     doubts = [*samples.doubts(keys, others, contents)]

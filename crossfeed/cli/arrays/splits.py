@@ -29,10 +29,10 @@ def training_split(first: Key, keys: Iterable[Key]) -> Split | None:
 
 
 def _may_list(key: Key, first: Key) -> bool:
-    if key.obstacle or key.dtype is None or "*" in key.name or "*" not in first.name:
+    if key.obstacle or "*" in key.name or "*" not in first.name:
         return False
     are_short = all(len(m.shape) == 1 and m.shape[0] <= _MAX_NAMES for m in key.members)
-    return dtypes.is_text(key.dtype) and are_short and set(first.files) <= set(key.files)
+    return key.is_text and are_short and set(first.files) <= set(key.files)
 
 
 def _count(first: Key, listed: Member) -> int:
