@@ -125,7 +125,8 @@ def test_the_printed_call_suits_a_model_and_the_json_keeps_the_released_one(run,
     released = 'dataset = cf.load_hdf5("a.h5", "data/demo_*/actions", batch_size=32, shuffle=True,'
     assert released in report["call"]
     write_h5(tmp_path / "b.h5", episodes | {"mask/train": [b"demo_0", b"gone"]})
-    assert len(opened_by(run("inspect", "b.h5").out)) == 6
+    out = run("inspect", "b.h5").out
+    assert (len(opened_by(out)), "names 1 that are not there" in out) == (6, True)
 
 
 @pytest.mark.one_backend

@@ -94,6 +94,12 @@ class ArrayData(Data):
                 f"The call takes the {counted(choice.split.samples, 'sample')} of the groups that "
                 f"{choice.split.key} lists. Pass another list as groups, or none for all of them."
             )
+        elif listed := choice.listed_split:
+            yield (
+                f"The call takes all groups, the held-out ones too, since groups="
+                f"{calls.source(listed.key)} names {listed.lacking:,} that are not there. Pass a "
+                "list of names as groups."
+            )
         if sparse := [key.name for key in choice.keys if key.is_sparse]:
             yield f"The call makes the rows of {listing(sparse)} dense. select= picks columns."
         if not self.wanted and choice.left_out:

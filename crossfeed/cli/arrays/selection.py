@@ -66,8 +66,13 @@ class Choice:
         return max(key.over_read(share) for key, share in zip(self.keys, shares, strict=True))
 
     @cached_property
-    def split(self) -> Split | None:
+    def listed_split(self) -> Split | None:
         return training_split(self.keys[0], self.contents.keys.values())
+
+    @property
+    def split(self) -> Split | None:
+        """The split that the call takes."""
+        return None if self.listed_split and self.listed_split.lacking else self.listed_split
 
     @property
     def names(self) -> list[str]:

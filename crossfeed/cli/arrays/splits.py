@@ -15,6 +15,7 @@ _MAX_NAMES = 2**20
 class Split(NamedTuple):
     key: str  # For `groups=`.
     samples: int
+    lacking: int  # The listed groups that the files do not have. The loader refuses those.
 
 
 def training_split(first: Key, keys: Iterable[Key]) -> Split | None:
@@ -22,9 +23,10 @@ def training_split(first: Key, keys: Iterable[Key]) -> Split | None:
     lists = [key for key in keys if split_of(key.name) == "train" and _may_list(key, first)]
     for key in sorted(lists, key=lambda key: len(key.name)):  # "train" before "20_percent_train".
         with contextlib.suppress(DataError):  # `verify` reports it.
-            counts = [_count(first, each) for each in key.members if each.file in first.files]
-            if all(counts):
-                return Split(key.name, sum(counts))
+            found = [_count(first, each) for each in key.members if each.file in first.files]
+            samples, lacking = map(sum, zip(*found, strict=True))
+            if samples:
+                return Split(key.name, samples, lacking)
     return None
 
 
@@ -35,8 +37,8 @@ def _may_list(key: Key, first: Key) -> bool:
     return key.is_text and are_short and set(first.files) <= set(key.files)
 
 
-def _count(first: Key, listed: Member) -> int:
-    """Counts the samples in the listed groups of one file. It is 0 if any of them is unknown."""
+def _count(first: Key, listed: Member) -> tuple[int, int]:
+    """Counts the samples in the listed groups of one file, and the groups that it lacks."""
     texts = dtypes.as_bytes(listed.open().read((range(listed.shape[0]),)))
     wanted = {bytes(text).decode(errors="surrogateescape").strip("/") for text in texts}
     count, unknown = 0, set(wanted)
@@ -45,7 +47,7 @@ def _count(first: Key, listed: Member) -> int:
             names = wanted.intersection(_group_names(first.name, member.name))
             count += length * bool(names)
             unknown -= names
-    return 0 if unknown else count
+    return count, len(unknown)
 
 
 def _group_names(key: str, name: str) -> Iterator[str]:
