@@ -9,6 +9,7 @@ from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
 from crossfeed.loaders.arrays.geometry import Geometry, count_chunks
 from crossfeed.loaders.arrays.storage.cells import tile_extents
+from crossfeed.loaders.arrays.storage.kept_chunks import chunks_at_once
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.table import SampleTable, Segment
 from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds
@@ -59,9 +60,9 @@ def _tile(table: SampleTable, segment: Segment, index: int) -> tuple[int, int]:
     """Returns a tile's depth in frames, and a frame's bytes in the cache (0 if not cached)."""
     (field, lookup), windows, volumes = table.fields[index], table.windows, table.volumes
     layout, geometry = segment.found(lookup), segment.parts[index].geometry
-    if volumes and volumes.is_tiled(index, layout, geometry):
-        return 1, 0
     is_patched = bool(volumes and volumes.axes[index])
+    if is_patched and not layout.chunks:
+        return 1, 0
     extents = tile_extents(layout, geometry)[: not field.is_whole] or (1,) * is_patched
     is_reused = is_patched or windows.lead + windows.span > windows.step
     cached = math.prod(tile_extents(layout, geometry)) > 1 or (is_reused and layout.chunks)
@@ -104,7 +105,9 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
             seen.add(key)
             frames = table.fields[index][0].frame_count
             if (volumes := table.volumes) and volumes.axes[index]:
-                missed = 1.0 if volumes.is_tiled(index, layout, geometry) else miss_rate
+                is_kept = chunks_at_once(layout, cache_bytes) > 0
+                is_kept |= not volumes.is_tiled(index, layout, geometry)
+                missed = miss_rate if is_kept else 1.0
                 waste = missed * _patch_over_read(layout, geometry, frames, volumes, index)
             else:
                 waste = over_read(layout, geometry, frames, miss_rate, cache_bytes, order)
@@ -119,7 +122,7 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
     )
     if table.volumes and table.volumes.axes[where[1]]:
         remedy = "Rewrite the file with chunks no larger than a patch"
-    elif miss_rate:
+    if miss_rate:
         remedy = f"Pass shuffle='blocks' or Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
     elif 2 * kept > cache_bytes:
         remedy = f"Pass Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"

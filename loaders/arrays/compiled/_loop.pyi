@@ -28,7 +28,7 @@ def copy(
         which: The source of each box.
         starts: The byte at which each box begins, in its source or in its decoded chunk.
         strides: In bytes, in the source. A box fills this many of the last axes of `out`.
-        kernel: What `loop.kernel_for` returns.
+        kernel: What `loop.kernel_for` or `loop.unpacking_kernel` returns.
         rows: The row-major number of each box's place in the other axes. By default, in order.
         parts: For each box that fills only a part of its axes, its corner and then its shape.
         chunks: For each box that lies in a chunk, its offset, its size and its skipped filters.

@@ -68,11 +68,12 @@ INLINE double clipped(double value, double low, double high) {
 #define WIDE(T) EACH(T, outside |= ((double)value < low) | ((double)value > high); to[i] = (float)value)
 
 /* Makes float32 of the values, and says whether they fit. */
-INLINE bool to_floats(const Conversion *c, const char *restrict from, float *restrict to, size_t count) {
+INLINE bool to_floats(const Conversion *c, Type type, const char *restrict from, float *restrict to,
+                      size_t count) {
     const double low = c->low, high = c->high;
     const double least = c->clips ? low : -HUGE_VAL, most = c->clips ? high : HUGE_VAL;
     int outside = 0, overflows = 0;
-    switch ((Type)c->type) {
+    switch (type) {
     case U1: EACH(uint8_t, to[i] = value) break;             /* vector */
     case I1: EACH(int8_t, to[i] = value) break;              /* vector */
     case U2: EACH(uint16_t, to[i] = value) break;            /* vector */
@@ -87,6 +88,22 @@ INLINE bool to_floats(const Conversion *c, const char *restrict from, float *res
              overflows |= (fabs(value) >= 0x1.ffffffp127) & (fabs(value) < HUGE_VAL))
     }
     return !overflows && !(c->checks && outside);
+}
+
+#define IS_GAP(x) ((x == u.gap) | (x == u.other_gap) | (x < u.least) | (x > u.most))
+
+/* Makes float32 of packed values that are float32 already, and says whether they fit. */
+INLINE bool unpack(const Conversion *c, const char *restrict from, float *restrict to, size_t count) {
+    _Alignas(64) double wide[BLOCK];
+    const Unpacking u = c->unpacking;
+    const float factor = (float)u.factor, addend = (float)u.addend;
+    if (u.is_wide) {
+        EACH(float, wide[i] = (double)(IS_GAP(value) ? NAN : value) * u.factor + u.addend) /* vector */
+        return to_floats(c, F8, (const char *)wide, to, count);
+    }
+    if (u.scales) EACH(float, to[i] = (IS_GAP(value) ? NAN : value) * factor + addend) /* vector */
+    if (!u.scales) EACH(float, to[i] = IS_GAP(value) ? NAN : value)                    /* vector */
+    return true;
 }
 
 /* Clips, checks and scales float32. The two flags are constants wherever this is inlined. */
@@ -140,7 +157,7 @@ INLINE void standardize(const Conversion *c, float *restrict values, const char 
 
 INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis run) {
     _Alignas(64) char packed[BLOCK * 8], swapped[BLOCK * 8];
-    _Alignas(64) float floats[BLOCK], finished[BLOCK];
+    _Alignas(64) float floats[BLOCK], unpacked[BLOCK], finished[BLOCK];
     const size_t count = (size_t)run.count;
     if (run.from != c->size) {
         move(from, packed, (Axis){run.count, run.from, c->size}, c->size);
@@ -155,8 +172,12 @@ INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis 
         return true;
     }
     if (c->type != F4) {
-        if (!to_floats(c, from, floats, count)) return false;
+        if (!to_floats(c, (Type)c->type, from, floats, count)) return false;
         from = (const char *)floats;
+    }
+    if (c->unpacks) {
+        if (!unpack(c, from, unpacked, count)) return false;
+        from = (const char *)unpacked;
     }
 #ifdef __x86_64__
     const bool streams = c->streams && run.to == sizeof(float) && (uintptr_t)to % 64 == 0 && count % 16 == 0;
@@ -173,7 +194,25 @@ INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis 
     return true;
 }
 
+/* Copies rows of at least `piece` bytes, in pieces of which the last overlaps the one before. */
+INLINE void move_rows(const char *from, char *to, Axis rows, size_t bytes, size_t piece) {
+    for (int64_t row = 0; row < rows.count; row++) {
+        const char *source = from + row * rows.from;
+        char *target = to + row * rows.to;
+        for (size_t done = 0; done + piece < bytes; done += piece) memcpy(target + done, source + done, piece);
+        memcpy(target + bytes - piece, source + bytes - piece, piece);
+    }
+}
+
 INLINE bool convert(const Conversion *c, const char *from, char *to, Axis rows, Axis run) {
+    /* The rows of a patch are so short that a call of memcpy for each would take most of the time. */
+    const bool is_copy = c->type == UNCHANGED && !c->swaps && run.from == c->size && run.to == c->size;
+    const size_t bytes = is_copy ? (size_t)(run.count * c->size) : 0;
+    if (bytes >= 4 && bytes <= 256) {
+        if (bytes >= 16) move_rows(from, to, rows, bytes, 16);
+        else move_rows(from, to, rows, bytes, 4);
+        return true;
+    }
     for (int64_t row = 0; row < rows.count; row++) {
         const char *source = from + row * rows.from;
         char *target = to + row * rows.to;

@@ -22,10 +22,19 @@ enum { BLOCK = 1024 }; /* This many values pass through all stages within the CP
 /* The stored type of values that become float32. Those that keep their type are UNCHANGED. */
 typedef enum { UNCHANGED, U1, U2, U4, U8, I1, I2, I4, I8, F2, F4, F8, TYPE_COUNT } Type;
 
+/* Gaps become NaN, and the others are scaled: in float64 if `is_wide`, and otherwise in float32. */
+typedef struct {
+    int is_wide, scales;
+    float gap, other_gap, least, most;
+    double factor, addend;
+} Unpacking;
+
 typedef struct {
     int type;
     int64_t size; /* Of a stored value, in bytes. */
     int swaps, clips, checks, scales;
+    bool unpacks; /* This comes first, and is for the types that float32 holds exactly. */
+    Unpacking unpacking;
     bool streams; /* Whole cache lines of float32 go to memory without being cached. */
     double low, high;
     float subtrahend, divisor, factor, addend;

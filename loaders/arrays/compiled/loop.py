@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from crossfeed.loaders.arrays.storage import codecs
+from crossfeed.loaders.arrays.storage.layouts import Unpacking
 from crossfeed.loaders.core.conversion import Cast, Conversion, Rescale, Standardize
 
 if TYPE_CHECKING:
@@ -109,6 +110,43 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
     numbers = map(steps.get, operations, _NO_STEPS)
     flags = swaps, conversion.clip, checks, bool(steps)
     return _TYPES.index(stored.str[1:]), stored.itemsize, *flags, low, high, *numbers
+
+
+def gives_floats(kernel: Kernel) -> bool:
+    return bool(_TYPES[kernel[0]])
+
+
+def unpacking_kernel(
+    stored: np.dtype[Any], unpacking: Unpacking, conversion: Conversion | None
+) -> Kernel | None:
+    """Describes how packed values are unpacked and then converted, if that ends in float32."""
+    (_, convention, dtype), delivered = unpacking, (conversion or unpacking).dtype
+    packed = np.dtype(stored.str.replace("i", "u")) if convention.unsigned else stored
+    if packed.kind not in "iuf" or not np.can_cast(packed, _FLOAT) or delivered != _FLOAT:
+        return None
+    if dtype == _FLOAT and conversion in (None, Cast(_FLOAT)):
+        conversion = Rescale(_FLOAT, (-math.inf, math.inf))
+    with np.errstate(all="ignore"):
+        # In an unsigned variable, a marker may be given as the signed value.
+        marks = [
+            (gap, np.array(gap).astype(stored if gap < 0 else packed)) for gap in convention.gaps
+        ]
+        gaps = {float(cast.view(packed)) for gap, cast in marks if cast == gap}
+    if (
+        len(gaps) > 2
+        or dtype.name not in ("float32", "float64")
+        or not (then := kernel_for(dtype, conversion))
+    ):
+        return None
+    least, most = (
+        x if bound is None else bound
+        for bound, x in zip(convention.valid, (-math.inf, math.inf), strict=True)
+    )
+    scales = bool(convention.scale) or convention.offset is not None
+    factors = (*convention.scale, 1.0)[0], -0.0 if convention.offset is None else convention.offset
+    numbers = dtype != _FLOAT, scales, *[*gaps, math.nan, math.nan][:2], least, most, *factors
+    source = _TYPES.index(packed.str[1:]), packed.itemsize, not packed.isnative
+    return *source, *then[3:12], b"".join(then[12:]), numbers
 
 
 def _repeated(tables: bytes) -> bytes:

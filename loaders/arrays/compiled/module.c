@@ -117,6 +117,13 @@ static bool describe_tables(Conversion *c, PyObject *tables) {
     return true;
 }
 
+static bool describe_unpacking(Conversion *c, PyObject *numbers) {
+    Unpacking *u = &c->unpacking;
+    c->unpacks = true;
+    return PyArg_ParseTuple(numbers, "ppffffdd", &u->is_wide, &u->scales, &u->gap, &u->other_gap, &u->least,
+                            &u->most, &u->factor, &u->addend);
+}
+
 static bool describe_chunks(Job *job, PyObject *encoding) {
     Py_ssize_t filters, bytes, fill_bytes;
     PyObject *names, *fill;
@@ -140,7 +147,7 @@ static bool describe_chunks(Job *job, PyObject *encoding) {
 
 static PyObject *copy(PyObject *module, PyObject *arguments) {
     PyObject *items, *opened, *strides, *target, *encoding, *conversion, *result = NULL;
-    PyObject *which, *starts, *rows, *parts, *chunks, *tables = NULL;
+    PyObject *which, *starts, *rows, *parts, *chunks, *tables = NULL, *unpacking = NULL;
     Py_buffer views[6] = {{0}};
     Job job = {.kernels = kernels};
     Conversion *c = &job.conversion;
@@ -149,10 +156,11 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!O!OOO!OO!OOOO", &PyList_Type, &items, &PyDict_Type, &opened, &which,
                           &starts, &PyTuple_Type, &strides, &target, &PyTuple_Type, &conversion, &rows,
                           &parts, &chunks, &encoding) ||
-        !PyArg_ParseTuple(conversion, "iLppppddffff|S", &c->type, &size, &c->swaps, &c->clips, &c->checks,
+        !PyArg_ParseTuple(conversion, "iLppppddffff|SO!", &c->type, &size, &c->swaps, &c->clips, &c->checks,
                           &c->scales, &c->low, &c->high, &c->subtrahend, &c->divisor, &c->factor, &c->addend,
-                          &tables) ||
-        (tables && !describe_tables(c, tables)))
+                          &tables, &PyTuple_Type, &unpacking) ||
+        (tables && PyBytes_Size(tables) && !describe_tables(c, tables)) ||
+        (unpacking && !describe_unpacking(c, unpacking)))
         return NULL;
     c->size = size;
     if (((which != Py_None && starts != Py_None) || refuse("Boxes need sources and starts.")) &&

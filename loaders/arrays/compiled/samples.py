@@ -14,13 +14,13 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of, strides_of
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE, Geometry
-from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
+from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder, Unpacking
+from crossfeed.loaders.arrays.storage.tile_cache import SHARE_HELD
 from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Conversion
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
-
-_SHARE_OF_CACHE_HELD = 1 / 16  # By each thread, which keeps tiles alive while it copies from them.
 
 
 class Dataset(NamedTuple):
@@ -33,6 +33,8 @@ class Dataset(NamedTuple):
     decode: Decoder | None
     tile: tuple[int, ...] | None
     """The extents of a tile, if the cells go through the cache."""
+    kept: KeptChunks | None = None
+    """Where its decoded chunks go instead, if each sample reads only some of them."""
 
     def suits_the_loop(self) -> bool:
         """Says whether the loop can copy the cells, from their file or from tiles."""
@@ -66,7 +68,7 @@ class _Kind:
     def __init__(
         self, first: Dataset, dtype: np.dtype[Any], build: Callable[[Crop], _Reader]
     ) -> None:
-        self.stored = first.layout.dtype
+        self.stored, self._dtype = first.layout.dtype, dtype
         fits = dtypes.native(self.stored) == dtype and loop.kernel_for(self.stored)
         self.retype: Decoder | None = first.decode or (None if fits else np.asarray)
         """What NumPy must do to bring the stored values into the field's type, if anything."""
@@ -79,7 +81,10 @@ class _Kind:
     def kernel(self, conversion: Conversion | None) -> loop.Kernel | None:
         if self.retype is None:
             return loop.kernel_for(self.stored, conversion)
-        return None if conversion else loop.kernel_for(dtypes.native(self.stored))
+        fused = None
+        if isinstance(self.retype, Unpacking) and self.retype.dtype == self._dtype:
+            fused = loop.unpacking_kernel(self.stored, self.retype, conversion)
+        return fused or (None if conversion else loop.kernel_for(dtypes.native(self.stored)))
 
 
 class CompiledSamples:
@@ -95,9 +100,9 @@ class CompiledSamples:
     ) -> None:
         groups: dict[Any, list[Dataset]] = {}
         for dataset in datasets:
-            _, _, layout, geometry, decode, tile = dataset
+            _, _, layout, geometry, decode, tile, kept = dataset
             stored = (*kind_of(layout), geometry.selection) if tile is None else (layout.dtype,)
-            cut = geometry.varying, geometry.fixed, geometry.cell_shape
+            cut = geometry.varying, geometry.fixed, geometry.cell_shape, kept is None
             groups.setdefault((stored, cut, decode and repr(layout.convention)), []).append(dataset)
         self._kind_of, self._numbers = np.empty((2, len(datasets)), np.int64)
         self._kinds: list[_Kind] = []
@@ -140,7 +145,8 @@ class CompiledSamples:
             some = Places(
                 self._numbers[places.segments[rows]], places.starts[rows], places.inner[rows]
             )
-            crops, retype = None if corners is None else corners[rows], kind.retype
+            crops = None if corners is None else corners[rows]
+            retype = None if loop.gives_floats(kernels[number]) else kind.retype
             rows = rows if into is None else into[rows]
             values = np.empty((len(rows), *out.shape[1:]), kind.stored) if retype else out
             targets = None if retype else rows
@@ -183,7 +189,8 @@ class _FromFiles:
         self._cropped = [(axis, slab[axis].step) for axis in cell_axes[: len(crop)]]
         for axis, size in zip(cell_axes, crop, strict=False):
             slab[axis] = slab[axis][:size]
-        self._slabs = SlabReader([(each.source, each.layout) for each in datasets], slab)
+        kept = [each.kept for each in datasets if each.kept]
+        self._slabs = SlabReader([(each.source, each.layout) for each in datasets], slab, kept)
 
     def read(
         self,
@@ -217,7 +224,7 @@ class _FromTiles:
         self._cell_bytes = geometry.cell_size * layout.dtype.itemsize
         self._strides = strides_of(geometry.cell_shape, layout.dtype.itemsize)
         tile_bytes = int(self._extents.prod(axis=1).max()) * max(self._cell_bytes, 1)
-        held = min(cache_bytes, 2**40) * _SHARE_OF_CACHE_HELD
+        held = min(cache_bytes, 2**40) * SHARE_HELD
         self._tiles_at_once = max(1, math.floor(held / tile_bytes))
 
     def read(

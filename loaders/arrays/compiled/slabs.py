@@ -1,8 +1,8 @@
 """Plans many hyperslabs of one shape as byte ranges and boxes, with no loop over them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
 from crossfeed.loaders.arrays.storage.chunk_files import locate_all
+from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
@@ -60,17 +61,40 @@ def _strides_in_block(layout: DatasetLayout) -> tuple[int, ...]:
     return layout.strides or tuple(strides[order.index(axis)] for axis in range(len(block)))
 
 
+class _Boxes(NamedTuple):
+    """Lists boxes within chunks, as `Job` in loop.h describes them."""
+
+    owners: SampleIds
+    starts: SampleIds
+    places: SampleIds
+    steps: tuple[int, ...]
+    rows: SampleIds | None
+    parts: SampleIds | None
+
+
+class _GaveUpError(Exception):
+    """The loop could not decode a chunk."""
+
+
 class SlabReader:
-    """Reads hyperslabs like `slab`, but moved, from datasets of one kind that pass `can_read`."""
+    """Reads hyperslabs like `slab`, but moved, from datasets of one kind that pass `can_read`.
+
+    With a `KeptChunks` for each dataset, their chunks go through the cache.
+    """
 
     def __init__(
-        self, datasets: Sequence[tuple[Any, DatasetLayout]], slab: Sequence[range]
+        self,
+        datasets: Sequence[tuple[Any, DatasetLayout]],
+        slab: Sequence[range],
+        kept: Sequence[KeptChunks] = (),
     ) -> None:
         self._files: list[Any] = [source for source, _ in datasets]
         numbers = {file: number for number, file in enumerate(dict.fromkeys(self._files))}
         self._file_of = np.array([numbers[file] for file in self._files])
         layouts = [layout for _, layout in datasets]
         first = layouts[0]
+        self._kept, self._number_of = kept, {each: number for number, each in enumerate(kept)}
+        self._dtype, self._as_stored = first.dtype, np.dtype((np.void, first.dtype.itemsize))
         self._paths = [file.local_path or file.memory for file in numbers]
         self._open_files = getattr(self._files[0], "open_files", None)
         self._chunk_files: list[Any] = [each.files for each in layouts] if first.files else []
@@ -99,31 +123,70 @@ class SlabReader:
             boxes = *self._sources(datasets), starts, self._steps
             return loop.extension.copy(*boxes, out, kernel, rows, None, None, None)
 
-        def copy(owners: SampleIds, starts: SampleIds, places: SampleIds, *targets: Any) -> bool:
-            def run(sources: Any, table: SampleIds) -> bool:
-                rest: Any = *targets, table, grid.encoding
-                return loop.extension.copy(*sources, starts, self._steps, out, kernel, *rest)
-
-            if not self._chunk_files:
-                return run(self._sources(owners), grid.chunks_at(places))
-            if (located := locate_all(self._chunk_files, owners, places)) is None:
-                return False
-            is_read = run((located.sources, {}, located.which), located.table)
-            for note in located.after_reading:
-                note()
-            return is_read
-
+        copy = self._copy_kept if self._kept else self._copy_stored
         if (found := grid.within_one_chunk(datasets, moves)) is not None:
-            return copy(datasets, *found, rows, None)
+            targets = np.arange(len(datasets)) if rows is None and self._kept else rows
+            return copy(grid, _Boxes(datasets, *found, self._steps, targets, None), out, kernel)
         if not (at_once := _MAX_BOXES // grid.boxes_per_slab):
             return False
         for first in range(0, len(datasets), at_once):
-            slabs, starts, parts, places = grid.split(
-                datasets, moves, slice(first, first + at_once)
-            )
-            if not copy(
-                datasets[slabs], starts, places, slabs if rows is None else rows[slabs], parts
-            ):
+            some = slice(first, first + at_once)
+            slabs, starts, parts, places = grid.split(datasets, moves, some)
+            targets = slabs if rows is None else rows[slabs]
+            boxes = _Boxes(datasets[slabs], starts, places, self._steps, targets, parts)
+            if not copy(grid, boxes, out, kernel):
+                return False
+        return True
+
+    def _copy_stored(
+        self, grid: "_ChunkGrid", boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
+    ) -> bool:
+        def run(sources: Any, table: SampleIds) -> bool:
+            rest: Any = boxes.rows, boxes.parts, table, grid.encoding
+            return loop.extension.copy(*sources, boxes.starts, boxes.steps, out, kernel, *rest)
+
+        if not self._chunk_files:
+            return run(self._sources(boxes.owners), grid.chunks_at(boxes.places))
+        if (located := locate_all(self._chunk_files, boxes.owners, boxes.places)) is None:
+            return False
+        is_read = run((located.sources, {}, located.which), located.table)
+        for note in located.after_reading:
+            note()
+        return is_read
+
+    def _copy_kept(
+        self, grid: "_ChunkGrid", boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
+    ) -> bool:
+        """Copies the boxes out of cached chunks, and decodes those that the cache lacks."""
+        order = np.lexsort((boxes.places, boxes.owners))
+        owners, places, is_new = boxes.owners[order], boxes.places[order], np.ones(len(order), bool)
+        is_new[1:] = (np.diff(owners) != 0) | (np.diff(places) != 0)
+        which, edges = is_new.cumsum() - 1, [*np.flatnonzero(is_new).tolist(), len(order)]
+        owners, places, first = owners[is_new], places[is_new], self._kept[0]
+        kept = map(self._kept.__getitem__, owners.tolist())
+        keys = list(zip(kept, (places - grid.firsts[owners]).tolist(), strict=True))
+
+        def decoded(missing: list[Any]) -> Iterator[NDArray[Any]]:
+            numbers = np.array([self._number_of[each] for each, _ in missing])
+            wanted = np.array([place for _, place in missing]) + grid.firsts[numbers]
+            for each, place in missing:
+                each.watch(place)
+            chunks = np.empty((len(missing), first.size), self._as_stored)
+            whole = _Boxes(numbers, np.zeros_like(wanted), wanted, chunks.strides[1:], None, None)
+            unchanged: Any = loop.kernel_for(self._as_stored)
+            if not self._copy_stored(grid, whole, chunks, unchanged):
+                raise _GaveUpError
+            return map(np.copy, chunks.view(self._dtype))
+
+        for start in range(0, len(keys), first.at_once):
+            try:
+                held = first.cache.get_many(keys[start : start + first.at_once], decoded)
+            except _GaveUpError:
+                return False
+            run = slice(edges[start], edges[start + len(held)])
+            targets: Any = (x if x is None else x[order[run]] for x in (boxes.rows, boxes.parts))
+            sources = held, {}, which[run] - start, boxes.starts[order[run]], boxes.steps
+            if not loop.extension.copy(*sources, out, kernel, *targets, None, None):
                 return False
         return True
 
@@ -150,9 +213,9 @@ class _ChunkGrid:
         totals = np.cumprod(grids[:, ::-1], axis=1)[:, ::-1]
         self._grid_strides = totals // grids
         if first.files:
-            self._firsts = np.zeros(len(layouts), np.int64)
+            self.firsts = np.zeros(len(layouts), np.int64)
         else:
-            self._table, self._firsts = _joined_tables(layouts)
+            self._table, self.firsts = _joined_tables(layouts)
 
         # A hyperslab touches at most this many chunks along each axis, wherever it lies.
         spans = (self._shape - 1) * self._steps
@@ -161,7 +224,7 @@ class _ChunkGrid:
         probes = np.indices(most if self.boxes_per_slab <= _MAX_BOXES else most * 0)
         self._probes = probes.reshape(len(most), -1).T * np.maximum(self._chunk, self._steps)
         self._flat_axes = set(np.flatnonzero(self._chunk == 1).tolist())
-        self._first_places = self._firsts + self._grid_strides @ (self._corner // self._chunk)
+        self._first_places = self.firsts + self._grid_strides @ (self._corner // self._chunk)
         self._first_start = int(self._corner % self._chunk @ self._strides)
 
     def within_one_chunk(
@@ -189,7 +252,7 @@ class _ChunkGrid:
         firsts = np.maximum(-(borders // self._steps), 0)
         counts = np.minimum(-((borders - self._chunk) // self._steps), self._shape) - firsts
         places = (chunks * self._grid_strides[datasets, None]).sum(axis=2)
-        places += self._firsts[datasets, None]
+        places += self.firsts[datasets, None]
         starts = (borders + firsts * self._steps) @ self._strides
         parts = np.concatenate([firsts, counts], axis=2).reshape(starts.size, -1)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.storage.layouts import Decoder, RareGaps
+from crossfeed.loaders.arrays.storage.layouts import Decoder, RareGaps, Unpacking
 
 
 class ConflictError(Exception):
@@ -75,7 +75,8 @@ def decoder(
             )
         return result
 
-    return decode
+    is_plain = marks_gaps and codes is None and linear is None and not np.ndim(scale)
+    return Unpacking(decode, convention, dtype) if is_plain else decode
 
 
 def watcher(convention: Convention, then: Decoder | None, report: Callable[[], None]) -> Decoder:

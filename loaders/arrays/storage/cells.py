@@ -78,6 +78,12 @@ def cached_tile(
     return extents if wanted and fits and is_cached else None
 
 
+def open_hyperslabs(layout: DatasetLayout, file: IndexedFile) -> HyperslabReader:
+    if layout.access == "chunked":
+        return Chunks(layout, file.source_of(layout)).read
+    return file.open_fallback(layout)
+
+
 def open_cells(
     layout: DatasetLayout, geometry: Geometry, file: IndexedFile, resources: Resources, reused: bool
 ) -> CellReader:
@@ -86,8 +92,7 @@ def open_cells(
         from crossfeed.loaders.arrays.sparse.cells import open_composite
 
         return open_composite(layout, geometry, file, resources)
-    source = file.source_of(layout)
-    read = Chunks(layout, source).read if layout.access == "chunked" else file.open_fallback(layout)
+    source, read = file.source_of(layout), open_hyperslabs(layout, file)
     cells: CellReader | None = None
     if layout.access == "contiguous":
         if contiguous.is_one_block(layout, geometry):

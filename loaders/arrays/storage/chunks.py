@@ -50,7 +50,7 @@ class Chunks:
         parts = (
             (self._place(part), part, out)
             for slab, out in requests
-            for part in itertools.product(*map(_pieces, slab, self._shape))
+            for part in itertools.product(*map(pieces_of, slab, self._shape))
         )
         runs = ((place, list(run)) for place, run in itertools.groupby(parts, lambda part: part[0]))
         while some := list(itertools.islice(runs, self._at_once)):
@@ -64,12 +64,7 @@ class Chunks:
                 except codecs.ChunkError as error:
                     raise self._damaged(place, str(error)) from error
                 for _, part, out in run:
-                    values = chunk
-                    for axis, (_, taken, _) in enumerate(part):
-                        if taken is not None:
-                            values = values[(slice(None),) * axis + (taken,)]
-                    target: Any = (*(piece[2] for piece in part), ...)
-                    out[target] = values
+                    copy_piece(chunk, part, out)
 
     def _place(self, part: Sequence[Piece]) -> int:
         place = 0
@@ -124,7 +119,15 @@ def byte_view(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _pieces(indices: Indices, size: int) -> list[Piece]:
+def copy_piece(chunk: NDArray[Any], part: Sequence[Piece], out: NDArray[Any]) -> None:
+    for axis, (_, taken, _) in enumerate(part):
+        if taken is not None:
+            chunk = chunk[(slice(None),) * axis + (taken,)]
+    target: Any = (*(piece[2] for piece in part), ...)
+    out[target] = chunk
+
+
+def pieces_of(indices: Indices, size: int) -> list[Piece]:
     """Split indices at chunk boundaries. None stands for a chunk's whole extent."""
     if not isinstance(indices, range):
         runs = itertools.pairwise([*chunk_runs(indices, size).tolist(), len(indices)])

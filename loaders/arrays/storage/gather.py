@@ -12,9 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.compiled.samples import CompiledSamples, Dataset
+from crossfeed.loaders.arrays.geometry import Geometry
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
+from crossfeed.loaders.arrays.storage.cells import (
+    Resources,
+    cached_tile,
+    open_cells,
+    open_hyperslabs,
+    read_as_hyperslabs,
+)
 from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
+from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.order import SampleIds
@@ -84,12 +92,11 @@ class Gatherer:
         """Works like `read`, but fills row `i` with the crop that starts at `corners[i]`."""
         places = zip(segments.tolist(), cells.tolist(), corners.tolist(), strict=True)
         for row, (number, cell, corner) in enumerate(places):
-            layout, segment = self._layout(number), self._table.segments[number]
-            geometry = segment.parts[self._index].geometry
+            layout = self._layout(number)
+            geometry = self._table.segments[number].parts[self._index].geometry
             size = out.shape[1 : 1 + len(corner)]
             if self._cells.tile_of(number, layout) is None:
-                crop = geometry.cropped(corner, size)
-                stored = open_cells(layout, crop, segment.file, self._resources.uncached, False)
+                stored = self._cells.of_crop(number, layout, geometry.cropped(corner, size))
                 self._retyped(number, layout, stored)([(cell, row, 1)], out)
             else:
                 whole = np.empty((1, *geometry.cell_shape), out.dtype)
@@ -113,7 +120,8 @@ class Gatherer:
             stored = layout.access, layout.chunks, layout.filters, layout.dtype, type(source)
             if is_new := (key := (stored, id(geometry), reused)) not in tiles:
                 tiles[key] = self._cells.tile_of(number, layout)
-            datasets.append(Dataset(number, source, layout, geometry, meaning.decode, tiles[key]))
+            cached = tiles[key], self._cells.kept(number, layout)
+            datasets.append(Dataset(number, source, layout, geometry, meaning.decode, *cached))
             if is_new and not datasets[-1].suits_the_loop():
                 return None
         tile, budget = self._cells.tile, self._resources.tiles.budget
@@ -141,6 +149,7 @@ class _OpenCells:
         self._table, self._index, self._resources = table, index, resources
         self._uses = 0 if single_use else table.fields[index][0].frame_count
         self._opened: dict[int, tuple[DatasetLayout, Any]] = {}
+        self._kept: dict[int, tuple[DatasetLayout, KeptChunks]] = {}
         self._opening = threading.Lock()  # A second reader would decode the same tiles again.
 
     def are_reused(self, number: int) -> bool:
@@ -150,13 +159,40 @@ class _OpenCells:
 
     def tile_of(self, number: int, layout: DatasetLayout) -> tuple[int, ...] | None:
         """Returns the extents of a tile, if the segment's cells go through the cache."""
+        if self._is_tiled(number, layout):
+            return None
+        geometry = self._table.segments[number].parts[self._index].geometry
+        return cached_tile(layout, geometry, self._resources, self.are_reused(number))
+
+    def kept(self, number: int, layout: DatasetLayout) -> KeptChunks | None:
+        """Returns the segment's cached chunks, if patches touch only some and decoding costs."""
+        if not self._is_tiled(number, layout):
+            return None
+        is_far = self._table.segments[number].file.source.local_path is None
+        costs = layout.access == "library" or (
+            layout.access == "chunked" and (layout.filters or is_far)
+        )
+        if not (costs and layout.chunks) or layout.dtype.hasobject:
+            return None
+        with self._opening:
+            if (found := self._kept.get(number)) is None or found[0] is not layout:
+                found = self._kept[number] = layout, KeptChunks(layout, self._resources.tiles)
+        return found[1] if found[1].at_once else None
+
+    def of_crop(self, number: int, layout: DatasetLayout, crop: Geometry) -> CellReader:
+        """Returns a reader of one box of the segment's cells, which reads no more than it must."""
+        file = self._table.segments[number].file
+        if kept := self.kept(number, layout):
+            read = functools.partial(kept.read, open_hyperslabs(layout, file))
+            return functools.partial(read_as_hyperslabs, crop, read)
+        return open_cells(layout, crop, file, self._resources.uncached, False)
+
+    def _is_tiled(self, number: int, layout: DatasetLayout) -> bool:
         geometry, volumes = (
             self._table.segments[number].parts[self._index].geometry,
             self._table.volumes,
         )
-        if volumes and volumes.is_tiled(self._index, layout, geometry):
-            return None
-        return cached_tile(layout, geometry, self._resources, self.are_reused(number))
+        return volumes is not None and volumes.is_tiled(self._index, layout, geometry)
 
     def of(self, number: int, layout: DatasetLayout) -> Any:
         if (found := self._opened.get(number)) is None or found[0] is not layout:

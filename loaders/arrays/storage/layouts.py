@@ -81,6 +81,17 @@ CellOrder = tuple[tuple[int, NDArray[np.intp]], ...]
 """Axes of a cell, each with the indices to take along it once the cell is read."""
 
 
+class Unpacking(NamedTuple):
+    """A `Decoder` that only makes NaN of gaps and scales, as the compiled loop can do too."""
+
+    decode: Decoder
+    convention: Convention
+    dtype: np.dtype[Any]
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self.decode(values)
+
+
 class RareGaps(NamedTuple):
     """Takes the place of a decoder where only gaps need one, and there are probably none."""
 

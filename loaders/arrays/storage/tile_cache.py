@@ -7,6 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+SHARE_HELD = 1 / 16
+"""The share of the budget that a thread may keep alive while it copies from tiles."""
+
 _ENTRY_BYTES = 320  # The array object, its key and its place in the dict.
 
 

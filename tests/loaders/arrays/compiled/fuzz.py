@@ -59,6 +59,8 @@ def any_boxes(provider):
     converts, flags = provider.ConsumeBool(), [provider.ConsumeBool() for _ in range(3)]
     kind = loop._TYPES.index(stored.str[1:]) * converts
     kernel = kind, stored.itemsize, not stored.isnative, *flags, -1e30, 1e30, 1, 2, 3, 4
+    if provider.ConsumeBool():
+        kernel += b"", (provider.ConsumeBool(), provider.ConsumeBool(), 1, 2, 0, 300, 0.5, 7)
     shape = [small(4) for _ in range(small(2))] + [small(40) for _ in range(rank)]
     out = np.zeros(shape, "f4" if converts else stored)[
         (slice(None, None, -1),) * small(len(shape))

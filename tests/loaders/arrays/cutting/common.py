@@ -19,7 +19,7 @@ STORAGE = st.fixed_dictionaries(
         "chunk": st.sampled_from([None, 1, 2, 3, 100]),
         "filters": st.sampled_from([{}, {"compression": "gzip"}, {"scaleoffset": 0}]),
         "compiled": st.booleans(),
-        "cache_bytes": st.sampled_from([0, 2**20]),
+        "cache_bytes": st.sampled_from([0, 2**10, 2**20]),
     }
 )
 

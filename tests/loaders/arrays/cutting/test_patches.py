@@ -153,6 +153,21 @@ def test_only_the_chunks_of_a_patch_are_decoded(tmp_path, either_path, decoded):
         assert len(decoded) == 1
 
 
+@one_backend
+def test_overlapping_patches_decode_each_chunk_once_until_it_changes(
+    tmp_path, either_path, decoded
+):
+    values = counting(9, 9, dtype=">i2")
+    path = write_h5(tmp_path / "a.h5", {"x": values}, chunks=(4, 4), compression="gzip")
+    source = cf.open_hdf5(path, "x", patches=cf.Patches((3, 3), stride=1))
+    expected = np.lib.stride_tricks.sliding_window_view(values, (3, 3)).reshape(-1, 3, 3)
+    assert_same(np.stack(list(source)), expected.astype("int16"))
+    assert len(decoded) == 9
+    with h5py.File(path, "a") as file:
+        file["x"][0, 0] = 77
+    assert source[0][0, 0] == 77
+
+
 @pytest.fixture
 def scans(tmp_path):
     """The first has two voxels of foreground, one of them in a corner. The second has none."""
@@ -266,8 +281,10 @@ def test_a_damaged_patch_is_skipped_alone(tmp_path):
 @one_backend
 def test_chunks_far_larger_than_a_patch_warn(tmp_path):
     path = write_h5(tmp_path / "a.h5", {"x": counting(256, 256)}, chunks=(128, 128), compression=1)
+    options = {"patches": cf.Patches((16, 16)), "shuffle": True}
+    cf.load_hdf5(path, "x", **options)
     with pytest.warns(cf.DataWarning, match=r"64 times.*no larger than a patch"):
-        cf.load_hdf5(path, "x", patches=cf.Patches((16, 16)))
+        cf.load_hdf5(path, "x", **options, limits=cf.Limits(cache_bytes=2**16))
 
 
 @one_backend
