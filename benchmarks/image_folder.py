@@ -109,7 +109,7 @@ LOADERS: dict[str, tuple[Callable[[Workload, int], Any], list[int]]] = {
     "crossfeed": (_ours, [0]),
     "Pillow in torch's DataLoader": (_torch, [0, CPUS, CPUS + 1]),
 }
-_loaders: dict[tuple[str, int], Any] = {}
+_loaders: dict[tuple[str, str, int], Any] = {}
 
 
 def check(name: str) -> None:
@@ -122,19 +122,19 @@ def check(name: str) -> None:
 
 
 def take_turn(name: str, loader: str, workers: int) -> float:
-    if (loader, workers) not in _loaders:
-        _loaders[loader, workers] = made = LOADERS[loader][0](WORKLOADS[name], workers)
+    if (name, loader, workers) not in _loaders:
+        _loaders[name, loader, workers] = made = LOADERS[loader][0](WORKLOADS[name], workers)
         for _ in made:  # Workers start, and are then kept.
             pass
-    return rate(_loaders[loader, workers])
+    return rate(_loaders[name, loader, workers])
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine("pillow", "torch")
     rows = []
-    for name in WORKLOADS:
-        with Process() as ours, Process() as theirs:
+    with Process() as ours, Process() as theirs:
+        for name in WORKLOADS:
             ours.call("image_folder", "check", name)
             (own, _), (peer, (_, settings)) = LOADERS.items()
             trials = {n: theirs.call("image_folder", "take_turn", name, peer, n) for n in settings}
@@ -146,9 +146,9 @@ def main() -> None:
                 )
                 for _ in range(TURNS)
             ]
-        rates = np.median(turns, axis=0)
-        cells = f"{rates[0]:,.0f}", f"{rates[1]:,.0f} ({workers})", f"{rates[0] / rates[1]:.2f}"
-        rows.append([name, *cells])
+            rates = np.median(turns, axis=0)
+            cells = f"{rates[0]:,.0f}", f"{rates[1]:,.0f} ({workers})"
+            rows.append([name, *cells, f"{rates[0] / rates[1]:.2f}"])
     print_table(["Samples/s (workers)", *LOADERS, "× the peer"], rows)
 
 
