@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,19 @@ class Dataset(NamedTuple):
     """The extents of a tile, if the cells go through the cache."""
     kept: KeptChunks | None = None
     """Where its decoded chunks go instead, if each sample reads only some of them."""
+
+    def kind(self, is_patched: bool) -> tuple[Any, ...]:
+        """Returns what datasets must have in common to be read in one call."""
+        geometry, selection = self.geometry, cast(tuple[range, ...], self.geometry.selection)
+        if self.tile is not None:
+            stored: Any = self.layout.dtype, geometry.cell_shape
+        elif is_patched:  # Each read names its whole box, so the volumes' sizes do not matter.
+            starts = tuple((indices.start, indices.step) for indices in selection)
+            stored = kind_of(self.layout), starts, tuple(geometry.kept), self.kept is None
+        else:
+            stored = kind_of(self.layout), selection, geometry.cell_shape
+        decoder = self.decode and repr(self.layout.convention)
+        return stored, geometry.varying, geometry.fixed, decoder
 
     def suits_the_loop(self) -> bool:
         """Says whether the loop can copy the cells, from their file or from tiles."""
@@ -88,7 +101,10 @@ class _Kind:
 
 
 class CompiledSamples:
-    """Reads these `frames` of samples of one shape, as `dtype` or through a conversion."""
+    """Reads these `frames` of samples of one shape, as `dtype` or through a conversion.
+
+    If it `is_patched`, every read has corners along all axes of a cell.
+    """
 
     def __init__(
         self,
@@ -97,13 +113,11 @@ class CompiledSamples:
         dtype: np.dtype[Any],
         get_tile: GetTile,
         cache_bytes: float,
+        is_patched: bool = False,
     ) -> None:
         groups: dict[Any, list[Dataset]] = {}
         for dataset in datasets:
-            _, _, layout, geometry, decode, tile, kept = dataset
-            stored = (*kind_of(layout), geometry.selection) if tile is None else (layout.dtype,)
-            cut = geometry.varying, geometry.fixed, geometry.cell_shape, kept is None
-            groups.setdefault((stored, cut, decode and repr(layout.convention)), []).append(dataset)
+            groups.setdefault(dataset.kind(is_patched), []).append(dataset)
         self._kind_of, self._numbers = np.empty((2, len(datasets)), np.int64)
         self._kinds: list[_Kind] = []
         for alike in groups.values():
@@ -188,7 +202,8 @@ class _FromFiles:
 
         self._cropped = [(axis, slab[axis].step) for axis in cell_axes[: len(crop)]]
         for axis, size in zip(cell_axes, crop, strict=False):
-            slab[axis] = slab[axis][:size]
+            start, step = slab[axis].start, slab[axis].step
+            slab[axis] = range(start, start + size * step, step)
         kept = [each.kept for each in datasets if each.kept]
         self._slabs = SlabReader([(each.source, each.layout) for each in datasets], slab, kept)
 

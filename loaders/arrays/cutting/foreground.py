@@ -98,8 +98,9 @@ class Foreground:
         depth = depth - depth % chunk or depth
         for number, outer in enumerate(np.ndindex(shape[:axis])):
             for start in range(0, shape[axis], depth):
-                size = (*[1] * axis, min(depth, shape[axis] - start))
-                values = self._frames.read_crops(place, Crops(size, np.array([[*outer, start]])))
+                size = (*[1] * axis, min(depth, shape[axis] - start), *shape[axis + 1 :])
+                corner = np.array([[*outer, start, *[0] * len(shape)][: len(shape)]])
+                values = self._frames.read_crops(place, Crops(size, corner))
                 flat, first = values.ravel(), (number * shape[axis] + start) * plane
                 for at in range(0, len(flat), _VOXELS_HASHED_AT_ONCE):
                     some = flat[at : at + _VOXELS_HASHED_AT_ONCE]

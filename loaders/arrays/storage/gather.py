@@ -125,7 +125,8 @@ class Gatherer:
             if is_new and not datasets[-1].suits_the_loop():
                 return None
         tile, budget = self._cells.tile, self._resources.tiles.budget
-        return CompiledSamples(self._frames, datasets, self._dtype, tile, budget)
+        is_patched = bool(self._table.volumes and self._table.volumes.axes[self._index])
+        return CompiledSamples(self._frames, datasets, self._dtype, tile, budget, is_patched)
 
     def _layout(self, number: int) -> Any:
         return self._table.segments[number].found(self._lookup)

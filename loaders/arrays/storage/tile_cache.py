@@ -1,6 +1,7 @@
 """Cache decoded tiles within a budget of bytes, dropping the least recently used first."""
 
 import collections
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -35,6 +36,10 @@ class TileCache:
         self, keys: Sequence[Hashable], decode: Callable[[list[Any]], Iterable[NDArray[Any]]]
     ) -> list[NDArray[Any]]:
         """Returns the tiles under `keys`. `decode` yields those of the keys that it is given."""
+        with self._lock, contextlib.suppress(KeyError):  # Most calls find them all.
+            tiles = list(map(self._tiles.__getitem__, keys))
+            collections.deque(map(self._tiles.move_to_end, keys), 0)
+            return tiles
         found: dict[Hashable, NDArray[Any]] = {}
         wanted, done = list(dict.fromkeys(keys)), threading.Event()
         while wanted:
