@@ -8,6 +8,7 @@ import numpy as np
 from crossfeed.errors import DataWarning
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
 from crossfeed.loaders.arrays.geometry import Geometry, count_chunks
+from crossfeed.loaders.arrays.sparse.budgets import as_dense
 from crossfeed.loaders.arrays.storage.cells import tile_extents
 from crossfeed.loaders.arrays.storage.kept_chunks import chunks_at_once
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
@@ -60,6 +61,7 @@ def _tile(table: SampleTable, segment: Segment, index: int) -> tuple[int, int]:
     """Returns a tile's depth in frames, and a frame's bytes in the cache (0 if not cached)."""
     (field, lookup), windows, volumes = table.fields[index], table.windows, table.volumes
     layout, geometry = segment.found(lookup), segment.parts[index].geometry
+    layout, geometry = as_dense(layout, geometry, in_blocks=True)
     is_patched = bool(volumes and volumes.axes[index])
     if is_patched and not layout.chunks:
         return 1, 0
@@ -76,7 +78,7 @@ def suits_many_threads(table: SampleTable, index: int) -> bool:
     """Says whether a field is read without the fallback, and with little memory for each read."""
     lookup, layouts = table.fields[index][1], {}
     for segment in table.segments:
-        layout, geometry = segment.found(lookup), segment.parts[index].geometry
+        layout, geometry = as_dense(segment.found(lookup), segment.parts[index].geometry)
         layouts[layout.access, layout.chunks, layout.dtype, id(geometry)] = layout, geometry
     for layout, geometry in layouts.values():
         tile = math.prod(tile_extents(layout, geometry)) * geometry.cell_size
@@ -91,10 +93,11 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
     worst, where, kept = 0.0, (0, 0), 0
     seen = set()
     datasets = [
-        (number, index, segment.found(lookup), segment.parts[index].geometry)
+        (number, index, layout, geometry)
         for number, segment in enumerate(table.segments)
         for index, (_, lookup) in enumerate(table.fields)
-        if segment.found(lookup).chunks or segment.parts[index].geometry.varying[:1] != (0,)
+        for layout, geometry in [as_dense(segment.found(lookup), segment.parts[index].geometry)]
+        if layout.chunks or geometry.varying[:1] != (0,)
     ]
     for _, _, layout, geometry in datasets:
         kept += math.prod(geometry.counts) * geometry.cell_size * layout.dtype.itemsize
@@ -120,13 +123,16 @@ def warn_of_waste(table: SampleTable, order: Order, cache_bytes: float) -> None:
     remedy = "Rewrite the file " + (
         "in C order" if in_fortran_order else "with chunks shaped like a sample"
     )
+    cause = f"has chunks of {chunks}" if chunks else "interleaves its samples"
+    if segment.found(lookup).composite:
+        remedy = "Rewrite the file as uncompressed HDF5"
+        cause = "has many rows in each chunk"
     if table.volumes and table.volumes.axes[where[1]]:
         remedy = "Rewrite the file with chunks no larger than a patch"
     if miss_rate:
         remedy = f"Pass shuffle='blocks' or Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
     elif 2 * kept > cache_bytes:
         remedy = f"Pass Limits(cache_bytes={2 * kept}), or r{remedy[1:]}"
-    cause = f"has chunks of {chunks}" if chunks else "interleaves its samples"
     warnings.warn(
         f"{segment.describe(lookup)} {cause}, so reading will decode about {worst:.0f} times the "
         f"bytes that it delivers. {remedy}.",

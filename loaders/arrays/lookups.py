@@ -1,13 +1,14 @@
 """Find keys, key patterns and attributes in a tree of groups and arrays that has no links."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.errors import DataError, listing
+from crossfeed.errors import DataError, DataWarning, callers_level, listing
 from crossfeed.loaders.arrays.fields import is_number
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Match
 from crossfeed.loaders.files.names import natural_key
@@ -24,6 +25,9 @@ class Tree(Protocol):
         """Lists the names in a group. An array has none."""
 
     def is_array(self, path: str) -> bool: ...
+
+    def stands_for_array(self, path: str) -> bool:
+        """Says whether a group has a `layout` too, as a sparse matrix or a categorical does."""
 
     def layout(self, path: str) -> DatasetLayout: ...
 
@@ -51,6 +55,9 @@ class FlatTree:
     def is_array(self, path: str) -> bool:
         return path in self.paths
 
+    def stands_for_array(self, path: str) -> bool:
+        return False
+
     def attributes(self, path: str) -> Any:
         return {}
 
@@ -60,13 +67,16 @@ def find_all(tree: Tree, file_name: str, lookups: Sequence[Lookup]) -> FileRecor
     return [_matches(tree, file_name, lookup) for lookup in lookups]
 
 
-def array_paths(tree: Tree, path: str = "") -> Iterator[str]:
-    """Yields the path of every array at or below `path`, in natural order."""
-    if tree.is_array(path):
+def array_paths(tree: Tree, path: str = "", as_keys: bool = False) -> Iterator[str]:
+    """Yields the path of every array at or below `path`, in natural order.
+
+    With `as_keys`, a group that stands for an array takes the place of those within it.
+    """
+    if tree.is_array(path) or (as_keys and tree.stands_for_array(path)):
         yield path
         return
     for name in sorted(tree.children(path), key=natural_key):
-        yield from array_paths(tree, _joined(path, name))
+        yield from array_paths(tree, _joined(path, name), as_keys)
 
 
 def matching(part: str, names: Iterable[str], file_name: str) -> list[tuple[str, tuple[str, ...]]]:
@@ -116,6 +126,22 @@ def group_as_key(file_name: str, key: str, inside: Iterable[str]) -> DataError:
     )
 
 
+def warn_of_passed_over(records: Iterable[tuple[str, FileRecord]]) -> None:
+    """Warns once if a pattern in any of these files leaves out matrices beside its datasets."""
+    for file_name, record in records:
+        if paths := [
+            path for matches in record for each in matches[:1] for path in each.passed_over
+        ]:
+            warnings.warn(
+                f"A pattern matches datasets in {file_name!r}, so it passes over "
+                f"{listing(list(map(repr, paths)))}, which are sparse or categorical. Name each "
+                "key in full.",
+                DataWarning,
+                stacklevel=callers_level(),
+            )
+            return
+
+
 def _listed(paths: Iterable[str]) -> str:
     some = [path for path, _ in zip(paths, range(_MAX_KEYS_SEARCHED), strict=False)]
     return listing([repr(path) for path in sorted(some, key=natural_key)], most=30) or "none"
@@ -130,13 +156,16 @@ def _matches(tree: Tree, file_name: str, lookup: Lookup) -> list[Match]:
             for path, group in found
             for where in [f"{path or '/'!r} in {file_name!r}"]
         ]
-    if arrays := [Match(group, tree.layout(path)) for path, group in found if tree.is_array(path)]:
-        return arrays
+    arrays = [(path, group) for path, group in found if tree.is_array(path)]
+    whole = [(path, group) for path, group in found if tree.stands_for_array(path)]
+    passed_over = tuple(path for path, _ in whole) if arrays else ()
+    if chosen := arrays or whole:
+        return [Match(group, tree.layout(path), passed_over=passed_over) for path, group in chosen]
     if found:
         first = found[0][0]
-        inside = (path.removeprefix(first).lstrip("/") for path in array_paths(tree, first))
+        inside = (path.removeprefix(first).lstrip("/") for path in array_paths(tree, first, True))
         raise group_as_key(file_name, key, inside)
-    raise missing_key(file_name, lookup, array_paths(tree))
+    raise missing_key(file_name, lookup, array_paths(tree, as_keys=True))
 
 
 def _expand(

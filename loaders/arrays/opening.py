@@ -16,6 +16,7 @@ from crossfeed.loaders.arrays.cutting.windows import Edges, checked_edges
 from crossfeed.loaders.arrays.fields import Channels, Field, Selector
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.keys import Keys
+from crossfeed.loaders.arrays.lookups import warn_of_passed_over
 from crossfeed.loaders.arrays.meanings.comparison import settle_meanings
 from crossfeed.loaders.arrays.reader import ArrayReader
 from crossfeed.loaders.arrays.source import ArraySource
@@ -226,6 +227,7 @@ def open_reader(
     table = SampleTable(indexed, lookups, fields, windows, problems, choose, joiner)
     warn_of_mixed_datasets(table.segments, lookups, fields)
     settle_meanings(table, conventions, shapes_vary)
+    warn_of_passed_over((file.source.name, file.record) for file in indexed)
     reserve_memory(table, resources)
     if patches:
         table.cut_into(Volumes(table, patches))

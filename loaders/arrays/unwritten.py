@@ -53,6 +53,12 @@ def check_written(
     for number, segment in enumerate(table.segments if missing_chunks != "fill" else ()):
         for (field, lookup), (_, geometry) in zip(table.fields, segment.parts, strict=True):
             layout = segment.found(lookup)
+            # Which values of its parts a frame needs shows only as it is read, so all count.
+            for part in layout.composite.parts if layout.composite else ():
+                whole = list(map(range, part.shape))
+                if part.written is not None and (missing := count_missing(part.written, whole)):
+                    where = f"{part.name!r} in {segment.file.source_of(part).name!r}"
+                    found[f"{where} ({missing:,} values)"] = None
             if layout.written is None or (layout.declares_fill and missing_chunks != "error"):
                 continue
             if layout.convention and layout.convention.refusal and missing_chunks == "warn":

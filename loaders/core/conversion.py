@@ -46,7 +46,9 @@ class Cast:
             values = values.real
         with np.errstate(over="ignore", invalid="ignore"):
             out[...] = values
-        if np.can_cast(values.dtype, self.dtype):
+        # float32 may round an integer, but has room for any.
+        is_in_range = values.dtype.kind in "iu" and self.dtype in (np.float32, np.float64)
+        if is_in_range or np.can_cast(values.dtype, self.dtype):
             return
         if self.dtype.kind in "biu":
             _refuse(out != values, values, problem)

@@ -44,6 +44,7 @@ def _stands_alone(record: FileRecord) -> bool:
     """Tell whether the file's own identity covers everything that the record says."""
     return not any(
         match.elsewhere
+        or match.passed_over
         or (isinstance(match.found, DatasetLayout) and match.found.access == "linked")
         for matches in record
         for match in matches
@@ -65,9 +66,10 @@ def _encoded(record: FileRecord) -> tuple[Any, bytes]:
             place = [found.offset, found.chunks, found.filters, found.fill.hex(), rows, written]
             convention = found.convention and found.convention.to_json()
             dtype = dtypes.to_text(found.dtype)
+            code: list[Any] = [found.name, found.shape, dtype, found.access, convention, *place]
             if found.composite:
-                place.append([found.composite.encoding, *map(encode, found.composite.parts)])
-            return [found.name, found.shape, dtype, found.access, convention, *place]
+                code.append([found.composite.encoding, *map(encode, found.composite.parts)])
+            return code
         if found.dtype == object:
             return ["O", found.shape, [text.hex() for text in found.flat]]
         return [found.dtype.str, found.shape, found.tobytes().hex()]

@@ -71,10 +71,11 @@ class _Finder:
                     found.append(self._located(way, way.item, value))
                 elif lookup.kind == "dataset" and isinstance(way.item, h5py.Group):
                     groups.append(way)
-            # A pattern that matches any dataset passes over all groups, and so keeps its samples.
-            found = found or [
-                self._composite(way) for way in groups if composites.stands_for_array(way.item)
-            ]
+            whole = [way for way in groups if composites.stands_for_array(way.item)]
+            if found and whole:
+                match = found[0].match._replace(passed_over=tuple(way.name for way in whole))
+                found[0] = found[0]._replace(match=match)
+            found = found or list(map(self._composite, whole))
             if found:
                 return found
             first_group = first_group or next(iter(groups), None)
@@ -93,6 +94,7 @@ class _Finder:
 
     def _patterns(self, lookup: Lookup) -> Iterator[str]:
         yield from lookup.paths
+        yield from anndata.former_names(self._file, lookup.paths[0])
         if len(groups := implied_groups(self._file, lookup.paths)[1]) == 1:
             yield from (f"{groups[0]}/{path}" for path in lookup.paths)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.arrays.geometry import HyperslabReader
+from crossfeed.loaders.arrays.sparse import composites
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.unwritten import MissingReport
@@ -58,6 +59,9 @@ class ZarrTree:
             key.endswith(".zarray") or self._document(key).get("node_type") == "array"
         )
 
+    def stands_for_array(self, path: str) -> bool:
+        return not self.is_array(path) and composites.stands_for_array(self.node(path))
+
     def children(self, path: str) -> Iterable[str]:
         if self.is_array(path):
             return []
@@ -87,6 +91,10 @@ class ZarrTree:
         return self._nodes[path]
 
     def layout(self, path: str) -> DatasetLayout:
+        if not self.is_array(path):
+            return composites.group_layout(
+                self.node(""), path, self.store.name, lambda name: self.layout(_joined(path, name))
+            )
         if path not in self.layouts:
             nodes: Any = self.node(""), self.node(path)
             layout = self.stored(path, self._report)

@@ -50,6 +50,12 @@ def is_categorical(group: Node) -> bool:
     return nodes.text(group, "encoding-type") == "categorical"
 
 
+def former_names(root: Node, key: str) -> list[str]:
+    """Lists what version 0.6 called a key of `raw`, if it wrote this file."""
+    key = key.lstrip("/")
+    return [f"raw.{key[4:]}"] if key.startswith("raw/") and "raw.X" in root else []
+
+
 def is_table_of_members(root: Node, name: str) -> bool:
     """Says whether an array is a table of version 0.6, whose columns later became arrays."""
     return name in _TABLES and nodes.is_array(genes := root.get("var")) and _is_table(genes)

@@ -60,7 +60,7 @@ def as_dense(
     entries = parts[0].shape[0] / max(rows, 1)
     shape = rows, max(1, round(entries * sum(part.dtype.itemsize for part in parts)))
     dense = DatasetLayout(layout.name, shape, np.dtype(np.uint8), "library")
-    if entries and geometry.varying and not is_transposed(layout, geometry):
+    if entries and len(geometry.varying) == 1 and not is_transposed(layout, geometry):
         if all(part.access in ("contiguous", "chunked") for part in parts):
             dense.access = "contiguous"
         chunks = [p.chunks[0] for p in parts if p.chunks and (in_blocks or not is_uncompressed(p))]

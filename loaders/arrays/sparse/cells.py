@@ -62,7 +62,7 @@ def scan_matrix(layout: DatasetLayout, file: IndexedFile, resources: Resources) 
 
 def _open_matrix(layout: DatasetLayout, axis: int, file: IndexedFile, resources: Resources) -> Rows:
     key = file, layout.holder, layout.name
-    known = resources.matrices.get(key)
+    known: Any = resources.matrices.get(key)
     if known is None or known[0] is not layout:
         caching = copy.copy(resources)
         caching.tiles = resources.matrix_tiles
@@ -70,8 +70,8 @@ def _open_matrix(layout: DatasetLayout, axis: int, file: IndexedFile, resources:
         with _opening:
             if (known := resources.matrices.get(key)) is None or known[0] is not layout:
                 known = resources.matrices[key] = layout, stored, TransposedRows(stored)
-    matrix: Rows = known[1 if axis == stored_axis(layout) else 2]
-    return matrix
+    as_stored: Rows = known[1]
+    return as_stored if axis == stored_axis(layout) else known[2]
 
 
 def _read_rows(dense: DenseRows, runs: Runs, out: NDArray[Any]) -> None:

@@ -20,7 +20,7 @@ from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import SampleIds
 
-_ENTRIES_AT_ONCE = 2**19
+_ENTRIES_AT_ONCE = 2**17  # They are still in the CPU's cache when they are made dense.
 _ROWS_AT_ONCE = 2**16
 _POINTERS_SHARE_OF_CACHE = 1 / 16  # A larger `indptr` is read piece by piece, like the entries.
 # A wrong pointer spoils two rows, but is out of order in only one. So their neighbours count too.
@@ -95,6 +95,10 @@ class StoredRows:
                 self.check(rows, entries)
                 yield rows[entries.which], entries
 
+    def watch(self) -> None:
+        for part in (self._values, self._indices, self._indptr):
+            part.watch()
+
     def _extents(self, rows: SampleIds) -> tuple[SampleIds, SampleIds]:
         """Returns the first entry of each row, and its number of entries."""
         wanted = np.minimum(np.maximum(rows[:, None] + _AROUND_A_ROW, 0), self.height)
@@ -125,6 +129,7 @@ class StoredRows:
 
     def _all_pointers(self, _: None) -> SampleIds:
         """Reads `indptr`, with -1 for what is wrong although it is in order with its neighbours."""
+        self._indptr.watch()
         pointers = self._indptr.read(np.array([0]), np.array([self.height + 1])).astype(np.int64)
         # A stretch that was lost reads as zeros, which would pass for empty rows.
         pointers[(pointers == 0) & np.logical_or.accumulate(pointers != 0)] = -1
@@ -172,6 +177,7 @@ class TransposedRows:
 
 def _transpose(stored: StoredRows) -> tuple[NDArray[Any], ...]:
     """Sorts the entries by their index in two passes, which need little more than the result."""
+    stored.watch()
     pointers = np.zeros(stored.width + 2, np.int64)
     for _, entries in stored.scan():
         np.add.at(pointers[2:], entries.indices.astype(np.intp), 1)

@@ -6,18 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays import geometry
+from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.slabs import read_ranges
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.storage.cells import Resources, open_cells
+from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import SampleIds
+
+_SHARE_OF_CACHE_HELD = 1 / 16  # By each thread, which keeps chunks alive while it copies from them.
+_BYTES: Any = loop.kernel_for(np.dtype(np.uint8))
 
 
 def spread(starts: SampleIds, counts: SampleIds) -> SampleIds:
     """Lists every index of these ranges."""
     ends = counts.cumsum()
-    return np.arange(ends[-1] if len(ends) else 0) + (starts - ends + counts).repeat(counts)
+    shifts: SampleIds = (starts - ends + counts).repeat(counts)
+    return shifts + np.arange(len(shifts))
 
 
 def is_uncompressed(layout: DatasetLayout) -> bool:
@@ -35,7 +40,9 @@ class RangeReader:
         self._layout, self._source = layout, file.source_of(layout)
         self._is_direct = is_uncompressed(layout)
         values = geometry.cut(Field("values"), layout.shape, False)
-        self._cells = open_cells(layout, values, file, resources, reused=False)
+        self._cells: Any = open_cells(layout, values, file, resources, reused=False)
+        self._tile = cached_tile(layout, values, resources, reused=False)
+        self._bytes_held = min(resources.tiles.budget, 2**40) * _SHARE_OF_CACHE_HELD
 
     def read(self, starts: SampleIds, counts: SampleIds) -> NDArray[Any]:
         """Returns the ranges, which must lie within the array, in its stored type."""
@@ -45,10 +52,19 @@ class RangeReader:
             return np.empty(0, self._layout.dtype)
         targets = counts.cumsum() - counts
         out = np.empty(targets[-1] + counts[-1], self._layout.dtype)
-        if not (self._is_direct and self._read_directly(starts, targets, counts, out)):
+        if self._is_direct and self._read_directly(starts, targets, counts, out):
+            return out
+        if self._tile and loop.is_on:
+            self._copy_from_tiles(_pieces(starts, counts, self._tile[0]), self._tile[0], out)
+        else:
             runs = zip(starts.tolist(), targets.tolist(), counts.tolist(), strict=True)
             self._cells(list(runs), out)
         return out
+
+    def watch(self) -> None:
+        """Notes that the caller will keep what it reads, so that a later change is noticed."""
+        if self._layout.files and self._layout.shape[0]:
+            self._layout.files.watch([range(self._layout.shape[0])])
 
     def _read_directly(
         self, starts: SampleIds, targets: SampleIds, counts: SampleIds, out: NDArray[Any]
@@ -68,6 +84,21 @@ class RangeReader:
         places = zip(offsets.tolist(), targets.tolist(), (targets + counts).tolist(), strict=True)
         self._source.read_ranges([(offset, view[start:stop]) for offset, start, stop in places])
         return True
+
+    def _copy_from_tiles(self, pieces: tuple[SampleIds, ...], size: int, out: NDArray[Any]) -> None:
+        """Copies with one call for many tiles. NumPy would hand the GIL over for each range."""
+        tiles, starts, *parts = pieces
+        starts, places = starts * out.itemsize, np.stack(parts, axis=1) * out.itemsize
+        is_new = np.concatenate([[True], tiles[1:] != tiles[:-1]])
+        which, edges = is_new.cumsum() - 1, [*np.flatnonzero(is_new).tolist(), len(tiles)]
+        numbers, at_once = tiles[is_new].tolist(), int(self._bytes_held / size / out.itemsize) or 1
+        for first in range(0, len(numbers), at_once):
+            held = list(map(self._cells.tile, numbers[first : first + at_once]))
+            some = slice(edges[first], edges[first + len(held)])
+            boxes = which[some] - first, starts[some], (1,)
+            into = np.zeros(some.stop - some.start, np.int64), places[some], None, None
+            if not loop.extension.copy(held, {}, *boxes, out.view(np.uint8), _BYTES, *into):
+                raise AssertionError("Copying bytes within memory cannot fail.")
 
 
 def _pieces(starts: SampleIds, counts: SampleIds, size: int) -> tuple[SampleIds, ...]:

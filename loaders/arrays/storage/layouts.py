@@ -121,6 +121,8 @@ class Match(NamedTuple):
     """A `DatasetLayout` for a dataset, and otherwise the value as an array."""
     elsewhere: bool = False
     """An external link leads to it."""
+    passed_over: tuple[str, ...] = ()
+    """Sparse matrices and categoricals that the same pattern matches, and leaves out."""
 
 
 FileRecord = list[list[Match]]

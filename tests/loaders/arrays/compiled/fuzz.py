@@ -85,10 +85,28 @@ def any_boxes(provider):
         )
 
 
+def any_entries(provider):
+    def numbers(count, dtype, most=12):
+        wild = (provider.ConsumeUInt(1) > 250 for _ in range(count))
+        found = [provider.ConsumeInt(8) if w else provider.ConsumeIntInRange(0, most) for w in wild]
+        return np.array(found, np.int64).astype(dtype)
+
+    entries, rows, columns, height, kept = numbers(5, "u1") % 13
+    out = np.zeros((height, kept), provider.PickValueInList(["u1", "i2", "f4", "i8", "f8"]))
+    indices = numbers(entries, provider.PickValueInList(["i4", "i8"]))
+    places = numbers(columns, "u4") if provider.ConsumeBool() else None
+    width = int(numbers(1, "i8")[0] if provider.ConsumeBool() else columns)
+    stored = np.ones(entries, out.dtype), out.dtype.kind == "f", indices, indices.itemsize
+    with contextlib.suppress(ValueError):
+        loop.extension.scatter(
+            *stored, numbers(rows, "i8", 3), numbers(rows, "i8"), places, width, out
+        )
+
+
 def one_input(data):
     provider = atheris.FuzzedDataProvider(data)
     loop.extension.instruction_set(provider.PickValueInList(["baseline", "AVX2"]))
-    provider.PickValueInList([damaged_chunk, any_boxes])(provider)
+    provider.PickValueInList([damaged_chunk, any_boxes, any_entries])(provider)
 
 
 if __name__ == "__main__":
