@@ -48,11 +48,11 @@ def hold_the_gil(milliseconds: float) -> None:
 class Process:
     """A Python process that runs functions of the benchmarks. Both ways travel as JSON."""
 
-    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, env: Mapping[str, str] | None = None, python: str = sys.executable) -> None:
         cache = {"CROSSFEED_CACHE_DIR": str(data_folder("cache"))}
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._child = subprocess.Popen(
-            [sys.executable, "-c", "from benchmarks.harness import serve; serve()"],
+            [python, "-c", "from benchmarks.harness import serve; serve()"],
             cwd=ROOT,
             env={**os.environ, **_OFFLINE, **cache, **(env or {})},
             stdin=subprocess.PIPE,

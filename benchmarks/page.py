@@ -19,6 +19,7 @@ _SHOWN = "crossfeed-numpy"
 
 PROGRAMS = {
     **{name: [name] for name in ("training", "startup", "footprint", "zca", "steps", "resume")},
+    "cells": ["cells"],
     "npy": ["npy"],
     "image_folder": ["image_folder"],
     **{

@@ -5,6 +5,7 @@ import numpy as np
 
 import crossfeed as cf
 from tests.cli.common import encoded_image
+from tests.loaders.arrays.sparse.common import counts, names, write_h5ad
 from tests.support import write_h5
 
 
@@ -21,6 +22,9 @@ def write_all(folder):
     with h5py.File(folder / "demos.hdf5", "w") as file:
         for episode in range(2):
             file[f"data/{episode}/states"], file[f"data/{episode}/actions"] = pixels(2, 30, 7)
+    (folder / "atlas").mkdir()
+    for name, kinds in (("blood", ("B", "T")), ("lung", ("NK", "T"))):
+        write_h5ad(folder / f"atlas/{name}.h5ad", counts(40, 50), names("gene", 50), kinds)
 
     photos = [encoded_image(image, "JPEG") for image in pixels(16, 32, 32, 3)]
     examples = ({"image": photo, "label": n} for n, photo in enumerate(photos))
