@@ -1,0 +1,79 @@
+"""Stores of xarray and AnnData mean what their files in HDF5 mean."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import crossfeed as cf
+from tests.loaders.zarr.stores import everything
+from tests.support import assert_same
+
+pytestmark = [pytest.mark.one_backend, pytest.mark.parametrize("version", [2, 3])]
+
+
+def save(dataset, path, version, **encoding):
+    with warnings.catch_warnings(action="ignore"):
+        options = {"consolidated": False, "write_empty_chunks": True}
+        dataset.to_zarr(path, zarr_format=version, encoding=encoding, **options)
+    return path
+
+
+def test_packed_values_and_gaps(tmp_path, version):
+    xarray = pytest.importorskip("xarray")
+    values = np.array([[1.5, np.nan], [0, 3.25]])
+    encoding = {
+        "packed": {"dtype": "int16", "scale_factor": 0.25, "add_offset": 1, "_FillValue": -9},
+        "marked": {"dtype": "float32", "_FillValue": 1e20},
+        "plain": {},
+    }
+    variables = dict.fromkeys(encoding, (("t", "x"), values))
+    dataset = xarray.Dataset({**variables, "counts": (("t", "x"), [[0, 1], [2, 0]])})
+    path = save(dataset, tmp_path / "a.zarr", version, **encoding)
+    keys = {key: key for key in dataset}
+    expected = xarray.open_zarr(path, consolidated=False, chunks=None)
+    found = everything(cf.open_zarr(path, keys, conventions=True))
+    assert_same(found, {key: expected[key].values for key in keys})
+    with pytest.warns(cf.DataWarning, match="conventions=True"):
+        assert everything(cf.open_zarr(path, "packed")).tolist() == [[2, -9], [-4, 9]]
+    cf.open_zarr(path, ("plain", "counts"))  # They need no warning.
+
+
+def test_axes_and_times_are_brought_to_common_terms(tmp_path, version):
+    xarray = pytest.importorskip("xarray")
+    days = np.arange("2020-01-01", "2020-01-05", dtype="M8[D]").astype("M8[ns]")
+    coordinates = {"time": days, "lat": [10.0, 20.0], "lon": [0.0, 5.0]}
+    values = np.arange(16.0).reshape(4, 2, 2)
+    whole = xarray.Dataset({"t": (tuple(coordinates), values)}, coordinates)
+    later = whole.isel(time=slice(2, 4), lat=slice(None, None, -1)).transpose("time", "lon", "lat")
+    save(whole.isel(time=slice(2)), tmp_path / "jan1.zarr", version)
+    save(later, tmp_path / "jan3.zarr", version, time={"units": "hours since 2020-01-03"})
+    found, times = everything(cf.open_zarr(tmp_path, ("t", "time"), conventions=True))
+    assert_same(found, values)
+    assert times.tolist() == [0, 1, 2, 3]
+    with pytest.warns(cf.DataWarning, match="conventions=True"):
+        cf.open_zarr(tmp_path, "t")
+    paths = [tmp_path / "jan3.zarr", tmp_path / "jan1.zarr"]
+    windows = everything(cf.open_zarr(paths, "t", join="time", frames=4))
+    assert_same(windows, values[None])
+
+
+def test_genes_and_categories_are_compared(tmp_path, version):
+    anndata, pandas = pytest.importorskip("anndata"), pytest.importorskip("pandas")
+    for name, kinds, genes in ("a", ["B", "T"], ["g1", "g2"]), ("b", ["T", "NK"], ["g2", "g1"]):
+        values = np.float32(
+            [[int(gene[1]) for gene in genes], [10 * int(gene[1]) for gene in genes]]
+        )
+        with (
+            warnings.catch_warnings(action="ignore"),
+            anndata.settings.override(zarr_write_format=version, allow_write_nullable_strings=True),
+        ):
+            obs = pandas.DataFrame({"kind": pandas.Categorical(kinds)}, index=["c1", "c2"])
+            cells = anndata.AnnData(values, obs, pandas.DataFrame(index=genes))
+            cells.write_zarr(tmp_path / f"{name}.zarr")
+    source = cf.open_zarr(tmp_path, ("X", "obs/kind/codes"), conventions=True)
+    values, codes = everything(source)
+    assert values.tolist() == [[1, 2], [10, 20]] * 2
+    assert [source.categories(1)[code] for code in codes] == ["B", "T", "T", "NK"]
+    with pytest.warns(cf.DataWarning, match="conventions=True"):
+        cf.open_zarr(tmp_path, "X")
