@@ -15,7 +15,7 @@ import fsspec.asyn
 from crossfeed.errors import DataError
 from crossfeed.loaders.files.base import Identity, Ranges, SourceFile, asked_pause
 from crossfeed.loaders.files.finding import web_pages
-from crossfeed.loaders.files.remote_calls import RangesIgnoredError, call
+from crossfeed.loaders.files.remote_calls import RangesIgnoredError, call, says_not_found
 
 _VERSION_FIELDS = ("ETag", "generation", "etag", "blob_id", "xet_hash", "Content-MD5", "Digest")
 _TIME_FIELDS = ("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created")
@@ -44,19 +44,22 @@ class RemoteFile(SourceFile):
 
     def __init__(self, system: Any, path: str, name: str, fixed: Identity | None = None) -> None:
         self._system, self._path, self.name, self._fixed = system, path, name, fixed
-        self._is_known = False
+        self._is_known, self._is_pinned = False, fixed is not None
         self._serves_ranges: bool | None = None if is_web(system) else True
 
     def identity(self) -> Identity:
         if self._fixed:
             return self._fixed
-        self._system.invalidate_cache(self._path)
+        if not self._is_pinned:
+            self._system.invalidate_cache(self._path)
         try:
-            return self.note(call(self.name, lambda: self._system.info(self._path)))
+            identity = self.note(call(self.name, lambda: self._system.info(self._path)))
         except PermissionError as error:
             if not self._is_known:
                 raise
             raise DataError(*error.args) from None  # An OSError would say that the file is gone.
+        self._fixed = identity if self._is_pinned else None
+        return identity
 
     def note(self, info: dict[str, Any]) -> Identity:
         """Return the identity in fsspec's `info`, and keep what else that says of the file."""
@@ -103,7 +106,9 @@ class RemoteFile(SourceFile):
             path, mark, query = path.partition("?") if web else (path, "", "")
             return f"{path.rpartition('/')[0]}/{key}{mark}{query}"
 
-        return RemoteFile(self._system, moved(self._path), moved(self.name))
+        other = RemoteFile(self._system, moved(self._path), moved(self.name))
+        other._is_pinned = self._is_pinned
+        return other
 
     def read_beside(self, keys: Sequence[str]) -> list[bytes | None]:
         """Fetches whole files of the same folder. None is the answer that there is no such file."""
@@ -114,12 +119,12 @@ class RemoteFile(SourceFile):
             pieces = self._wholes([files[number]._path for number in asked])
             failures = []
             for number, piece in zip(asked, pieces, strict=True):
-                if isinstance(piece, FileNotFoundError):
-                    found[number] = None
-                elif isinstance(piece, BaseException):
-                    failures.append(piece)
-                else:
+                if not isinstance(piece, BaseException):
                     found[number] = piece
+                elif says_not_found(piece):
+                    found[number] = None
+                else:
+                    failures.append(piece)
             if failures:
                 raise max(failures, key=asked_pause)
 
@@ -137,7 +142,9 @@ class RemoteFile(SourceFile):
         pieces: list[bytes | BaseException] = []
         for path in paths:
             try:
-                pieces.append(self._system.cat_file(path))
+                # As a stream, the Hub serves a file without first listing its folder.
+                with self._system.open(path, block_size=0 if self._is_pinned else None) as stream:
+                    pieces.append(stream.read())
             except Exception as error:
                 pieces.append(error)
         return pieces

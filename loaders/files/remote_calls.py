@@ -34,12 +34,21 @@ def call(name: str, attempt: Callable[[], T], remaining: Callable[[], int] = lam
     )
 
 
-def _plain(name: str, error: BaseException) -> Exception:
+def says_not_found(error: BaseException) -> bool:
+    """Tells the answer that there is no such file from a request that failed."""
+    return isinstance(error, FileNotFoundError) or _status(error) == 404
+
+
+def _status(error: BaseException) -> object:
     status = getattr(error, "status", None) or getattr(error, "code", None)
-    status = status or getattr(getattr(error, "response", None), "status_code", None)
+    return status or getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _plain(name: str, error: BaseException) -> Exception:
+    status = _status(error)
     text = _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), printable(error))
     kind = type(error).__name__
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
+    if says_not_found(error) or status == 410:
         return FileNotFoundError(f"{name!r} does not exist, or is private.")
     # gcsfs says the last of these in a plain OSError.
     refused = isinstance(error, PermissionError) or "Credential" in kind or "Forbidden:" in text

@@ -5,8 +5,10 @@ import lzma
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
+
+from isal import isal_zlib
 
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.files.base import SourceFile
@@ -16,8 +18,9 @@ SIGNATURE = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The signature, and the sizes of the name and extras.
 _ENCRYPTED = 0x1
+_LIKELY_HEADER_BYTES = 256  # Besides the name.
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(zipfile.BadZipFile, zlib.error, isal_zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, OSError, ValueError, OverflowError, NotImplementedError),
 )
 
@@ -56,6 +59,31 @@ class Zip:
                 raise zipfile.BadZipFile("its header disagrees with the directory")
         return offset
 
+    def read(self, names: Sequence[str], max_bytes: int) -> list[bytes]:
+        """Returns small members, cut to `max_bytes`, and checks the CRC of each that is whole.
+
+        Unlike `open`, it takes no lock, and asks for all of them at once.
+        """
+        ranges = {}
+        for member in map(self._readable, names):
+            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            fits = max(member.file_size, member.compress_size) <= max_bytes
+            if is_plain and fits and 0 <= (start := member.header_offset) < self._size:
+                size = _LIKELY_HEADER_BYTES + len(member.filename) + member.compress_size
+                ranges[member.filename] = (
+                    start,
+                    memoryview(bytearray(min(size, self._size - start))),
+                )
+        self.source.read_ranges(list(ranges.values()))
+        found = []
+        for name in names:
+            content = _unpacked(self.members[name], ranges[name][1]) if name in ranges else None
+            if content is None:  # It is unusual, or damaged in a way that zipfile will name.
+                with self.open(name) as stream:
+                    content = stream.read(max_bytes)
+            found.append(content)
+        return found
+
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
         """Opens a member of any compression. Its CRC is checked once its last byte is read."""
@@ -78,3 +106,15 @@ class Zip:
                 f"{self.source.name!r} is damaged, truncated or no zip archive that Python reads, "
                 f"at {part}: {printable(error)}. Copy or download it again."
             ) from error
+
+
+def _unpacked(member: zipfile.ZipInfo, stored: memoryview) -> bytes | None:
+    """Returns a member's content from the bytes that begin with its header, if they hold it."""
+    with contextlib.suppress(*_DAMAGE):
+        _, *sizes = _LOCAL_HEADER.unpack_from(stored)
+        content = bytes(stored[_LOCAL_HEADER.size + sum(sizes) :][: member.compress_size])
+        if member.compress_type == zipfile.ZIP_DEFLATED:
+            content = isal_zlib.decompressobj(-15).decompress(content, member.file_size + 1)
+        if len(content) == member.file_size and isal_zlib.crc32(content) == member.CRC:
+            return content
+    return None

@@ -28,6 +28,7 @@ _MAX_WATCHED_PER_TILE = 64
 _PROBED_CHUNKS = 8
 _SURVEYED_AT_ONCE = 2**16
 _INDEX_BYTES = 2**27  # Of the shards of one array. When they are used up, all are read anew.
+_MAX_INDEX_BYTES = 2**30  # Of one shard.
 _MAX_SHARDS_HELD = 2**16
 _ENTRY_BYTES = 16
 _NO_CHUNK = 2**64 - 1
@@ -203,6 +204,11 @@ class ShardedChunks(ArrayChunks):
         extents = self._sharding.chunks_per_shard
         self._file_grid = [-(-a // b) for a, b in zip(self._grid, extents, strict=True)]
         self._per_shard = math.prod(extents)
+        if _ENTRY_BYTES * self._per_shard > _MAX_INDEX_BYTES:
+            raise DataError(
+                f"{self.metadata.where} has {self._per_shard} chunks in each shard, past the limit "
+                f"of {_MAX_INDEX_BYTES // _ENTRY_BYTES}. Write it again with smaller shards."
+            )
         room = max(1, _INDEX_BYTES // (_ENTRY_BYTES * self._per_shard))
         self._capacity = min(self.file_count, room, _MAX_SHARDS_HELD)
         self._held, self._lock = _Indexes(0, self._per_shard), threading.Lock()
@@ -277,7 +283,8 @@ class ShardedChunks(ArrayChunks):
             return shard, 0
         if self.is_local:
             located = self._store.locate([key])
-            shard = shard._replace(path=located.sources[0], offset=int(located.table[0, 0]))
+            if (offset := int(located.table[0, 0])) >= 0:
+                shard = shard._replace(path=located.sources[0], offset=offset)
         sharding, size = self._sharding, stamp.identity.size
         length = _ENTRY_BYTES * self._per_shard + codecs.CHECKSUM_BYTES * sharding.has_checksum
         try:

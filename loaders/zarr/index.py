@@ -17,6 +17,7 @@ from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.zarr.stores import RemoteFolder, Store, ZipStore
 from crossfeed.loaders.zarr.tree import ZarrTree, chunks_of
+from crossfeed.loaders.zarr.watching import Rota
 
 _MAX_SURVEYED_FILES, _MAX_SURVEYED_CHUNKS = 2**12, 2**17
 
@@ -33,16 +34,17 @@ class ZarrFile(IndexedFile):
         missing: MissingReport | None = None,
         limits: Limits | None = None,
         apply: bool | None = False,
+        rota: Rota | None = None,
     ) -> None:
         identity = store.indexed if isinstance(store, ZipStore) else Identity(0, "", 0)
         super().__init__(store, identity, lookups, [])
         self.missing, self._apply, self._checking = missing, apply, threading.Lock()
-        self._limits = limits
+        self._limits, self._rota = limits, rota
         self.record = self._index(store)
         self._watch = self.tree.watch
 
     def _index(self, store: Store) -> FileRecord:
-        tree = ZarrTree(store, self.missing, self._limits)
+        tree = ZarrTree(store, self.missing, self._limits, self._rota)
         keys = (lookup.paths[0] for lookup in self._lookups)
         if tree.is_array("") and (key := next((key for key in keys if key.strip("/")), None)):
             raise DataError(
@@ -87,7 +89,7 @@ def index_stores(
     files: list[ZarrFile] = []
     problems: list[str] = []
     skipped: list[str] = []
-    options = missing, query.resources.limits, query.conventions
+    options = missing, query.resources.limits, query.conventions, Rota()
     with progress_bar("Indexing", len(stores), "stores") as bar:
         for store in stores:
             bar.update()

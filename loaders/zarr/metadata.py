@@ -81,8 +81,8 @@ class ArrayMetadata:
                 raise ValueError("it needs a storage transformer")
             if self._is_v3 and document["chunk_grid"]["name"] != "regular":
                 raise ValueError("its chunks differ in size")
-            # Its warnings are for writers, as of types that other libraries may not know.
-            with warnings.catch_warnings(action="ignore"):
+            # Its warnings are for writers, as of codecs that other libraries may not know.
+            with warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning):
                 store = zarr.storage.MemoryStore({} if values is None else values)
                 return zarr.Array(zarr.AsyncArray(document, zarr.storage.StorePath(store)))
         except Exception as error:  # Any value may lie in any field, and codecs are plugins.

@@ -242,7 +242,6 @@ class ZipStore(Store):
         self._zip = Zip(file)
         self._members, self._prefix = self._zip.members, _root_of(list(self._zip.members))
         self.has_documents = any(name.endswith(MARKERS) for name in self._members)
-        # Archivers store what they cannot shrink, but chunks that they deflated are the rule.
         chunks = (each for name, each in self._members.items() if name[-1].isdigit())
         is_stored = all(each.compress_type == zipfile.ZIP_STORED for each in chunks)
         self.is_local = is_stored and isinstance(file, LocalFile)
@@ -250,11 +249,13 @@ class ZipStore(Store):
         self._unpacked = functools.lru_cache(2)(self._unpack)
 
     def read(self, keys: Sequence[str], max_bytes: int) -> list[bytes | None]:
-        return [None if self.lacks(key) else self._unpack(key, max_bytes) for key in keys]
+        names = [self._prefix + key for key in keys if not self.lacks(key)]
+        found = dict(zip(names, self._zip.read(names, max_bytes), strict=True))
+        return [found.get(self._prefix + key) for key in keys]
 
-    def _unpack(self, key: str, max_bytes: int = -1) -> bytes:
+    def _unpack(self, key: str) -> bytes:
         with self._zip.open(self._prefix + key) as stream:
-            return stream.read(max_bytes)
+            return stream.read()
 
     def file(self, key: str) -> tuple[SourceFile, Identity | None]:
         size = 0 if self.lacks(key) else self._members[self._prefix + key].file_size

@@ -20,7 +20,7 @@ from crossfeed.loaders.zarr.conventions import convention_of
 from crossfeed.loaders.zarr.metadata import ArrayMetadata
 from crossfeed.loaders.zarr.nodes import Array, Group
 from crossfeed.loaders.zarr.stores import MARKERS, LocalFolder, RemoteFolder, Store
-from crossfeed.loaders.zarr.watching import Stamp, Watch
+from crossfeed.loaders.zarr.watching import Rota, Stamp, Watch
 
 _MAX_DOCUMENT_BYTES = 2**30
 _PROBED_ARRAYS = 8
@@ -34,9 +34,13 @@ class ZarrTree:
     """
 
     def __init__(
-        self, store: Store, report: MissingReport | None = None, limits: Limits | None = None
+        self,
+        store: Store,
+        report: MissingReport | None = None,
+        limits: Limits | None = None,
+        rota: Rota | None = None,
     ) -> None:
-        self.store, self.watch = store, Watch()
+        self.store, self.watch = store, Watch(rota)
         self._report, self._limits = report, limits or Limits()
         self.layouts: dict[str, DatasetLayout] = {}
         """Those that have been asked for."""

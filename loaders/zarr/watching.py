@@ -1,7 +1,10 @@
 """Notice that a store's files have changed, without looking at all of them for every batch."""
 
 import collections
+import concurrent.futures
 import os
+import threading
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,7 +15,8 @@ from crossfeed.loaders.files.base import Identity, SourceFile
 from crossfeed.loaders.zarr.stores import Store
 
 _MAX_WATCHED = 2**14
-_WATCHED_PER_BATCH = 32
+_WATCHED_PER_BATCH, _PAUSE_SECONDS = 32, 0.002
+_REQUESTS_AT_ONCE = 32
 
 
 class Stamp(NamedTuple):
@@ -38,46 +42,71 @@ class Stamp(NamedTuple):
 
 
 class Watch:
-    """Holds the files on which earlier reads rely. `has_changed` needs the caller's lock.
+    """Holds the files of one store on which earlier reads rely."""
 
-    Those that a read has just used are all checked. Those whose values are cached take turns.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, rota: "Rota | None" = None) -> None:
+        self._rota = rota or Rota()
         self._used: dict[str, Stamp] = {}
-        self._cached: collections.OrderedDict[str, Stamp] = collections.OrderedDict()
-        self._arrivals: collections.deque[Stamp] = collections.deque(maxlen=_MAX_WATCHED)
-        self._has_changed = False
+        self.is_stale = False
 
     def used(self, stamps: Iterable[Stamp]) -> None:
-        """Notes files after they were read."""
+        """Notes files that have just been read. The next check looks at them all."""
         self._used.update({stamp.file.name: stamp for stamp in stamps})
 
     def cached(self, stamps: Iterable[Stamp]) -> None:
-        self._arrivals.extend(list(stamps))
+        """Notes local files whose content is kept. They take turns to be checked."""
+        self._rota.add(self, list(stamps))
 
     def has_changed(self) -> bool:
-        if not self._has_changed:
+        """Checks the files. The caller holds a lock, so that no check is still under way."""
+        if self._used and not self.is_stale:
             used = [self._used.pop(name) for name in list(self._used)]
-            self._has_changed = True  # It stays so if a check fails.
-            self._has_changed = not _all_hold([*used, *self._next_cached()])
-        return self._has_changed
-
-    def _next_cached(self) -> list[Stamp]:
-        cached = self._cached
-        while self._arrivals:
-            stamp = self._arrivals.popleft()
-            cached.setdefault(stamp.file.name, stamp)
-            if len(cached) > _MAX_WATCHED:
-                cached.popitem(last=False)
-        turn = [cached.popitem(last=False) for _ in range(min(len(cached), _WATCHED_PER_BATCH))]
-        cached.update(turn)
-        return [stamp for _, stamp in turn]
+            try:
+                self.is_stale |= bool(_changed(used))
+            except BaseException:  # A request that failed has shown nothing.
+                self.used(used)
+                raise
+        self._rota.check_some(self)
+        return self.is_stale
 
 
-def _all_hold(stamps: list[Stamp]) -> bool:
+class Rota:
+    """Checks a few of the cached files of all a source's stores for each batch, in turns."""
+
+    def __init__(self) -> None:
+        self._files: collections.OrderedDict[str, tuple[Watch, Stamp]] = collections.OrderedDict()
+        self._askers: set[Watch] = set()
+        self._checked_at, self._lock = 0.0, threading.Lock()
+
+    def add(self, watch: Watch, stamps: list[Stamp]) -> None:
+        with self._lock:
+            for stamp in stamps:
+                earlier = self._files.get(stamp.file.name)
+                if not earlier or earlier[0] is not watch:
+                    self._files[stamp.file.name] = watch, stamp
+            while len(self._files) > _MAX_WATCHED:
+                self._files.popitem(last=False)
+
+    def check_some(self, asker: Watch) -> None:
+        """Marks the watches of changed files. A batch has begun when a store asks again."""
+        with self._lock:
+            if asker in self._askers or time.monotonic() > self._checked_at + _PAUSE_SECONDS:
+                count = min(len(self._files), _WATCHED_PER_BATCH)
+                turn = dict(self._files.popitem(last=False) for _ in range(count))
+                self._files.update(pair for pair in turn.items() if not pair[1][0].is_stale)
+                for stamp in _changed([stamp for _, stamp in turn.values()]):
+                    turn[stamp.file.name][0].is_stale = True
+                self._askers, self._checked_at = set(), time.monotonic()
+            self._askers.add(asker)
+
+
+def _changed(stamps: list[Stamp]) -> list[Stamp]:
     local = [stamp for stamp in stamps if stamp.path]
     identities = Identities([stamp.path for stamp in local], [stamp.row for stamp in local])
     if identities.hold(np.arange(len(local))):
         stamps = [stamp for stamp in stamps if not stamp.path]
-    return all(stamp.holds() for stamp in stamps)
+    if sum(stamp.file.local_path is None for stamp in stamps) < 2:
+        return [stamp for stamp in stamps if not stamp.holds()]
+    with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        verdicts = zip(stamps, pool.map(Stamp.holds, stamps), strict=True)
+        return [stamp for stamp, holds in verdicts if not holds]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from crossfeed.loaders.core import plan
 from tests.adapters.test_ways_agree import EXAMPLES, some
+from tests.loaders.zarr.stores import write_group
 from tests.support import KERAS_BACKEND, aged, write_h5
 
 SIZE = 21
@@ -39,7 +40,9 @@ def bases(tmp_path_factory):
         write_h5(folder / "h5" / f"{part}.h5", datasets, chunks=True, compression="gzip")
     examples = ({"n": n + 100, "x": x + np.float32([100, 0])} for n, x in enumerate(values))
     aged(*cf.write_tfrecord(folder / "a.tfrecord", examples))
+    write_group(folder / "a.zarr", {"n": numbers + 300, "x": values + np.float32([300, 0])})
     return {
+        "zarr": cf.open_zarr(folder / "a.zarr", {"n": "n", "x": "x"}),
         "hdf5": cf.open_hdf5(folder / "h5", {"n": "n", "x": "x"}),
         "records": cf.open_tfrecord(folder / "a.tfrecord"),
         "object": cf.as_source(Logged(), name="logged"),
@@ -136,7 +139,7 @@ def assert_keeps_the_promises(source, shuffle=True, shards=(2, 3), stop=2):
     assert samples_in(seen) == samples_in(whole)
 
 
-@pytest.mark.parametrize("name", ["hdf5", "records", "object"])
+@pytest.mark.parametrize("name", ["hdf5", "zarr", "records", "object"])
 def test_each_base(bases, name):
     assert_keeps_the_promises(bases[name], "lazy")
 

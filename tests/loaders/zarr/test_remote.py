@@ -1,5 +1,6 @@
 """Stores behind URLs."""
 
+import json
 import pickle
 
 import numpy as np
@@ -8,7 +9,7 @@ import zarr
 
 import crossfeed as cf
 from tests.loaders.files.servers import Web, serving
-from tests.loaders.files.test_object_stores import s3
+from tests.loaders.files.test_object_stores import gs, hf, s3
 from tests.loaders.zarr.stores import everything, write, write_group, zipped
 from tests.support import assert_same, counting
 
@@ -103,18 +104,20 @@ def test_a_shard_is_never_read_with_its_former_index(web):
 def test_a_bucket_that_refuses_what_it_lacks(web):
     path = write_group(web.folder / "a.zarr", {"x": VALUES}, zarr_format=2)
     (path / "x/.zattrs").unlink()
-    zarr.consolidate_metadata(path)
-    (path / "x/.zattrs").unlink(missing_ok=True)
+    listed = {key: json.loads((path / key).read_text()) for key in (".zgroup", "x/.zarray")}
+    (path / ".zmetadata").write_text(json.dumps({"metadata": listed}))
     web.fault = lambda request: None if (web.folder / request.path[1:]).is_file() else 403
     assert_same(everything(cf.open_zarr(f"{web.url}/a.zarr", "x")), VALUES)
 
 
-def test_s3(tmp_path):
+@pytest.mark.parametrize("service", [s3, gs, hf])
+def test_object_stores(tmp_path, service):
+    tmp_path = tmp_path / "store"
     write_group(tmp_path / "d/a.zarr", {"e1/x": VALUES[:1], "e2/x": VALUES[1:2]}, zarr_format=2)
     write_group(tmp_path / "d/b.zarr", {"e/x": VALUES[2:]}, shards=(1, 3))
     (tmp_path / "d/b.zarr/e/x/c/1/0").unlink()
     expected = np.concatenate([VALUES[:3], 0 * VALUES[3:]])
-    with s3(tmp_path) as store:
+    with service(tmp_path) as store:
         for file in filter(lambda file: file.is_file(), (tmp_path / "d").rglob("*")):
             store._upload(str(file.relative_to(tmp_path)))
         for path in "d", "d/*.zarr":

@@ -66,15 +66,15 @@ def test_a_state_follows_a_store_that_moves_and_no_other(tmp_path):
         with loader(other) as resumed:
             resumed.load_state_dict(state)
             assert_same(list(resumed), expected[1:])
-    with loader(write_group(tmp_path / "c.zarr", {"x": PARTS[0] + 1})) as other:
-        with pytest.raises(ValueError, match="data"):
-            other.load_state_dict(state)
+    other = write_group(tmp_path / "c.zarr", {"x": PARTS[0] + 1})
+    with loader(other) as resumed, pytest.raises(ValueError, match="data"):
+        resumed.load_state_dict(state)
 
 
 def test_a_step_cache_is_not_served_after_one_chunk_changes(tmp_path):
     def cached():
         dataset = cf.open_zarr(tmp_path / "a.zarr").dataset(batch_size=40)
-        return batches(dataset.apply(cf.steps.cache(tmp_path / "cache")))[0]
+        return batches(cf.steps.cache(dataset, tmp_path / "cache"))[0]
 
     values = counting(30, start=1)
     write(tmp_path / "a.zarr", values)

@@ -38,8 +38,9 @@ def damaged_chunk(provider):
         stored[provider.ConsumeIntInRange(0, len(stored) - 1)] = provider.ConsumeUInt(1)
     save(stored)
     mask ^= provider.PickValueInList([0, 0, 0, 0, 1, 2, 3, 4])
+    size = provider.PickValueInList([len(stored), -1])
     out, plain = np.zeros_like(VALUES), bytearray(VALUES.nbytes)
-    more = {"chunks": [[0, len(stored), mask]], "encoding": (loop.filters_for(codes), 600, b"")}
+    more = {"chunks": [[0, size, mask]], "encoding": (loop.filters_for(codes), 600, b"")}
     if copy([FILE.name], [0], [2], out, loop.kernel_for(out.dtype), **more):
         codecs.decode(memoryview(stored), codes, mask, 2, memoryview(plain))
         assert out.tobytes() == plain
@@ -69,7 +70,9 @@ def any_boxes(provider):
     save(memory.data)
     if provider.ConsumeBool():
         more["chunks"] = [numbers(2, 2000) + numbers(1, 3) for _ in range(count)]
-        filters = bytes(small(6) for _ in range(small(2)))
+        for chunk in more["chunks"]:
+            chunk[1] = provider.PickValueInList([chunk[1], chunk[1], -1, 0])
+        filters = bytes(small(len(loop._FILTERS) - 1) for _ in range(small(2)))
         more["encoding"] = filters, small(2000), bytes(stored.itemsize * small(1))
     with contextlib.suppress(ValueError):
         copy(
@@ -110,5 +113,6 @@ def one_input(data):
 
 
 if __name__ == "__main__":
+    loop.description()  # It links every filter.
     atheris.Setup(sys.argv, one_input)
     atheris.Fuzz()

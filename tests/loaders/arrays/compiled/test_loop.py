@@ -1,15 +1,19 @@
 """The C extension on its own, against NumPy and the codecs of the NumPy path."""
 
 import ctypes
+import gzip
 import os
 import platform
 import re
 import subprocess
 import sys
 import tomllib
+import zlib
 
+import google_crc32c
 import h5py
 import hdf5plugin
+import imagecodecs
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -34,6 +38,8 @@ FILTERS = {
     "lz4": dict(hdf5plugin.LZ4(nbytes=500)),
     "blosc": dict(hdf5plugin.Blosc("zstd", 5, hdf5plugin.Blosc.BITSHUFFLE)),
     "blosc with lz4": dict(hdf5plugin.Blosc("lz4")),
+    "gzip of Zarr": {"codec": codecs.GZIP},
+    "lz4 of Zarr": {"codec": codecs.LZ4_BLOCK},
     "none": {},
 }
 
@@ -266,8 +272,21 @@ def test_it_gives_up_on_what_it_cannot_read_and_leaves_no_file_open(noise, tmp_p
     assert os.listdir("/dev/fd") == before
 
 
+def zarr_chunk(values, codec, shuffle, fletcher32):
+    """Encodes as Zarr does, with its own checksum in place of HDF5's."""
+    data = values.view("u1").reshape(len(values), -1).T.tobytes() if shuffle else values.tobytes()
+    if codec == codecs.GZIP:
+        data = gzip.compress(data, mtime=0)
+    else:
+        data = len(data).to_bytes(4, "little") + imagecodecs.lz4_encode(data)
+    data += google_crc32c.value(data).to_bytes(4, "little") * fletcher32
+    return (codecs.SHUFFLE,) * shuffle + (codec,) + (codecs.CRC32C,) * fletcher32, 0, data
+
+
 def stored_chunk(values, options):
-    """Returns the filters, the mask and the bytes that HDF5 stores."""
+    """Returns the filters, the mask and the bytes that HDF5 or Zarr stores."""
+    if "codec" in options:
+        return zarr_chunk(values, **options)
     with h5py.File("unsaved", "w", driver="core", backing_store=False) as file:
         dataset = file.create_dataset("x", data=values, chunks=values.shape, **options).id
         creation = dataset.get_create_plist()
@@ -299,7 +318,8 @@ def test_chunks_decode_as_on_the_numpy_path_or_not_at_all(
 
     out, encoding = np.zeros_like(values), (loop.filters_for(codes), values.nbytes, b"")
     box = [0], [values.itemsize], out, loop.kernel_for(values.dtype)
-    done = copy([str(tmp_path / "chunk")], *box, chunks=[[0, len(stored), mask]], encoding=encoding)
+    size = -1 if seed % 2 else len(stored)
+    done = copy([str(tmp_path / "chunk")], *box, chunks=[[0, size, mask]], encoding=encoding)
     if harm == "none":
         assert done
         assert out.tobytes() == values.tobytes()
@@ -307,6 +327,23 @@ def test_chunks_decode_as_on_the_numpy_path_or_not_at_all(
         plain = memoryview(bytearray(out.nbytes))
         codecs.decode(memoryview(stored), codes, mask, values.itemsize, plain)
         assert out.tobytes() == bytes(plain)
+
+
+def test_a_listed_checksum_and_a_chunk_without_a_file(tmp_path):
+    (tmp_path / "chunk").write_bytes(b"abcd")
+    out, encoding = np.zeros(4, "u1"), (loop.filters_for((codecs.LISTED_CRC32,)), 4, b"-")
+
+    def read(source, size, checksum=0):
+        chunks = [[0, size, np.int64(checksum) << 32]]
+        return copy([source], [0], [1], out, chunks=chunks, encoding=encoding) and out.tobytes()
+
+    assert read(str(tmp_path / "chunk"), -1, zlib.crc32(b"abcd")) == b"abcd"
+    assert not read(str(tmp_path / "chunk"), -1, zlib.crc32(b"abce"))
+    assert not read(str(tmp_path / "none"), -1)
+    assert read(b"", 0) == b"----"
+    for size in (-1, 4):
+        with pytest.raises(ValueError, match="outside"):
+            read(b"abcd", size)
 
 
 def test_a_library_without_the_symbols_links_nothing():
