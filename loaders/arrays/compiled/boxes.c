@@ -175,7 +175,7 @@ static Chunk chunk_of(const Job *job, int64_t box) {
 }
 
 /* Decodes a box's chunk. The chunks of later boxes that follow it in the file are read with it. */
-static Status load_chunk(Reader *reader, int64_t box, Chunk chunk) {
+static Status load_chunk(Reader *reader, int64_t box, Chunk chunk, char *target) {
     Job *job = reader->job;
     if (chunk.offset < reader->window_start || chunk.offset + chunk.size > reader->window_stop) {
         int64_t size = chunk.size;
@@ -192,7 +192,7 @@ static Status load_chunk(Reader *reader, int64_t box, Chunk chunk) {
     }
     reader->latest = chunk;
     reader->decoded = reader->window.bytes + (chunk.offset - reader->window_start);
-    return decode(&job->decoder, &reader->decoded, (size_t)chunk.size, (uint64_t)chunk.skipped);
+    return decode(&job->decoder, &reader->decoded, (size_t)chunk.size, (uint64_t)chunk.skipped, target);
 }
 
 /* Says whether the values lie in the source in the order of the axes, as they do unless transposed. */
@@ -200,6 +200,15 @@ static bool is_in_order(const Shape *shape) {
     for (int axis = 1; axis < shape->rank; axis++)
         if (shape->axes[axis].from > shape->axes[axis - 1].from) return false;
     return true;
+}
+
+/* Says whether a box is an unchanged copy of its whole chunk, which the next box does not need. */
+static bool takes_all(const Job *job, int64_t box, const Shape *shape) {
+    const int64_t size = job->conversion.size, next = job->next[box];
+    return job->conversion.type == UNCHANGED && !job->conversion.swaps && shape->rank == 1 &&
+           shape->axes->from == size && shape->axes->to == size &&
+           shape->span == (int64_t)job->decoder.chunk_bytes &&
+           (next < 0 || chunk_of(job, next).offset != chunk_of(job, box).offset);
 }
 
 static Status read_from_chunk(Reader *reader, int64_t box, Shape *shape, Place place) {
@@ -226,8 +235,12 @@ static Status read_from_chunk(Reader *reader, int64_t box, Shape *shape, Place p
         return read_axes(reader, shape->axes, shape->rank, chunk.offset + place.start, place.to);
     if (!reader->decoded || chunk.offset != latest.offset || chunk.size != latest.size ||
         chunk.skipped != latest.skipped) {
-        const Status status = load_chunk(reader, box, chunk);
+        const Status status = load_chunk(reader, box, chunk, takes_all(job, box, shape) ? place.to : NULL);
         if (status) return status;
+        if (reader->decoded == place.to) {
+            reader->decoded = NULL;
+            return DONE;
+        }
     }
     return copy_axes(job, shape->axes, shape->rank, reader->decoded + place.start, place.to) ? DONE : GAVE_UP;
 }

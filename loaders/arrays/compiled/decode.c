@@ -136,7 +136,7 @@ static bool checksum_holds(Filter filter, const char *data, size_t size) {
     return little_endian(data + size) == (filter == CRC32C ? crc32c(0, data, size) : fletcher32(data, size));
 }
 
-Status decode(Decoder *decoder, const char **data, size_t size, uint64_t skipped) {
+Status decode(Decoder *decoder, const char **data, size_t size, uint64_t skipped, char *target) {
     Filter applied[MAX_FILTERS];
     size_t count = 0, wanted = decoder->chunk_bytes;
     for (int place = 0; place < decoder->filter_count; place++) {
@@ -155,10 +155,14 @@ Status decode(Decoder *decoder, const char **data, size_t size, uint64_t skipped
             size -= CHECKSUM_BYTES, wanted -= CHECKSUM_BYTES;
             continue;
         }
-        Buffer *out = &decoder->buffers[turn++ % 2];
-        if (!reserve(out, wanted)) return NO_MEMORY;
-        if (!undo(decoder, applied[count], *data, size, out->bytes, wanted)) return GAVE_UP;
-        *data = out->bytes, size = wanted;
+        char *out = count ? NULL : target; /* No checksum is left then, so `wanted` is the chunk's size. */
+        if (!out) {
+            Buffer *buffer = &decoder->buffers[turn++ % 2];
+            if (!reserve(buffer, wanted)) return NO_MEMORY;
+            out = buffer->bytes;
+        }
+        if (!undo(decoder, applied[count], *data, size, out, wanted)) return GAVE_UP;
+        *data = out, size = wanted;
     }
     return size == decoder->chunk_bytes ? DONE : GAVE_UP;
 }

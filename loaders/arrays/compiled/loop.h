@@ -87,8 +87,9 @@ bool is_linked(Filter);
 /* Makes room for `size` bytes. What the buffer held is lost if it grows. */
 bool reserve(Buffer *, size_t size);
 /* Points `*data` at the decoded chunk. A bit of `skipped` marks a filter that was not applied,
-   and its upper half is the checksum for LISTED_CRC32. */
-Status decode(Decoder *, const char **data, size_t size, uint64_t skipped);
+   and its upper half is the checksum for LISTED_CRC32. The last filter may write to `target`, if that
+   is not NULL. */
+Status decode(Decoder *, const char **data, size_t size, uint64_t skipped, char *target);
 void free_decoder(Decoder *);
 
 /* boxes.c */
