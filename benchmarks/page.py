@@ -21,6 +21,7 @@ PROGRAMS = {
     **{name: [name] for name in ("training", "startup", "footprint", "zca", "steps", "resume")},
     "cells": ["cells"],
     "npy": ["npy"],
+    "zarr": ["zarr_stores"],
     "image_folder": ["image_folder"],
     **{
         part: [name, "--parts", part]

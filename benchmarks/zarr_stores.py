@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import itertools
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -184,12 +185,14 @@ def _first_of_ours(workload: Workload) -> np.ndarray:
 
 
 def main() -> None:
+    own = sys.executable if importlib.util.find_spec("insitubatch") else None
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--insitubatch",
         metavar="PYTHON",
-        help="an interpreter that has insitubatch, which needs Python 3.12. By default this one",
-        default=sys.executable if importlib.util.find_spec("insitubatch") else None,
+        help="an interpreter that has insitubatch, which needs Python 3.12. By default "
+        "$CROSSFEED_INSITUBATCH, or this one",
+        default=os.environ.get("CROSSFEED_INSITUBATCH", own),
     )
     pythons = dict.fromkeys(CONTESTANTS, sys.executable)
     pythons["insitubatch"] = parser.parse_args().insitubatch

@@ -58,6 +58,10 @@ class IndexedFile(abc.ABC):
     def source_of(self, layout: DatasetLayout) -> SourceFile:
         return self.holders[layout.holder][0] if layout.holder else self.source
 
+    def identity_of(self, layout: DatasetLayout) -> Identity:
+        """Returns a state that changes with a dataset's values, to store results under."""
+        return self.identity
+
     def covers_its_values(self) -> bool:
         """Says whether every change of a value changes the identity of this file or of a holder."""
         return not any(

@@ -3,8 +3,7 @@
 import collections
 import functools
 import posixpath
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from crossfeed.errors import DataError, listing
@@ -21,9 +20,6 @@ from crossfeed.loaders.npy.index import NpyFile
 from crossfeed.loaders.npy.trees import HEADERLESS, ROOT
 
 _WHOLE_FILE = (Lookup("dataset", (ROOT,)),)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_INPUTS = {"x", "input", "image", "img", "feature", "data", "noisy", "observation", "obs"}
-_TARGETS = {"y", "target", "output", "label", "mask", "seg", "gt", "clean", "action"}
 
 
 class Folder(FlatTree):
@@ -145,28 +141,3 @@ def _is_match(part: str, name: str) -> bool:
 def stem_of(file: SourceFile) -> str:
     name = file.name if file.name == file.local_path else unescaped(file.name.partition("?")[0])
     return posixpath.splitext(name)[0] if HEADERLESS.has_name(name) else name
-
-
-def refuse_pairs(files: Iterable[SourceFile]) -> None:
-    """Raises if files that would be joined are named as inputs and their targets are."""
-    roles: dict[str, tuple[bool, str]] = {}
-    for stem in map(stem_of, files):
-        for rest, is_input in _without_role(stem):
-            was_input, other = roles.setdefault(rest, (is_input, stem))
-            if was_input != is_input:
-                start = len(posixpath.dirname(posixpath.commonprefix([other, stem]))) + 1
-                pair = (other, stem) if was_input else (stem, other)
-                keys = tuple(each[start:] for each in pair)
-                raise DataError(
-                    f"{other!r} and {stem!r} are named like inputs and their targets, but would be "
-                    f"joined end to end. To pair them, pass a key such as {keys}, with * for the "
-                    "part of the names that varies. To join them, list the files by name."
-                )
-
-
-def _without_role(stem: str) -> Iterator[tuple[str, bool]]:
-    """Yields the name without each word that tells a role, and whether that is an input's."""
-    for word in _WORD.finditer(stem, len(stem.rsplit("/", 2)[0])):
-        forms = {word[0].lower(), word[0].lower().removesuffix("s")}
-        if forms & (_INPUTS | _TARGETS):
-            yield f"{stem[: word.start()]}\0{stem[word.end() :]}", bool(forms & _INPUTS)

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
+from crossfeed.loaders.arrays.pairs import refuse_pairs
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
@@ -16,7 +17,7 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.finding import find
 from crossfeed.loaders.files.io_pool import Overlap
 from crossfeed.loaders.files.options import Remote
-from crossfeed.loaders.npy.folders import folders_of, refuse_pairs
+from crossfeed.loaders.npy.folders import folders_of, stem_of
 from crossfeed.loaders.npy.index import NpyFile, refuse_other_members
 from crossfeed.loaders.npy.trees import HEADERLESS, NUMPY, ROOT, is_npz
 from crossfeed.loaders.progress import progress_bar
@@ -108,7 +109,7 @@ class NpyFiles:
         """Yields a function that indexes each file, or each set of files that keys pair."""
         plain: Sequence[SourceFile] = ()
         if all(lookup.paths == (ROOT,) for lookup in query.lookups):
-            refuse_pairs(file for file in found if file.name in found.searches)
+            refuse_pairs(stem_of(file) for file in found if file.name in found.searches)
         else:
             plain = [file for file in found if self.raw or not _is_archive(file)]
         folders, named = folders_of(plain, query.lookups), set(plain)

@@ -16,7 +16,7 @@ from crossfeed.loaders.files.finding.find import Finder, Paths, as_list, is_remo
 from crossfeed.loaders.files.finding.kinds import ending_in
 from crossfeed.loaders.files.finding.walk import matching_paths
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
-from crossfeed.loaders.files.names import is_hidden, natural_key
+from crossfeed.loaders.files.names import is_hidden, is_of_common_format, natural_key
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.files.remote_calls import without_secrets
 from crossfeed.loaders.files.zips import SIGNATURE
@@ -108,7 +108,7 @@ class _StoreFinder:
             path = os.path.dirname(path)
         if os.path.isfile(path):
             yield self._named_zip(LocalFile(path, self._open_files))
-        elif not is_store(path) and any(os.path.isdir(f"{path}/{top}") for top in self._tops):
+        elif not is_store(path) and any(_holds_store(f"{path}/{t}") for t in self._tops):
             yield LocalFolder(path)  # tensorstore, for one, writes arrays and no groups.
         else:
             visited: set[str] = set()
@@ -164,7 +164,8 @@ class _StoreFinder:
             path = path.rpartition("/")[0]
 
         def inside(folder: str, pattern: str) -> Iterator[str]:
-            names = filter(lambda name: not is_hidden(name), self._finder.names_in(folder + query))
+            listed = self._finder.names_in(folder + query)
+            names = (name for name in listed if not (is_hidden(name) or is_of_common_format(name)))
             for name in fnmatch.filter(names, urllib.parse.unquote(pattern) if is_web else pattern):
                 yield f"{folder}/{urllib.parse.quote(name) if is_web else name}"
 
@@ -199,6 +200,12 @@ class _StoreFinder:
         if refusal:
             raise refusal
         return None
+
+
+def _holds_store(folder: str) -> bool:
+    """Looks into each subfolder before it is listed, so that no chunks are."""
+    inside = (os.path.join(above, name) for above, names, _ in os.walk(folder) for name in names)
+    return is_store(folder) or any(map(is_store, inside))
 
 
 def _folders_above(path: str) -> Iterator[str]:

@@ -15,7 +15,7 @@ from crossfeed.loaders.arrays.unwritten import MissingReport
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar
-from crossfeed.loaders.zarr.stores import RemoteFolder, Store, ZipStore
+from crossfeed.loaders.zarr.stores import LocalFolder, RemoteFolder, Store, ZipStore
 from crossfeed.loaders.zarr.tree import ZarrTree, chunks_of
 from crossfeed.loaders.zarr.watching import Rota
 
@@ -65,6 +65,10 @@ class ZarrFile(IndexedFile):
         if self._apply and layout.convention:
             return meant_shape(layout, self.source.name)
         return super().meaning(layout)
+
+    def identity_of(self, layout: DatasetLayout) -> Identity:
+        is_folder = isinstance(self.source, LocalFolder)
+        return self.tree.identity_of(layout.name.strip("/")) if is_folder else self.identity
 
     def covers_its_values(self) -> bool:
         return not isinstance(self.source, RemoteFolder)

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
+from crossfeed.loaders.arrays.pairs import refuse_pairs
 from crossfeed.loaders.arrays.unwritten import MissingChunks, MissingReport
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
@@ -56,6 +57,8 @@ class ZarrFiles:
     def index(self, query: Query) -> tuple[list[IndexedFile], list[str]]:
         tops = {lookup.paths[0].strip("/").partition("/")[0] for lookup in query.lookups}
         stores = find_stores(self.paths, query.resources.open_files, self.remote, tops - {""})
+        if tops == {""} and len(as_list(self.paths)) == 1:
+            refuse_pairs(store.name for store in stores)
         return index_stores(stores, query, MissingReport(self.missing_chunks))
 
     def opener(self, files: list[SourceFile]) -> Callable[..., Source]:

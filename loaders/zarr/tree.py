@@ -12,7 +12,7 @@ from crossfeed.loaders.arrays.sparse import composites
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.unwritten import MissingReport
-from crossfeed.loaders.files.base import spread
+from crossfeed.loaders.files.base import Identity, spread
 from crossfeed.loaders.files.names import is_hidden
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.zarr.chunks import ArrayChunks, ShardedChunks
@@ -47,6 +47,7 @@ class ZarrTree:
         self._documents: dict[str, Any] = {}
         self._stamps: dict[str, Stamp] = {}
         self._nodes: dict[str, Group | Array | None] = {}
+        self._identities: dict[str, Identity] = {}
         self._markers = MARKERS
         if root := self._marker(""):
             self._markers = MARKERS[:1] if root == MARKERS[0] else MARKERS[1:]
@@ -72,7 +73,9 @@ class ZarrTree:
         if self._consolidated and self.store.name.startswith(("http:", "https:")):
             below = (key.rpartition("/")[0].rpartition("/") for key in self._consolidated)
             return list({name: None for parent, _, name in below if name and parent == path})
-        names = (name for name in self.store.names(path) if not is_hidden(name))
+        names = (
+            name for name in self.store.names(path) if not is_hidden(name) and name not in MARKERS
+        )
         return [name for name in names if self.exists(_joined(path, name))]
 
     def attributes(self, path: str) -> Any:
@@ -132,6 +135,12 @@ class ZarrTree:
         return Chunks(
             layout, self.store, metadata.decode if metadata.filters is None else None
         ).read
+
+    def identity_of(self, path: str) -> Identity:
+        """Sums up the files of an array in a local folder, as they were when first asked for."""
+        if path not in self._identities:
+            self._identities[path] = LocalFolder(os.path.join(self.store.name, path)).identity()
+        return self._identities[path]
 
     def excerpt(self) -> list[str | bytes]:
         """Sums up the arrays that were asked for, alike for a folder, its zip and its URL."""

@@ -10,9 +10,10 @@ from crossfeed.cli.arrays.contents import Contents
 from crossfeed.cli.arrays.keys import ROOT, Member
 from crossfeed.cli.data import split_of, splits_among
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.pairs import refuse_pairs
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import without_numbers
-from crossfeed.loaders.npy.folders import refuse_pairs, stem_of
+from crossfeed.loaders.npy.folders import stem_of
 
 
 def with_files_as_keys(contents: Contents, files: Sequence[SourceFile]) -> Contents:
@@ -43,7 +44,7 @@ def _are_parts(members: Sequence[Member], files: Sequence[SourceFile]) -> bool:
     if len(set(map(without_numbers, names))) == 1:
         return True
     try:
-        refuse_pairs(files)
+        refuse_pairs(map(stem_of, files))
     except DataError:
         return False
     kinds = {(each.stored.dtype, len(each.stored.shape)) for each in members}

@@ -74,12 +74,13 @@ class Foreground:
             return self._scanned(place)
         decoding = meaning.dtype.str, bool(meaning.decode), bool(meaning.gaps), self._frames.dtype
         query = digest(text_of([_VERSION, layout.name, cut, cell, decoding]))
-        name, identity = file.source.name, file.identity
+        name, identity = file.source.name, file.identity_of(layout)
         with contextlib.closing(IndexStore("foreground", query)) as store:
             known = store.get(name, identity, lambda _, table: np.frombuffer(table, "<i8"))
             if known is None:
                 known = self._scanned(place)
-                if file.source.is_still(identity):
+                file.refresh()
+                if file.identity_of(layout) == identity:
                     store.put(name, identity, None, known.astype("<i8").tobytes())
         return known
 

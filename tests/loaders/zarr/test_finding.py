@@ -112,3 +112,16 @@ def test_an_array_whose_metadata_was_lost_is_not_passed_over(tmp_path):
     (path / "b/.zarray").unlink()
     with pytest.raises(cf.DataError, match=r"'b'.*has chunks, and no"):
         cf.open_zarr(path, "*")
+
+
+def test_inputs_and_targets_are_not_joined_end_to_end(tmp_path):
+    paths = [write(tmp_path / f"{name}.zarr", np.arange(2)) for name in ("images", "masks")]
+    with pytest.raises(cf.DataError, match=r"\('images.zarr', 'masks.zarr'\)"):
+        cf.open_zarr(tmp_path)
+    assert len(cf.open_zarr(tmp_path, ("images.zarr", "masks.zarr"))) == 2
+    assert len(cf.open_zarr(paths)) == 4
+
+
+def test_a_folder_that_is_named_like_a_key_does_not_hide_the_stores(tmp_path):
+    (put(tmp_path / "a.zarr", 1).parent / "x").mkdir()
+    assert values_of(tmp_path, "x") == [1]

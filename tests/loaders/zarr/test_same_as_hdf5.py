@@ -42,6 +42,7 @@ def one_pass(source, **order):
             {"shuffle": "blocks"},
         ),
         ({"frames": 4, "edges": "repeat", "join": True}, {}),
+        ({"axis": None, "patches": cf.Patches((3, 2, 4), count=5, foreground=("x", 0.5))}, {}),
         ({"axis": 1, "iterate": [0], "limits": NO_CACHE}, {}),
     ],
 )
@@ -81,6 +82,22 @@ def test_a_step_cache_is_not_served_after_one_chunk_changes(tmp_path):
     assert_same(cached(), values)
     zarr.open_array(tmp_path / "a.zarr", mode="r+")[1] = values[1] = -1
     assert_same(cached(), values)
+
+
+@pytest.mark.one_backend
+def test_a_stored_foreground_is_not_served_after_one_chunk_changes(tmp_path, monkeypatch):
+    def centres():
+        patches = cf.Patches((1, 1, 1), count=3, foreground=("/", 1), seed=0)
+        source = cf.open_zarr(path, axis=None, patches=patches, missing_chunks="fill")
+        return everything(source).ravel().tolist()
+
+    monkeypatch.setattr("crossfeed.loaders.files.base._SETTLED_NS", 0)
+    labels = np.zeros((64, 64, 64), "uint8")
+    labels[3, 4, 5] = 1
+    path = write(tmp_path / "a.zarr", labels, chunks=(32, 64, 64))
+    assert centres() == centres() == [1, 1, 1]
+    zarr.open_array(path, mode="r+")[3, 4, 5:7] = 0, 2
+    assert centres() == [2, 2, 2]
 
 
 def test_damaged_samples_can_be_skipped(tmp_path):
