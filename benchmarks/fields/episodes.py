@@ -52,7 +52,7 @@ def theirs(path: Path, names: Sequence[str], *window: int, **options: Any) -> An
 
 
 def with_float32_actions(sample: dict[str, Any]) -> dict[str, Any]:
-    """robomimic gives float32 from its cache, and the stored float64 from the file."""
+    """robomimic gives float32 actions from its cache, and the stored float64 from the file."""
     return {**sample, "actions": sample["actions"].astype(np.float32)}
 
 
