@@ -111,8 +111,11 @@ def _formats_among(files: Sequence[SourceFile], path: str, open_files: OpenFiles
         if has_parts and (row.name in found or row.detector.finds_any(path, open_files)):
             found, unnamed = found | {row.name}, others
     if all(FORMATS[name].gives_way for name in found):  # The data itself may have any name.
-        suspects = (file for file in unnamed if not (found and is_of_common_format(file.name)))
-        found.update(filter(None, [next(filter(None, map(_format_by_content, suspects)), None)]))
+        suspects = [file for file in unnamed if not (found and is_of_common_format(file.name))]
+        for shown in filter(None, map(_format_by_content, suspects)):
+            found.add(shown)
+            if not FORMATS[shown].gives_way:
+                break
     strays = {
         name
         for name, some in by_name.items()
