@@ -59,14 +59,14 @@ def _flags(rows: Iterable[Format]) -> str:
 
 
 def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
-    folder_formats = [row for row in FORMATS.values() if row.is_folder]
-    if whole := {row.name for row in folder_formats if row.detector.is_one(path)}:
+    if whole := {
+        row.name for row in FORMATS.values() if row.is_folder and row.detector.is_one(path)
+    }:
         return whole
     try:
         files = _files_under(path, open_files)
     except (FileNotFoundError, PermissionError) as error:
-        # A server need not list a store's folder, and a store may have only hidden files.
-        if unlisted := {r.name for r in folder_formats if r.detector.finds_any(path, open_files)}:
+        if unlisted := _unlisted_formats(path, open_files):
             return unlisted
         if "@" in path and isinstance(error, FileNotFoundError):
             # Perhaps a set of shards, which only its own loader expands.
@@ -77,7 +77,7 @@ def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
             raise DataError(f"{local!r} is a pipe or a device. Save its content to a file first.")
         if shown := _format_by_content(files[0]):
             return {shown}
-    if found := _formats_among(files, path, open_files):
+    if found := _formats_among(files, path, open_files) or _unlisted_formats(path, open_files):
         return found
     titles = [row.title for row in FORMATS.values()]
     if len(files) > 1:
@@ -87,6 +87,12 @@ def _formats_under(path: str, open_files: OpenFiles) -> set[str]:
     head = _head(files[0])
     what, remedy = recognise(head) or ("damaged or of another format" if head else "empty", "")
     raise DataError(f"{files[0].name!r} is neither {' nor '.join(titles)}: it is {what}. {remedy}")
+
+
+def _unlisted_formats(path: str, open_files: OpenFiles) -> set[str]:
+    """Finds stores that no listing shows, as a server gives none or their files are hidden."""
+    rows = (row for row in FORMATS.values() if row.is_folder)
+    return {row.name for row in rows if row.detector.finds_any(path, open_files)}
 
 
 def _files_under(path: str, open_files: OpenFiles) -> list[SourceFile]:
