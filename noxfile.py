@@ -38,6 +38,24 @@ def install(session: nox.Session, extras: list[str], *groups: str) -> None:
     # uv would reuse an earlier build, whose C extension may be stale or deleted.
     anew = ["--reinstall-package=crossfeed"] if session.venv_backend == "uv" else []
     session.install("--editable", f".[{','.join(extras)}]", *requirements, *anew)
+    share_bytecode(session)
+
+
+def share_bytecode(session: nox.Session) -> None:
+    """Spares a session the compiling of libraries that another has imported: 20 s a process.
+
+    uv links one copy of a release into every environment, so a file's time tells releases apart.
+    """
+    prefix = session.cache_dir.resolve() / "bytecode"
+    for site in Path(session.virtualenv.location).glob("lib/*/site-packages"):
+        mirror = prefix / site.relative_to(site.anchor)
+        shutil.rmtree(mirror, ignore_errors=True)
+        mirror.mkdir(parents=True)
+        for module in site.glob("*/__init__.py"):
+            shared = prefix / "shared" / f"{module.parent.name}-{module.stat().st_mtime_ns}"
+            shared.mkdir(parents=True, exist_ok=True)
+            (mirror / module.parent.name).symlink_to(shared)
+    session.env["PYTHONPYCACHEPREFIX"] = str(prefix)
 
 
 def compile_loop(session: nox.Session, compiler: str, target: Path, *options: str) -> None:
@@ -116,6 +134,7 @@ def build(session: nox.Session) -> None:
         session.run(*command, silent=True, env=variables)
         (wheel,) = (folder / name).glob("*-abi3-*.whl")
         session.install(f"{wheel}[examples]")
+        share_bytecode(session)
         with session.chdir(folder):
             check = "python", str(ROOT / "tests" / "check_installed.py"), str(ROOT), name
             digests.add(session.run(*check, silent=True, stderr=None))
