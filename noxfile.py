@@ -111,6 +111,9 @@ def tests(session: nox.Session, backend: str) -> None:
     workers = min((os.cpu_count() or 1) + 1, 4)  # Many tests wait for a process or a server.
     arguments = session.posargs or [f"--numprocesses={workers}", "--dist=worksteal"]
     options = "--quiet", "--skip-other-backends", "--durations=15"
+    if backend != "tensorflow":
+        # oneDNN's rewriting of every pipeline takes a tenth of the time. One session covers it.
+        session.env["TF_ENABLE_ONEDNN_OPTS"] = "0"
     session.run("pytest", *options, *arguments, env={"KERAS_BACKEND": backend})
 
 
