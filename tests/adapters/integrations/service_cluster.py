@@ -5,23 +5,36 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import psutil
 import tensorflow as tf
 
-# Each ends when its input is closed, and so never outlives the tests.
-_DISPATCHER = """
-import sys, tensorflow as tf
-server = tf.data.experimental.service.DispatchServer()
-print(server.target.rpartition(":")[2], flush=True)
-sys.stdin.read()
-"""
-_WORKER = """
-import socket, sys, tensorflow as tf
+# The workers are forked before TensorFlow's runtime starts, which spares them its import.
+# Each process ends when the input is closed, and so never outlives the tests.
+_CLUSTER = """
+import multiprocessing, os, signal, socket, sys, tensorflow as tf
 service = tf.data.experimental.service
-dispatcher = "127.0.0.1:" + input()
-with socket.create_server(("127.0.0.1", 0)) as free:
-    port = free.getsockname()[1]
-server = service.WorkerServer(service.WorkerConfig(dispatcher, "127.0.0.1:%port%", port))
-print(port, flush=True)
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # A killed worker leaves no zombie.
+pipes = []
+for name in "ab":
+    ours, theirs = multiprocessing.Pipe()
+    if os.fork() == 0:
+        ours.close()
+        os.chdir(name)
+        dispatcher = theirs.recv()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        server = service.WorkerServer(service.WorkerConfig(dispatcher, "127.0.0.1:%port%", port))
+        theirs.send(os.getpid())
+        sys.stdin.read()
+        os._exit(0)
+    theirs.close()
+    pipes.append(ours)
+server = service.DispatchServer()
+address, pids = "127.0.0.1:" + server.target.rpartition(":")[2], []
+for pipe in pipes:
+    pipe.send(address)
+    pids.append(pipe.recv())
+print(address, *pids, flush=True)
 sys.stdin.read()
 """
 
@@ -29,8 +42,7 @@ sys.stdin.read()
 @dataclass
 class Cluster:
     address: str
-    workers: dict[bytes, subprocess.Popen]
-    ports: dict[bytes, int]
+    workers: dict[bytes, psutil.Process]
 
 
 def worker_name(meeting, stuck=""):
@@ -53,21 +65,14 @@ def worker_name(meeting, stuck=""):
 
 @contextlib.contextmanager
 def running_cluster(folder):
-    with contextlib.ExitStack() as stack:
-
-        def start(code, name):
-            (folder / name).mkdir()
-            (folder / name / "name").write_text(name)
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            process = subprocess.Popen([sys.executable, "-c", code], cwd=folder / name, **pipes)
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        dispatcher = start(_DISPATCHER, "dispatcher")
-        workers = {name.encode(): start(_WORKER, name) for name in "ab"}
-        port = int(dispatcher.stdout.readline())
-        for worker in workers.values():
-            print(port, file=worker.stdin, flush=True)
-        ports = {name: int(worker.stdout.readline()) for name, worker in workers.items()}
-        yield Cluster(f"grpc://127.0.0.1:{port}", workers, ports)
+    for name in "ab":
+        (folder / name).mkdir()
+        (folder / name / "name").write_text(name)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", _CLUSTER], cwd=folder, **pipes) as dispatcher:
+        try:
+            address, a, b = dispatcher.stdout.readline().split()
+            workers = {b"a": psutil.Process(int(a)), b"b": psutil.Process(int(b))}
+            yield Cluster(f"grpc://{address}", workers)
+        finally:
+            dispatcher.kill()

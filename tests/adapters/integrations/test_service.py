@@ -31,7 +31,7 @@ def living_cluster(tmp_path_factory):
         started = []
 
         def current():
-            if not started or any(each.poll() for each in started[-1].workers.values()):
+            if not started or not all(each.is_running() for each in started[-1].workers.values()):
                 folder = tmp_path_factory.mktemp("cluster")
                 started.append(stack.enter_context(running_cluster(folder)))
             return started[-1]
