@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -233,7 +234,8 @@ def refusal_with_room(size, refusal, *arguments):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        return refusal(*arguments)
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a file cut short.
+            return refusal(*arguments)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

@@ -252,6 +252,7 @@ FILLER = """
 
     if role == "b":  # From here on, the disk is full for this process.
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        sys.dont_write_bytecode = True  # Python would keep a file cut short.
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
         large = tf.data.Dataset.range(40).map(lambda x: tf.fill([2**16], x))
         try:
