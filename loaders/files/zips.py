@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 from isal import isal_zlib
 
@@ -19,7 +19,7 @@ SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The signature, and the sizes of the name and extras.
 _ENCRYPTED = 0x1
 _LIKELY_HEADER_BYTES = 256  # Besides the name.
-_DAMAGE = (
+_DAMAGE: tuple[Any, ...] = (
     *(zipfile.BadZipFile, zlib.error, isal_zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, OSError, ValueError, OverflowError, NotImplementedError),
 )

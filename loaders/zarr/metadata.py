@@ -5,7 +5,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,7 +84,9 @@ class ArrayMetadata:
             # Its warnings are for writers, as of codecs that other libraries may not know.
             with warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning):
                 store = zarr.storage.MemoryStore({} if values is None else values)
-                return zarr.Array(zarr.AsyncArray(document, zarr.storage.StorePath(store)))
+                return zarr.Array(
+                    zarr.AsyncArray(cast(Any, document), zarr.storage.StorePath(store))
+                )
         except Exception as error:  # Any value may lie in any field, and codecs are plugins.
             raise DataError(
                 f"{self.where} cannot be read ({type(error).__name__}: {printable(error)}). "
@@ -196,7 +198,7 @@ def _codecs_of(document: dict[str, Any]) -> list[Codec]:
 
 
 def _named(listed: Sequence[Any]) -> list[Codec]:
-    full = ({"name": each} if isinstance(each, str) else each for each in listed)
+    full: Any = ({"name": each} if isinstance(each, str) else each for each in listed)
     return [(c["name"].removeprefix("numcodecs."), c.get("configuration") or {}) for c in full]
 
 

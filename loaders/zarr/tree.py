@@ -48,7 +48,7 @@ class ZarrTree:
         self._stamps: dict[str, Stamp] = {}
         self._nodes: dict[str, Group | Array | None] = {}
         self._identities: dict[str, Identity] = {}
-        self._markers = MARKERS
+        self._markers: tuple[str, ...] = MARKERS
         if root := self._marker(""):
             self._markers = MARKERS[:1] if root == MARKERS[0] else MARKERS[1:]
 

@@ -60,7 +60,8 @@ class Dataset(NamedTuple):
 Crop = tuple[int, ...]
 """The size of a box in the first axes of a cell, or () for the whole cell."""
 
-GetTile = Callable[[Dataset, int], NDArray[Any]]
+GetTiles = Callable[[list[Dataset], list[int], list[int]], list[NDArray[Any]]]
+"""Takes datasets, and for each tile the index of its dataset and its number."""
 
 
 class _Reader(Protocol):
@@ -111,7 +112,7 @@ class CompiledSamples:
         frames: range,
         datasets: Sequence[Dataset],
         dtype: np.dtype[Any],
-        get_tile: GetTile,
+        get_tiles: GetTiles,
         cache_bytes: float,
         is_patched: bool = False,
     ) -> None:
@@ -126,7 +127,7 @@ class CompiledSamples:
             reader: Callable[[Crop], _Reader] = (
                 functools.partial(_FromFiles, frames, alike)
                 if first.tile is None
-                else functools.partial(_FromTiles, frames, alike, get_tile, cache_bytes)
+                else functools.partial(_FromTiles, frames, alike, get_tiles, cache_bytes)
             )
             self._kinds.append(_Kind(first, dtype, reader))
         self._kernels: dict[Conversion | None, list[Any]] = {}
@@ -227,10 +228,15 @@ class _FromTiles:
     """Copies each frame of each sample out of a cached tile, which holds whole cells in order."""
 
     def __init__(
-        self, frames: range, datasets: list[Dataset], get_tile: GetTile, cache_bytes: float, _: Crop
+        self,
+        frames: range,
+        datasets: list[Dataset],
+        get_tiles: GetTiles,
+        cache_bytes: float,
+        _: Crop,
     ) -> None:
         layout, geometry = datasets[0].layout, datasets[0].geometry
-        self._datasets, self._get_tile = datasets, get_tile
+        self._datasets, self._get_tiles = datasets, get_tiles
         self._counts = np.array([each.geometry.counts for each in datasets], np.int64)
         self._extents = np.array([each.tile for each in datasets], np.int64)
         self._grids = -(-self._counts // self._extents)
@@ -291,8 +297,7 @@ class _FromTiles:
         targets = order if rows is None else rows[order // frames] * frames + order % frames
         for first in range(0, len(owners), self._tiles_at_once):
             stop = min(first + self._tiles_at_once, len(owners))
-            datasets = map(self._datasets.__getitem__, owners[first:stop])
-            held = list(map(self._get_tile, datasets, numbers[first:stop]))
+            held = self._get_tiles(self._datasets, owners[first:stop], numbers[first:stop])
             some = slice(edges[first], edges[stop])
             boxes = which[some] - first, starts[some], self._strides
             if not loop.extension.copy(held, {}, *boxes, out, kernel, targets[some], *[None] * 3):

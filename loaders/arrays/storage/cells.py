@@ -152,10 +152,10 @@ class _TiledCells:
         decode: Callable[[int], NDArray[Any]],
     ) -> None:
         self._geometry, self._extents, self._cache, self._decode = geometry, extents, cache, decode
-        self._key = object()
+        self.key = object()
 
     def tile(self, number: int) -> NDArray[Any]:
-        return self._cache.get((self._key, number), self._decode, number)
+        return self._cache.get((self.key, number), self._decode, number)
 
     def __call__(self, runs: Runs, out: NDArray[Any]) -> None:
         if len(self._extents) == 1:

@@ -124,7 +124,7 @@ class Gatherer:
             datasets.append(Dataset(number, source, layout, geometry, meaning.decode, *cached))
             if is_new and not datasets[-1].suits_the_loop():
                 return None
-        tile, budget = self._cells.tile, self._resources.tiles.budget
+        tile, budget = self._cells.tiles, self._resources.tiles.budget
         is_patched = bool(self._table.volumes and self._table.volumes.axes[self._index])
         return CompiledSamples(self._frames, datasets, self._dtype, tile, budget, is_patched)
 
@@ -205,9 +205,15 @@ class _OpenCells:
                     found = self._opened[number] = layout, cells
         return found[1]
 
-    def tile(self, dataset: Dataset, number: int) -> NDArray[Any]:
-        tile: NDArray[Any] = self.of(dataset.segment, dataset.layout).tile(number)
-        return tile
+    def tiles(self, datasets: list[Dataset], owners: list[int], numbers: list[int]) -> list[Any]:
+        """Returns a tile of each owner. A batch of small samples has hundreds, mostly cached."""
+        cells = {n: self.of(datasets[n].segment, datasets[n].layout) for n in set(owners)}
+        pairs = list(zip(map(cells.__getitem__, owners), numbers, strict=True))
+        found = self._resources.tiles.present([(each.key, number) for each, number in pairs])
+        return [
+            each.tile(number) if tile is None else tile
+            for tile, (each, number) in zip(found, pairs, strict=True)
+        ]
 
 
 def _runs_by_segment(segments: SampleIds, cells: SampleIds) -> Iterator[tuple[int, Runs]]:

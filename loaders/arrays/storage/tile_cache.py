@@ -32,6 +32,13 @@ class TileCache:
                 return tile
         return self.get_many([key], lambda _: [decode(which)])[0]
 
+    def present(self, keys: Sequence[Hashable]) -> list[NDArray[Any] | None]:
+        """Returns the tile under each key, or None where it is missing."""
+        with self._lock:
+            for key in filter(self._tiles.__contains__, keys):
+                self._tiles.move_to_end(key)
+            return list(map(self._tiles.get, keys))
+
     def get_many(
         self, keys: Sequence[Hashable], decode: Callable[[list[Any]], Iterable[NDArray[Any]]]
     ) -> list[NDArray[Any]]:
