@@ -46,7 +46,12 @@ class Keys:
         """Returns the number of a field, and adds it, to be read by others, if the key lacks it."""
         first, fields = self._as_written[0], [field for field, _ in self.fields]
         if isinstance(wanted, str):
-            wanted = self._named(wanted) or Field(wanted, axis=first.axis, iterate=first.iterate)
+            if not (named := self._named(wanted)) and first.select:
+                raise ValueError(
+                    f"{wanted!r} is not in the key, so select does not apply to it. Pass "
+                    f"Field({wanted!r}, ...) in its place, with the axis and select that it needs."
+                )
+            wanted = named or Field(wanted, axis=first.axis, iterate=first.iterate)
         if wanted not in fields:
             self.fields.append((wanted, self.lookup_of_dataset(wanted.path)))
         return [*fields, wanted].index(wanted)

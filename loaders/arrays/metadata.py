@@ -87,14 +87,29 @@ class _Positions:
             ranks, lambda row: f"The rank of {table.segments[row].describe(lookup)}", False, ""
         )
         self._rank = rank or 0
-        self.shapes = np.array([part.meaning.shape for part in parts], _INDEX)
+        # A file that is read in the first file's order of coordinates counts in that order too.
+        shapes = [
+            (part.meaning.shape, part.meaning.reversed_axes, part.geometry.fixed) for part in parts
+        ]
+        cuts = {each: self._as_delivered(*each) for each in set(shapes)}
+        self._cuts = [cuts[each][1] for each in shapes]
+        self.shapes = np.array([cuts[each][0] for each in shapes], _INDEX)
+
+    def _as_delivered(
+        self, shape: tuple[int, ...], reversed_axes: bool, fixed: tuple[int, ...]
+    ) -> tuple[tuple[int, ...], geometry.Geometry]:
+        """Returns the shape and the cut of a dataset whose `fixed` axes may be stored swapped."""
+        if not reversed_axes:
+            moved = dict(zip(sorted(fixed), fixed, strict=True))
+            shape = tuple(shape[moved.get(axis, axis)] for axis in range(len(shape)))
+        return shape, geometry.cut(self._field, shape, reversed_axes)
 
     def of(self, places: Places, offset: int) -> SampleIds:
         table, found = self._table, np.empty((len(places.segments), self._rank), _INDEX)
         own = table.seen_by(self._index, places, offset)
         volumes, cells = table.volumes, table.cell_numbers(self._index, own)
         for row, samples in rows_of_each(places.segments):
-            meaning, cut = table.segments[row].parts[self._index]
+            meaning, cut = table.segments[row].parts[self._index].meaning, self._cuts[row]
             firsts = (next(iter(indices), 0) for indices in cut.selection)
             stored: dict[int, Any] = dict(zip(cut.fixed, firsts, strict=True))
             if cut.varying:

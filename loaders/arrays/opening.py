@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from numpy.typing import DTypeLike
 
+from crossfeed.errors import DataError
 from crossfeed.loaders import arguments
 from crossfeed.loaders.arrays.cutting.groups import GroupChooser, checked_groups
 from crossfeed.loaders.arrays.cutting.patches import Patches
@@ -217,11 +218,11 @@ def open_reader(
         choose = GroupChooser(names, keys.lookups, resources)
     if join:
         time = keys.lookup_of_dataset(join) if isinstance(join, str) else None
-        joiner = Joiner(time, breaks_at_gaps, resources)
+        joiner = Joiner(time, breaks_at_gaps, windows, resources)
     framed = [lookup for field, lookup in keys.fields if field.axis is not None]
     lookups = [each._replace(by_convention=bool(conventions)) for each in keys.lookups]
     query = Query(lookups, resources, conventions, bool(skip_damaged), framed, bool(choose or join))
-    indexed, problems = files.index(query)
+    indexed, problems = _index(files, query, cutting)
     fields = as_whole_volumes(keys.fields, patches, indexed[0]) if patches else keys.fields
     _check_frames(fields, bool(patches and (windows.skip or windows.limit or windows.step > 1)))
     table = SampleTable(indexed, lookups, fields, windows, problems, choose, joiner)
@@ -235,3 +236,28 @@ def open_reader(
     reader = keys.reader(table, resources, shapes_vary, may_skip, conventions is not False)
     check_written(table, missing_chunks)
     return reader
+
+
+def _index(
+    files: ArrayFiles, query: Query, cutting: Cutting
+) -> tuple[list[IndexedFile], list[str]]:
+    """Indexes the files. If a dataset that an option names is at fault, it names the option."""
+    groups, join, _, patches = cutting
+    labels = patches and patches.foreground and patches.foreground[0]
+    meanings = {
+        groups: f"groups={groups!r} must be the whole path of a dataset of names, such as "
+        f"'mask/train'. For one group, pass groups=[{groups!r}].",
+        join: f"join={join!r} must name the dataset of times.",
+        labels if isinstance(labels, str) else None: "foreground must name a field or a dataset.",
+    }
+
+    def explained(message: str) -> str:
+        own = (f"{text} " for path, text in meanings.items() if f"no dataset {path!r}" in message)
+        return "".join(own) + message
+
+    try:
+        indexed, problems = files.index(query)
+    except DataError as error:
+        error.args = (explained(str(error)),)
+        raise
+    return indexed, [*map(explained, problems[:1]), *problems[1:]]

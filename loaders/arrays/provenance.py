@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from crossfeed.loaders.arrays.table import SampleTable
+from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.provenance import Frames, Series, Spans
 
@@ -39,29 +39,37 @@ class Provenance:
         places, rows, table = self._table.locate(ids), np.arange(len(ids)), self._table
         if index is None:
             return Frames(rows, table, len(table.segments), places.segments[:, None])
-        field, (firsts, is_framed, total) = table.fields[index][0], self._numbering(index)
-        cells = table.seen_by(
-            index, places if field.is_whole else table.frames_of(field, places), 0
-        )
-        own = table.cell_numbers(index, cells) * is_framed[cells.segments]
-        numbers, boxes = own.reshape(len(ids), -1), None
+        field, volumes = table.fields[index][0], table.volumes
         rank = len(table.segments[0].parts[index].geometry.cell_shape) + (not field.concatenate)
         axis = field.frames and field.stack_axis % rank
-        if (volumes := table.volumes) and volumes.axes[index]:
-            patches = table.patch_numbers(ids, places)
-            numbers = numbers * table.patches[places.segments, None] + patches[:, None]
-            ends = zip(
-                *(each.T for each in volumes.own_parts(places.segments, patches)), strict=True
-            )
-            shift = axis is not None and not field.concatenate
+        (numbers, total), boxes = self._numbers(ids, places, index), None
+        if volumes and volumes.axes[index]:
+            starts, stops = volumes.own_parts(places.segments, table.patch_numbers(ids, places))
+            is_stacked = axis is not None and not field.concatenate
             boxes = {
-                each + (shift and each >= (axis or 0)): np.stack(pair, axis=1)
-                for each, pair in zip(volumes.axes[index], ends, strict=True)
+                each + (is_stacked and each >= (axis or 0)): np.stack(ends, axis=1)
+                for each, *ends in zip(volumes.axes[index], starts.T, stops.T, strict=True)
             }
-        numbers += firsts[cells.segments].reshape(numbers.shape)
         if table.may_cross and not field.is_whole:
             numbers[np.logical_or(*table.outside(field, places))] = -1
         return Frames(rows, table, total, numbers, axis, boxes=boxes)
+
+    def _numbers(self, ids: SampleIds, places: Places, index: int) -> tuple[SampleIds, int]:
+        """Returns a row of frame numbers for each sample, and how many frames there are."""
+        table, field, volumes = self._table, self._table.fields[index][0], self._table.volumes
+        is_patched = volumes and volumes.axes[index]
+        if volumes and is_patched and volumes.patches.count:  # No two random patches are the same.
+            count = field.frame_count
+            return ids[:, None] * count + np.arange(count), table.size * count
+        firsts, is_framed, total = self._numbering(index)
+        frames = places if field.is_whole else table.frames_of(field, places)
+        cells = table.seen_by(index, frames, 0)
+        own = table.cell_numbers(index, cells) * is_framed[cells.segments]
+        numbers = own.reshape(len(ids), -1)
+        if is_patched:
+            patches = table.patch_numbers(ids, places)
+            numbers = numbers * table.patches[places.segments, None] + patches[:, None]
+        return numbers + firsts[cells.segments].reshape(numbers.shape), total
 
     def _number_frames(self, index: int) -> tuple[SampleIds, SampleIds, int]:
         """Returns each segment's first frame and whether it has any, and how many all have.

@@ -67,8 +67,8 @@ class ArrayReader(ColumnReader, FillingReader):
 
     @property
     def files(self) -> list[SourceFile]:
-        """The files that decide the samples, in order, but not those that links lead to."""
-        return [file.source for file in self._files]
+        """The files that decide the samples, as given, but not those that links lead to."""
+        return [file.source for file in self._table.given_files]
 
     @property
     def counts(self) -> list[int]:

@@ -104,10 +104,13 @@ class SampleTable:
                 rows.append(row)
             before += sum(segment.frames or 0 for segment in series.segments) if join else 0
         empty = f"{lookups[0].paths[0]!r} is empty in {files[0].source.name!r}" if files else ""
-        self._report_short(short, empty)
+        self._report_short(short, "groups names none" if choose and not found else empty)
         counted = [s for each in all_series for s in each.segments] if join else self.segments
-        self.files = list(dict.fromkeys(segment.file for segment in counted))
-        """The files that decide the samples, in order."""
+        used = dict.fromkeys(segment.file for segment in counted)
+        self.files = list(used)
+        """The files that decide the samples, in the samples' order."""
+        self.given_files = [file for file in files if file in used]
+        """The same files in their given order, which opens the same samples again."""
 
         self._check_size(sum(r.blocks * s.inner for r, s in zip(rows, self.segments, strict=True)))
         columns = np.array(rows, np.int64).T.copy()
@@ -226,31 +229,27 @@ class SampleTable:
                 yield segments[0], _Row(windows.skip, 1, 0, 1, 0, 1, before, number)
             return
         firsts = [0, *itertools.accumulate(segment.frames or 0 for segment in segments)]
-        usable = windows.usable(firsts[-1])
-        inside = (frame for frame in series.breaks if usable.start < frame < usable.stop)
-        for low, high in itertools.pairwise([usable.start, *inside, usable.stop]):
-            anchors = windows.anchors(range(low, high))
-            first = min(bisect.bisect_right(firsts, low), len(segments)) - 1
-            if not (anchors and segments[0].inner):
-                if firsts[-1] or windows.skip_short:
-                    frames = high - low if series.breaks else firsts[-1]
-                    joined = " in its series" * self.is_joined
-                    short.append(
-                        f"{segments[first].describe(self.fields[0][1])} ({frames} frames{joined})"
-                    )
-                continue
-            for place in range(first, bisect.bisect_left(firsts, high)):
-                at, segment = firsts[place], segments[place]
-                start, stop = max(low, at), min(high, firsts[place + 1])
-                earlier, upto = (
-                    max(0, -((anchors.start - min(end, anchors.stop)) // windows.step))
-                    for end in (start, stop)
-                )
-                anchor = anchors.start + earlier * windows.step if upto > earlier else start
-                ends = (min(end - at, _MAX_FRAME) for end in (start, stop, low, high))
+        rows: list[list[_Row]] = [[] for _ in segments]
+        for stretch in series.stretches(windows.usable(firsts[-1])):
+            anchors = windows.anchors(stretch)
+            first = min(bisect.bisect_right(firsts, stretch.start), len(segments)) - 1
+            if anchors and segments[0].inner:
+                for place in range(first, bisect.bisect_left(firsts, stretch.stop)):
+                    own = range(firsts[place], firsts[place + 1])
+                    rows[place].append(_row(own, stretch, anchors, before, number))
+            elif firsts[-1] or windows.skip_short:
+                size = f"{firsts[-1]} frames" + " in its series" * self.is_joined
+                if series.breaks:
+                    size = f"{len(stretch)} frames in a row from {stretch.start - firsts[first]} on"
+                short.append(f"{segments[first].describe(self.fields[0][1])} ({size})")
+        if not any(rows):
+            return
+        for segment, at, own_rows in zip(segments, firsts, rows, strict=False):
+            # An unused file has a row too, as all files decide the units, codes and order of axes.
+            for row in own_rows or [_Row(0, 0, 0, 0, 0, 0, before + at, number)]:
                 if series.breaks:  # Each row's parts get their meaning apart.
                     segment = segment._replace(parts=list(segment.parts))
-                yield segment, _Row(anchor - at, upto - earlier, *ends, before + at, number)  # type: ignore[call-arg]
+                yield segment, row
 
     def _report_short(self, short: list[str], empty: str) -> None:
         windows = self.windows
@@ -263,6 +262,19 @@ class SampleTable:
                 f"{listing(short) or empty}. Ask for fewer frames, or give other files."
             )
         report_short(short, need, windows.skip_short)
+
+
+def _row(own: range, stretch: range, anchors: range, before: int, series: int) -> _Row:
+    """Returns the row of the segment that has the frames `own`. All ranges count in the series."""
+    at, start, stop = own.start, max(stretch.start, own.start), min(stretch.stop, own.stop)
+    earlier, upto = (
+        max(0, -((anchors.start - min(end, anchors.stop)) // anchors.step)) for end in (start, stop)
+    )
+    anchor = anchors.start + earlier * anchors.step if upto > earlier else start
+    start, stop, low, high = (
+        min(end - at, _MAX_FRAME) for end in (start, stop, stretch.start, stretch.stop)
+    )
+    return _Row(anchor - at, upto - earlier, start, stop, low, high, before + at, series)
 
 
 def report_short(short: list[str], need: str, skip: bool, remedy: str = "") -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
-from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.arrays.table import Places, SampleTable, Segment
 from crossfeed.loaders.core.ordering.order import SampleIds
 
 _MAX_FRAMES = 2**22  # All frames of a window are located at once.
@@ -32,14 +32,7 @@ class Crossing:
                 f"past the limit of {_MAX_FRAMES} with edges or join. Ask for fewer frames."
             )
         for row in np.flatnonzero(np.diff(table.series) == 0).tolist():
-            one, other = table.segments[row : row + 2]
-            shape, other_shape = (each.parts[index].geometry.cell_shape for each in (one, other))
-            if shape != other_shape:
-                raise DataError(
-                    f"The frames of {one.describe(lookup)} have shape {shape}, and those of "
-                    f"{other.describe(lookup)} {other_shape}, so no window can hold both. Load "
-                    "them without join."
-                )
+            _check_alike(*table.segments[row : row + 2], index, lookup)
 
     @classmethod
     def if_needed(cls, table: SampleTable, index: int) -> "Crossing | None":
@@ -79,3 +72,27 @@ class Crossing:
         is_new[:: self._field.frame_count] = True
         read_into(frames.take(is_new), out, read := rows[is_new])
         out[rows[~is_new]] = out[read[is_new.cumsum()[~is_new] - 1]]
+
+
+def _check_alike(one: Segment, other: Segment, index: int, lookup: int) -> None:
+    """Raises unless the frames of one segment can continue those of the other."""
+    (meaning, cut), (_, other_cut) = one.parts[index], other.parts[index]
+    if cut.cell_shape != other_cut.cell_shape:
+        raise DataError(
+            f"The frames of {one.describe(lookup)} have shape {cut.cell_shape}, and those of "
+            f"{other.describe(lookup)} {other_cut.cell_shape}, so no window can hold both. Load "
+            "them without join."
+        )
+    conventions = one.found(lookup).convention, other.found(lookup).convention
+    if not (meaning.terms and all(each and each.axes for each in conventions)):
+        return
+    # Only the axes of a cell are brought into one order.
+    for axis in cut.varying[1:]:
+        own, others = (each.axes[axis] for each in conventions)
+        labels_differ = own.labels and others.labels and own.labels != others.labels
+        if labels_differ or own.direction * others.direction < 0:
+            raise DataError(
+                f"{other.describe(lookup)} has other entries along {own.name!r} than "
+                f"{one.describe(lookup)}, or another order, so a window would mix them. Leave "
+                "that axis out of iterate, or load the files without join."
+            )

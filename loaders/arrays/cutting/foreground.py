@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
 from crossfeed.loaders.arrays.frames import Crops, FrameReader
+from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources
+from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.fingerprint import digest, text_of
 from crossfeed.loaders.core.ordering.hashing import below, scrambled
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.ordering.sequences import rows_of_each
+from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.files.index_store import IndexStore
 
 _VERSION = 1
@@ -70,17 +73,17 @@ class Foreground:
         segment = self._table.segments[place.segments[0]]
         file, (meaning, cut) = segment.file, segment.parts[self._index]
         layout = segment.found(self._table.fields[self._index][1])
-        if cut.cell_size < _MIN_VOXELS_TO_STORE or file.holders or not file.covers_its_values():
+        if cut.cell_size < _MIN_VOXELS_TO_STORE or not file.covers_its_values():
             return self._scanned(place)
         decoding = meaning.dtype.str, bool(meaning.decode), bool(meaning.gaps), self._frames.dtype
         query = digest(text_of([_VERSION, layout.name, cut, cell, decoding]))
-        name, identity = file.source.name, file.identity_of(layout)
+        name, identity = file.source_of(layout).name, _identity(file, layout)
         with contextlib.closing(IndexStore("foreground", query)) as store:
             known = store.get(name, identity, lambda _, table: np.frombuffer(table, "<i8"))
             if known is None:
                 known = self._scanned(place)
                 file.refresh()
-                if file.identity_of(layout) == identity:
+                if _identity(file, layout) == identity:
                     store.put(name, identity, None, known.astype("<i8").tobytes())
         return known
 
@@ -110,3 +113,7 @@ class Foreground:
                     if len(kept) > _MAX_VOXELS:
                         kept = kept[scrambled(kept + 1).argpartition(_MAX_VOXELS)[:_MAX_VOXELS]]
         return np.sort(kept)
+
+
+def _identity(file: IndexedFile, layout: DatasetLayout) -> Identity:
+    return file.holders[layout.holder][1] if layout.holder else file.identity_of(layout)

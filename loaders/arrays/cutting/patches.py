@@ -20,7 +20,8 @@ class Patches:
         source = open_hdf5("scans/", ("image", "label"), axis=None, patches=patches)
 
     Args:
-        size: The box, along the last axes of each field. One number cuts one axis.
+        size: The box, along the last axes of each field. One number cuts one axis, or each
+            of `axes`.
         stride: The distance between the patches of a grid, which covers every voxel and ends flush
             with the edge. Without `stride` and `count`, it is `size`.
         count: Cut this many patches of each volume at random, anew in each epoch.
@@ -48,6 +49,7 @@ class Patches:
         if not size or (axes is not None and not len(size) == len(axes) == len(set(axes))):
             raise ValueError(f"size needs an entry for each of its distinct axes: {size}, {axes}")
         object.__setattr__(self, "size", size)
+        object.__setattr__(self, "_lacks_rank", is_one and axes is None)
         object.__setattr__(self, "axes", axes)
         object.__setattr__(self, "halo", self._for_each("halo", self.halo, len(size), 0))
         if arguments.optional_integer("count", self.count, 1) is None:
@@ -65,6 +67,15 @@ class Patches:
         arguments.seed(self.seed)
         if self.foreground is not None:
             object.__setattr__(self, "foreground", _checked_foreground(self.foreground))
+
+    def check_rank(self, rank: int) -> None:
+        """Refuses one number as the size for volumes of this rank, if a cube may be meant."""
+        if self._lacks_rank and rank > 2:  # type: ignore[attr-defined]
+            size: Any = self.size
+            raise ValueError(
+                f"size={size[0]} could mean several boxes in {rank} axes. Write {size} for the "
+                f"last axis, {size * 2} for a square or {size * 3} for a cube."
+            )
 
     @staticmethod
     def _for_each(name: str, given: Any, rank: int | None, minimum: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import posixpath
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -112,9 +113,13 @@ class Pairing:
             try:
                 self._geometries[key] = geometry.cut(field, meaning.shape, meaning.reversed_axes)
             except geometry.UnfitShapeError as error:
+                hint = ""
+                if field.iterate and len(meaning.shape) <= (field.axis or 0):
+                    whole = f"Field({field.path!r}, axis=None, iterate={list(field.iterate)})"
+                    hint = f" For a value of each trajectory, write {whole}."
                 raise DataError(
                     f"{segment.describe(lookup)} has shape {meaning.shape}: {error}. "
-                    "Check the axes and the selection."
+                    f"Check the axes and the selection.{hint}"
                 ) from None
         return Part(meaning, self._geometries[key])
 
@@ -144,26 +149,28 @@ class Pairing:
 def warn_of_mixed_datasets(
     segments: Sequence[Segment], lookups: Sequence[Lookup], fields: Sequence[tuple[Field, int]]
 ) -> None:
-    """Warns if a wildcard matches several datasets of each group, as it does different sensors."""
+    """Warns if a wildcard matches several datasets of each group, as it does different sensors.
+
+    Datasets that are numbered, or that no other group has, are taken for samples of one kind.
+    """
     for _, lookup in fields:
         *folders, last = lookups[lookup].paths[0].rstrip("/").split("/")
-        outer = sum(map("".join(folders).count, "*?"))
+        outer, seen = sum(map("".join(folders).count, "*?")), set[tuple[str, ...]]()
         if "*" not in last and "?" not in last:
             continue
         for one, other in itertools.pairwise(segments):
-            own, next_one = (
-                each.file.record[lookup][each.matches[lookup]] for each in (one, other)
-            )
-            if one.file is not other.file or own is next_one:
+            own, next_one = (s.file.record[lookup][s.matches[lookup]] for s in (one, other))
+            are_siblings = one.file is other.file and own.group[:outer] == next_one.group[:outer]
+            if own is next_one or not are_siblings:
                 continue
             repeated = [
                 one.found(number).name
                 for (_, number), (_, cut) in zip(fields, one.parts, strict=True)
                 if cut.varying and one.matches[number] == other.matches[number]
             ]
-            are_named = outer and not "".join(own.group[outer:]).isdecimal()
-            if own.group[:outer] == next_one.group[:outer] and (repeated or are_named):
-                names = [posixpath.basename(each.found.name) for each in (own, next_one)]
+            names = tuple(posixpath.basename(each.found.name) for each in (own, next_one))
+            are_named = len({re.sub(r"\d+", "", name) for name in names}) > 1
+            if (repeated and (outer or are_named)) or (outer and are_named and names in seen):
                 keys = listing([repr("/".join([*folders, name])) for name in names])
                 again = f", and each frame of {repeated[0]!r} comes for each" if repeated else ""
                 message = (
@@ -174,3 +181,4 @@ def warn_of_mixed_datasets(
                 )
                 warnings.warn(message, DataWarning, stacklevel=callers_level())
                 return
+            seen.add(names)

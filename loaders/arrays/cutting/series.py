@@ -1,7 +1,7 @@
 """Join the segments of several files into series, in their order or in that of their times."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError, printable
 from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.cutting.segments import Group, Segment
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.meanings import decoding, units
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.whole import read_whole
@@ -17,7 +18,10 @@ from crossfeed.loaders.arrays.storage.whole import read_whole
 _MAX_FRAMES = 2**62
 _GAP_FACTOR = 1.125  # The longest month is 1.107 times the shortest.
 _SAME_TIME = 1e-3  # Of the median step. One time in two units may differ by its rounding.
+_MAX_ROUNDING = 0.25  # Of the shortest step.
 _NO_CONVENTION = Convention(name="")
+
+Times = NDArray[np.float64]
 
 
 class Series(NamedTuple):
@@ -27,19 +31,30 @@ class Series(NamedTuple):
     breaks: Sequence[int] = ()
     """The frames, counted through all segments, that come after a gap."""
 
+    def stretches(self, frames: range) -> Iterator[range]:
+        """Divides these frames at the gaps."""
+        inside = (frame for frame in self.breaks if frames.start < frame < frames.stop)
+        return itertools.starmap(range, itertools.pairwise([frames.start, *inside, frames.stop]))
+
 
 class Joiner:
     """Makes one series of each group's segments. `time` is the lookup of a coordinate, if any."""
 
-    def __init__(self, time: int | None, may_break: bool, resources: Resources) -> None:
+    def __init__(
+        self, time: int | None, may_break: bool, windows: Windows, resources: Resources
+    ) -> None:
         self._time, self._may_break, self._resources = time, may_break, resources
+        self._windows = windows
 
     def __call__(self, segments: Sequence[Segment], lookup: int) -> list[Series]:
         """Joins the segments. Messages name the datasets of `lookup`."""
         by_group: dict[Group, list[Segment]] = {}
         for segment in segments:
             if segment.frames is None:
-                raise DataError(f"{segment.describe(lookup)} has no frames, so join cannot apply.")
+                raise DataError(
+                    f"{segment.describe(lookup)} has no frames to join, as it is a scalar or the "
+                    "patches cut all of its axes. Cut its first axis with frames= instead."
+                )
             by_group.setdefault(segment.group, []).append(segment)
         if sum(segment.frames or 0 for segment in segments) > _MAX_FRAMES:
             raise DataError(f"The files declare more than {_MAX_FRAMES} frames. Load fewer.")
@@ -59,7 +74,7 @@ class Joiner:
 
     def _in_time(self, segments: list[Segment], lookup: int) -> Series:
         first = segments[0].found(lookup).convention or _NO_CONVENTION
-        times = [self._times(segment, lookup, segments[0]) for segment in segments]
+        times, errors = zip(*(self._times(s, lookup, segments[0]) for s in segments), strict=True)
         order = sorted(range(len(segments)), key=lambda number: times[number][0])
         segments = [segments[number] for number in order]
         joined = np.concatenate([times[number] for number in order])
@@ -81,7 +96,12 @@ class Joiner:
                 f"The time {name(frame + 1)} {fault}. A series needs rising times, so leave out "
                 "files that overlap, or sort the frames."
             )
-        breaks = np.flatnonzero(steps > _GAP_FACTOR * steps.min()) + 1
+        # Rounding, as of float32, is no gap. But the allowance must never hide a missing step.
+        error = np.concatenate([errors[number] for number in order])
+        error = np.minimum(error[:-1] + error[1:], _MAX_ROUNDING * steps.min())
+        breaks = np.flatnonzero(steps - error > _GAP_FACTOR * (steps + error).min()) + 1
+        usable = self._windows.usable(len(joined))
+        breaks = breaks[(usable.start < breaks) & (breaks < usable.stop)]
         if len(breaks) and not self._may_break:
             more = f", and {len(breaks) - 1} more" * (len(breaks) > 1)
             raise DataError(
@@ -91,8 +111,8 @@ class Joiner:
             )
         return Series(segments, breaks.tolist())
 
-    def _times(self, segment: Segment, lookup: int, first: Segment) -> NDArray[np.float64]:
-        """Returns the time of each frame, in the units of the `first` segment."""
+    def _times(self, segment: Segment, lookup: int, first: Segment) -> tuple[Times, Times]:
+        """Returns each frame's time in the units of `first`, and how far it may be rounded."""
         layout, where = segment.found(lookup), segment.describe(lookup)
         own, wanted = (s.found(lookup).convention or _NO_CONVENTION for s in (segment, first))
         if np.prod(layout.shape) != segment.frames or layout.dtype.kind not in "iufMm":
@@ -118,7 +138,9 @@ class Joiner:
         except decoding.ConflictError as error:
             message = f"{where} {error}, unlike {first.describe(lookup)}. Load them apart."
             raise DataError(printable(message)) from None
-        return np.asarray(times * factor + offset, np.float64)
+        rounded = stored if stored.dtype.kind == "f" else times
+        error = np.spacing(np.abs(rounded)).astype(np.float64) / 2 * factor
+        return np.asarray(times * factor + offset, np.float64), error
 
 
 def _check_no_file_between(segments: list[Segment], numbers: dict[Any, int], lookup: int) -> None:

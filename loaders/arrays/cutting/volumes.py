@@ -24,16 +24,25 @@ def as_whole_volumes(fields: Fields, patches: Patches, file: IndexedFile) -> Fie
     """Gives the fields `axis=None` if a patch takes up the frame axis that they have by default."""
     if any(field.axis or field.frames or field.iterate or field.offset for field, _ in fields):
         return fields
-    extents, takes_frames = set(), False
+    extents, lengths, cut_axes = set(), set(), []
     for field, lookup in fields:
         shape = file.meaning(file.record[lookup][0].found).shape
         whole = dataclasses.replace(field, axis=None)
+        lengths.update(shape[: field.axis == 0])
         if axes := _patched_axes(whole, len(shape), patches):
             kept = geometry.cell_axes(whole, len(shape))
             extents.add(tuple(shape[kept[axis]] for axis in axes))
-            takes_frames |= field.axis == 0 and 0 in (kept[axis] for axis in axes)
-    if not takes_frames or len(extents) > 1:
+            if field.axis == 0:
+                cut_axes.append(tuple(kept[axis] for axis in axes))
+    others = [axes for axes in cut_axes if 0 not in axes]
+    if len(others) == len(cut_axes) or len(extents) > 1:
         return fields
+    if others and len(lengths) == 1:
+        raise DataError(
+            f"All keys have {lengths.pop()} entries along axis 0 in {file.source.name!r}, and the "
+            "patches would also fit if that axis did not count samples. Pass axis=None if each "
+            f"dataset is one volume, or Patches(axes={others[0]}) if each entry is."
+        )
     return [(dataclasses.replace(field, axis=None), lookup) for field, lookup in fields]
 
 
@@ -61,6 +70,7 @@ class Volumes:
         self.axes = self._axes_in(table.segments[0])
         self._check_fields(table.segments[0])
         extents = [self._extent(segment) for segment in table.segments]
+        self._check_uncut(table.segments[0], extents[0])
         self.extents = np.array(extents, np.int64)
         self.slack = np.maximum(self.extents - self.size, 0)
         """How far a patch can move along each axis."""
@@ -116,6 +126,18 @@ class Volumes:
                 f"{self._shapes(segment, range(len(self._fields)))}. Check size and axes, or pass "
                 "axis=None if each dataset is one volume."
             )
+        cuts = (part.geometry for part, axes in zip(segment.parts, self.axes, strict=True) if axes)
+        self.patches.check_rank(min(len(cut.cell_shape) for cut in cuts))
+
+    def _check_uncut(self, segment: Segment, extent: tuple[int, ...]) -> None:
+        """Refuses a field that spans the volume, and that `axes` misses as its rank is lower."""
+        for index, (axes, (_, cut)) in enumerate(zip(self.axes, segment.parts, strict=True)):
+            if not axes and len(extent) > 1 and cut.cell_shape[-len(extent) :] == extent:
+                raise DataError(
+                    f"{self._shapes(segment, [index])} spans the volume but lacks the axes "
+                    f"{self.patches.axes}, so it would not be cut. Leave axes out, or count them "
+                    "from the end."
+                )
 
     def _extent(self, segment: Segment) -> tuple[int, ...]:
         cut = [index for index, axes in enumerate(self.axes) if axes]

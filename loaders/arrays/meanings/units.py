@@ -16,6 +16,11 @@ _SECONDS = {
     "day": Fraction(86400),
     "week": Fraction(7 * 86400),
 }
+# As in cftime, only these calendars have months or years of one length.
+_CALENDAR_SECONDS = {
+    "360_day": {"month": Fraction(30 * 86400)},
+    "noleap": {"commonyear": Fraction(365 * 86400)},
+}
 # Each row is one unit, in its usual spellings.
 _SPELLINGS = (
     *("nanosecond ns", "microsecond us", "millisecond ms msec", "second s sec", "minute min"),
@@ -47,12 +52,13 @@ def conversion(own: Convention, wanted: Convention) -> tuple[float, float] | Non
     calendars = [_CALENDARS.get(c.calendar.lower(), c.calendar.lower()) for c in (own, wanted)]
     if start and calendars[0] != calendars[1]:
         raise ConflictError(f"has the calendar {calendars[0]!r}, not {calendars[1]!r}")
-    if {unit, wanted_unit} <= _SECONDS.keys() and bool(start) == bool(wanted_start):
+    seconds = _SECONDS | _CALENDAR_SECONDS.get(calendars[0], {})
+    if {unit, wanted_unit} <= seconds.keys() and bool(start) == bool(wanted_start):
         try:
             shift = _seconds(start, own.calendar) - _seconds(wanted_start, wanted.calendar)
         except (TypeError, ValueError) as error:
             raise ConflictError(f"{differs}, and one of those dates cannot be read") from error
-        linear = float(_SECONDS[unit] / _SECONDS[wanted_unit]), float(shift / _SECONDS[wanted_unit])
+        linear = float(seconds[unit] / seconds[wanted_unit]), float(shift / seconds[wanted_unit])
         return None if linear == (1, 0) else linear
     if (unit, start) == (wanted_unit, wanted_start):
         return None

@@ -1,6 +1,7 @@
 """Patches on a grid and at random, against NumPy's padding and slicing."""
 
 import itertools
+import os
 import pickle
 
 import h5py
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import crossfeed as cf
 from crossfeed.loaders.arrays.cutting import foreground
 from tests.loaders.arrays.cutting import common
-from tests.loaders.arrays.cutting.common import everything
+from tests.loaders.arrays.cutting.common import assert_statistics, everything
 from tests.support import KERAS_BACKEND, assert_same, batches, counting, write_h5
 
 one_backend = pytest.mark.one_backend
@@ -319,3 +320,43 @@ def test_refusals(tmp_path, patches, options, error, message):
     options = {"key": "image", "axis": None, **options}
     with pytest.raises(error, match=message):
         cf.open_hdf5(tmp_path, **options, patches=cf.Patches(**{"size": (4, 4), **patches}))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("key", "patches", "message"),
+    [
+        (("plane", "row"), cf.Patches(2), r"axis=None .* or Patches\(axes=\(1,\)\)"),
+        (("stack", cf.Field("plane", axis=None)), cf.Patches(2, axes=(1, 2)), "would not be cut"),
+        (cf.Field("stack", axis=None), cf.Patches(2), r"\(2, 2, 2\) for a cube"),
+        (
+            cf.Field("plane", axis=None, select={0: slice(None, None, -1)}),
+            cf.Patches((2, 2), count=1, foreground=("stack", 1)),
+            "select does not apply",
+        ),
+    ],
+)
+def test_a_box_that_could_mean_two_things_is_refused(key, patches, message):
+    arrays = {"stack": counting(3, 4, 4), "plane": counting(4, 4), "row": counting(4)}
+    with pytest.raises((cf.DataError, ValueError), match=message):
+        cf.open_arrays(arrays, key, patches=patches)
+
+
+@pytest.mark.one_backend
+def test_statistics_count_every_random_patch_of_overlapping_windows():
+    patches = cf.Patches((2, 2), count=3)
+    source = cf.open_arrays(counting(4, 9, 9), frames=2, shift=1, patches=patches)
+    assert_statistics(source.statistics(), [everything(source)])
+
+
+@pytest.mark.one_backend
+def test_the_stored_foreground_follows_the_file_that_holds_the_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr(foreground, "_MIN_VOXELS_TO_STORE", 1)
+    np.save(tmp_path / "image.npy", counting(9, 9))
+    os.utime(tmp_path / "image.npy", (1e9, 1e9))
+    patches = cf.Patches((1, 1), count=3, foreground=("label", 1))
+    for voxel in (5, 70):
+        np.save(tmp_path / "label.npy", counting(9, 9) == voxel)
+        os.utime(tmp_path / "label.npy", (1e9 + voxel, 1e9 + voxel))
+        images, _ = everything(cf.open_npy(tmp_path, ("image", "label"), patches=patches))
+        assert images.ravel().tolist() == [voxel] * 3

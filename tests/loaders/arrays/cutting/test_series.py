@@ -61,7 +61,7 @@ def test_a_gap_is_refused_or_breaks_windows(months):
     options = {"frames": 3, "shift": 1, "join": "time"}
     with pytest.raises(cf.DataError, match=r"from 2020-01-31.*jan.*to 2020-03-01.*2 more.*'break'"):
         cf.open_hdf5(months, "x", **options)
-    with pytest.raises(cf.DataError, match=r"apr.nc' \(1 frames in its series\)"):
+    with pytest.raises(cf.DataError, match=r"apr.nc' \(1 frames in a row from 7 on\)"):
         cf.open_hdf5(months, "x", gaps="break", **options)
     with pytest.warns(cf.DataWarning, match="Skipped 1"):
         source = cf.open_hdf5(months, "x", gaps="break", short="skip", **options)
@@ -151,16 +151,66 @@ def test_files_whose_frames_differ_are_not_joined(tmp_path):
         cf.open_hdf5(tmp_path, "x", iterate=[1], join=True)
 
 
-@pytest.mark.parametrize("patches", [None, cf.Patches(2, stride=1)])
-def test_each_frame_is_aligned_as_its_own_file_needs(tmp_path, patches):
-    values = counting(4, 3)
+@pytest.fixture
+def flipped(tmp_path):
+    """The second file holds its half of `counting(4, 3)` with the latitudes reversed."""
     for n, step in enumerate((1, -1)):
-        datasets = {"x": values[2 * n :][:2, ::step], "lat": np.arange(3.0)[::step]}
+        datasets = {"x": counting(4, 3)[2 * n :][:2, ::step], "lat": np.arange(3.0)[::step]}
         with h5py.File(write_h5(tmp_path / f"{n}.nc", datasets), "a") as file:
             file["lat"].make_scale("lat")
             file["x"].dims[1].attach_scale(file["lat"])
-    source = cf.open_hdf5(tmp_path, "x", frames=2, shift=1, join=True, patches=patches)
-    parts = [slice(0, 2), slice(1, 3)] if patches else [slice(3)]
+    return tmp_path
+
+
+@pytest.mark.parametrize("patches", [None, cf.Patches(2, stride=1)])
+def test_each_frame_is_aligned_as_its_own_file_needs(flipped, patches):
+    source = cf.open_hdf5(flipped, "x", frames=2, shift=1, join=True, patches=patches)
+    values, parts = counting(4, 3), [slice(0, 2), slice(1, 3)] if patches else [slice(3)]
     assert_same(
         everything(source), np.stack([values[t : t + 2, s] for t in range(3) for s in parts])
     )
+
+
+def test_positions_count_in_the_delivered_order(flipped):
+    key = "x", cf.Origin(position=True)
+    x, origin = everything(cf.open_hdf5(flipped, key, join=True, patches=cf.Patches(2, stride=1)))
+    assert origin["position"][:, 1].tolist() == (x[:, 0] % 3).tolist() == [0, 1] * 4
+
+
+def test_no_window_mixes_the_entries_of_an_iterated_axis(flipped):
+    with pytest.raises(cf.DataError, match=r"other entries along 'lat'.*would mix"):
+        cf.open_hdf5(flipped, "x", frames=2, shift=1, iterate=[1], join=True)
+
+
+def test_skipped_files_still_decide_the_units_and_the_order(months, request):
+    assert cf.open_hdf5(months, "time", join="time", skip_frames=70)[0] == 70 * 24
+    request.getfixturevalue("flipped")
+    source = cf.open_hdf5([months / "0.nc", months / "1.nc"], "x", join=True, skip_frames=2)
+    assert_same(everything(source), counting(4, 3)[2:])
+
+
+def test_a_gap_among_unused_frames_is_no_error(months):
+    (months / "2020_feb.nc").unlink()
+    for options, days in ({"max_frames": 31}, range(31)), ({"skip_frames": 31}, range(60, 121)):
+        source = cf.open_hdf5(months, "x", frames=3, shift=1, join="time", **options)
+        assert_same(everything(source), runs(days))
+
+
+@pytest.mark.parametrize(("start", "step"), [(66_000, 1 / 24), (1.7e9, 600)])
+def test_the_rounding_of_float32_times_neither_makes_nor_hides_a_gap(tmp_path, start, step):
+    for steps, count in (np.arange(99), 98), (np.delete(np.arange(99), 50), 96):
+        path = write(tmp_path / f"{count}.nc", np.float32(start + step * steps), steps)
+        assert len(cf.open_hdf5(path, "x", frames=2, shift=1, join="time", gaps="break")) == count
+
+
+def test_months_are_a_unit_where_all_have_thirty_days(tmp_path):
+    for year in (2000, 2001):
+        write(tmp_path / f"{year}.nc", range(12), range(12), f"months since {year}-1-1", "360_day")
+    assert everything(cf.open_hdf5(tmp_path, "time", join="time")).tolist() == list(range(24))
+
+
+def test_pickling_keeps_the_order_of_files_in_which_a_group_is_empty(tmp_path):
+    write_h5(tmp_path / "0.h5", {"a/x": np.zeros(0, int), "b/x": [0]})
+    write_h5(tmp_path / "1.h5", {"a/x": [5], "b/x": [1]})
+    source = pickle.loads(pickle.dumps(cf.open_hdf5(tmp_path, "*/x", join=True)))
+    assert everything(source).tolist() == [5, 0, 1]

@@ -252,3 +252,28 @@ def test_values_of_trajectories_must_match_them(tmp_path):
     assert_same(everything(alone), datasets["nu"])
     with pytest.raises(cf.DataError, match=r"unequal lengths.*'wrong' has 3"):
         cf.open_hdf5(path, (u, cf.Field("wrong", axis=None, iterate=[0])))
+
+
+@pytest.mark.one_backend
+def test_datasets_that_are_samples_of_one_kind_do_not_warn(tmp_path):
+    names = "cat/img_1", "cat/img_2", "dog/fido", "dog/rex", "u_0", "u_1", "t"
+    path = write_h5(tmp_path / "a.h5", dict.fromkeys(names, counting(3)))
+    assert len(cf.open_hdf5(path, "???/*", axis=None)) == 4
+    assert len(cf.open_hdf5(path, ("u_*", "t"))) == 6
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groups": "train"}, r"groups='train' must be the whole path.*groups=\['train'\]"),
+        ({"groups": "none"}, "groups names none"),
+        ({"join": "time"}, "join='time' must name the dataset of times"),
+        ({"patches": cf.Patches(1, count=1, foreground=("l", 1))}, "foreground must name"),
+        ({"axis": 1, "iterate": [0]}, r"write Field\('d/\*/x', axis=None, iterate=\[0\]\)"),
+    ],
+)
+def test_a_message_names_the_option_to_change(tmp_path, options, message):
+    path = write_h5(tmp_path / "a.h5", {"d/0/x": counting(3), "none": np.array([], "S1")})
+    with pytest.raises(cf.DataError, match=message):
+        cf.open_hdf5(path, "d/*/x", **options)
