@@ -103,7 +103,7 @@ def rewrite(part: str, text: str) -> None:
     """Replace what stands between the two comments of this part."""
     text = f"{text.strip()}\n\n"
     marked = re.compile(rf"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
-    pages = [page for page in PAGE.parent.glob("*.md") for _ in marked.finditer(page.read_text())]
+    pages = [page for page in PAGE.parent.rglob("*.md") for _ in marked.finditer(page.read_text())]
     if len(pages) != 1:
         raise RuntimeError(f"The docs must hold one <!-- {part} -->, and an <!-- end --> after it.")
     (page,) = pages

@@ -82,7 +82,7 @@ def make_dataloader(
 ) -> Any:
     """Batches of image frames from HDF5 files, as the Keras backend's own tensors.
 
-    A call written for zea 0.0.11 gives the same batches here. docs/make_dataloader.md describes
+    A call written for zea 0.0.11 gives the same batches here. docs/guides/ultrasound.md describes
     every parameter. Returns a `Loader`, or with `wrap_in_keras=False` the plain dataset.
     All ranks must pass the same `seed`, or their shards overlap.
 

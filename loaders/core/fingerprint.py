@@ -1,6 +1,6 @@
 """Sums up in a few short texts which samples a pipeline puts at which positions.
 
-Saved states hold these texts, so they are a stored format, which docs/formats.md describes. They
+Saved states hold these texts, so they are a stored format: see docs/topics/stored_formats.md. They
 leave out defaults, folders and times, and name nothing that is private.
 """
 

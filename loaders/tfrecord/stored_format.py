@@ -1,6 +1,6 @@
 """How arrays are laid into Example records, so that their dtypes and shapes can be restored.
 
-docs/tfrecord.md describes the format. Any change to it needs a new `VERSION`.
+docs/formats/tfrecord.md describes the format. Any change to it needs a new `VERSION`.
 """
 
 import json

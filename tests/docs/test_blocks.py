@@ -11,7 +11,7 @@ from tests.docs import data
 from tests.docs.pages import PAGES, blocks_of, name_of
 from tests.support import KERAS_BACKEND, needs
 
-_TESTED_ELSEWHERE = ("docs/recipes.md",)
+_TESTED_ELSEWHERE = ("docs/topics/recipes.md",)
 
 
 def commands_in(block):

@@ -18,7 +18,7 @@ def code_in(text):
 
 
 def recipes():
-    for part in (ROOT / "docs" / "recipes.md").read_text().split("\n## "):
+    for part in (ROOT / "docs/topics/recipes.md").read_text().split("\n## "):
         preamble, *sections = part.split("\n### ")
         for section in sections:
             yield section.partition("\n")[0], code_in(preamble) + code_in(section)

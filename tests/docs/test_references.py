@@ -65,7 +65,7 @@ def test_the_reference_has_every_name_and_its_parameters():
 
 
 def test_the_page_of_the_command_has_every_option():
-    text = (ROOT / "docs" / "cli.md").read_text()
+    text = (ROOT / "docs/topics/cli.md").read_text()
     commands = [*crossfeed.commands.values(), *crossfeed.commands["cache"].commands.values()]
     options = [each.opts for command in commands for each in command.params]
     assert [

@@ -1,4 +1,4 @@
-"""Write and verify the HDF5 files of `convert`, which docs/formats.md describes."""
+"""Write and verify the HDF5 files of `convert`, which docs/topics/stored_formats.md describes."""
 
 import contextlib
 import json
