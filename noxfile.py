@@ -85,7 +85,7 @@ def torch_wheel(session: nox.Session) -> str:
     if not any(folder.glob("*.whl")):
         pip = sys.executable, "-m", "pip", "--disable-pip-version-check"
         options = "--no-deps", "--dest", str(folder)
-        session.run(*pip, "download", *options, TORCH, external=True, silent=True)
+        session.run_install(*pip, "download", *options, TORCH, external=True, silent=True)
     return str(next(folder.glob("*.whl")))
 
 

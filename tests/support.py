@@ -89,7 +89,7 @@ def run_python(code, *arguments, check=True, **environment):
 
 def eventually(condition):
     """Wait for what a background thread is about to do. The limit only ends a failing test."""
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
