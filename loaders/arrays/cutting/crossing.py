@@ -32,7 +32,7 @@ class Crossing:
                 f"past the limit of {_MAX_FRAMES} with edges or join. Ask for fewer frames."
             )
         for row in np.flatnonzero(np.diff(table.series) == 0).tolist():
-            _check_alike(*table.segments[row : row + 2], index, lookup)
+            _check_alike(table.segments[row], table.segments[row + 1], index, lookup)
 
     @classmethod
     def if_needed(cls, table: SampleTable, index: int) -> "Crossing | None":

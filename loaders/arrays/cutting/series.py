@@ -139,8 +139,8 @@ class Joiner:
             message = f"{where} {error}, unlike {first.describe(lookup)}. Load them apart."
             raise DataError(printable(message)) from None
         rounded = stored if stored.dtype.kind == "f" else times
-        error = np.spacing(np.abs(rounded)).astype(np.float64) / 2 * factor
-        return np.asarray(times * factor + offset, np.float64), error
+        rounding = np.spacing(np.abs(rounded)).astype(np.float64) / 2 * factor
+        return np.asarray(times * factor + offset, np.float64), rounding
 
 
 def _check_no_file_between(segments: list[Segment], numbers: dict[Any, int], lookup: int) -> None:

@@ -24,7 +24,7 @@ def as_whole_volumes(fields: Fields, patches: Patches, file: IndexedFile) -> Fie
     """Gives the fields `axis=None` if a patch takes up the frame axis that they have by default."""
     if any(field.axis or field.frames or field.iterate or field.offset for field, _ in fields):
         return fields
-    extents, lengths, cut_axes = set(), set(), []
+    extents, lengths, cut_axes = set(), set[int](), []
     for field, lookup in fields:
         shape = file.meaning(file.record[lookup][0].found).shape
         whole = dataclasses.replace(field, axis=None)
