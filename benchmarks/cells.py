@@ -1,5 +1,6 @@
 """Shuffled dense batches of a sparse matrix of cells, against anndata and annbatch."""
 
+import concurrent.futures
 import contextlib
 import importlib.util
 import multiprocessing
@@ -105,17 +106,19 @@ def _anndata(workload: Workload, workers: int) -> Iterator[Batch]:
     batches = map(np.sort, np.array_split(order.ravel(), range(BATCH, order.size, BATCH)))
     # Each process has a cache for `data` and one for `indices`.
     opening = workload, workload.cache_bytes // 2 // max(workers, 1)
-    with contextlib.ExitStack() as stack:
-        if workers:
-            pool = multiprocessing.get_context("fork").Pool(workers, _open_backed, opening)
-            found = stack.enter_context(pool).imap(_read_backed, batches)
-        else:
-            _open_backed(*opening)
-            found = map(_read_backed, batches)
-        yield from _dense(found)
+    if not workers:
+        _open_backed(*opening)
+        yield from _dense(map(_read_backed, batches))
+        return
+    context = multiprocessing.get_context("fork")
+    pool = concurrent.futures.ProcessPoolExecutor(workers, context, _open_backed, opening)
+    try:  # Sparse rows are much cheaper to send than dense ones.
+        yield from _dense(pool.map(_read_backed, batches))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _annbatch(workload: Workload, chunks_at_once: int) -> Iterator[Batch]:
+def _annbatch(workload: Workload, _: Any) -> Iterator[Batch]:
     """Reads a copy in annbatch's own sharded Zarr, since it reads no HDF5."""
     import annbatch
     import anndata
@@ -128,8 +131,9 @@ def _annbatch(workload: Workload, chunks_at_once: int) -> Iterator[Batch]:
             zarr.open_group(draft, mode="w"), anndata.read_h5ad(path_of("plain"))
         )
         draft.rename(path)
-    run = RUN if workload.shuffle == "blocks" else 1
-    options = {"chunk_size": run, "preload_nchunks": chunks_at_once, "batch_size": BATCH}
+    # In blocks, it holds about as many entries as the others' caches do.
+    run, runs_at_once = (RUN, 128) if workload.shuffle == "blocks" else (1, 1024)
+    options = {"chunk_size": run, "preload_nchunks": runs_at_once, "batch_size": BATCH}
     loader = annbatch.Loader(**options, shuffle=True, return_index=True, to=None)
     loader.add_dataset(anndata.io.sparse_dataset(zarr.open_group(path, mode="r")["X"]))
     genes = chosen_genes() if workload.selects else None
@@ -149,7 +153,7 @@ def _dense(batches: Any) -> Iterator[Batch]:
 CONTESTANTS: dict[str, tuple[Callable[..., Any], list[Any]]] = {
     "crossfeed": (_ours, [None]),
     "anndata": (_anndata, [0, CPUS]),
-    "annbatch": (_annbatch, [1024]),
+    "annbatch": (_annbatch, [None]),
 }
 
 

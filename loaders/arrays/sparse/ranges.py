@@ -11,10 +11,10 @@ from crossfeed.loaders.arrays.compiled.slabs import read_ranges
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
+from crossfeed.loaders.arrays.storage.kept_chunks import chunks_at_once
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import SampleIds
 
-_SHARE_OF_CACHE_HELD = 1 / 16  # By each thread, which keeps chunks alive while it copies from them.
 _BYTES: Any = loop.kernel_for(np.dtype(np.uint8))
 
 
@@ -42,7 +42,7 @@ class RangeReader:
         values = geometry.cut(Field("values"), layout.shape, False)
         self._cells: Any = open_cells(layout, values, file, resources, reused=False)
         self._tile = cached_tile(layout, values, resources, reused=False)
-        self._bytes_held = min(resources.tiles.budget, 2**40) * _SHARE_OF_CACHE_HELD
+        self._tiles_at_once = max(1, chunks_at_once(layout, resources.tiles.budget))
 
     def read(self, starts: SampleIds, counts: SampleIds) -> NDArray[Any]:
         """Returns the ranges, which must lie within the array, in its stored type."""
@@ -55,7 +55,7 @@ class RangeReader:
         if self._is_direct and self._read_directly(starts, targets, counts, out):
             return out
         if self._tile and loop.is_on:
-            self._copy_from_tiles(_pieces(starts, counts, self._tile[0]), self._tile[0], out)
+            self._copy_from_tiles(_pieces(starts, counts, self._tile[0]), out)
         else:
             runs = zip(starts.tolist(), targets.tolist(), counts.tolist(), strict=True)
             self._cells(list(runs), out)
@@ -85,13 +85,13 @@ class RangeReader:
         self._source.read_ranges([(offset, view[start:stop]) for offset, start, stop in places])
         return True
 
-    def _copy_from_tiles(self, pieces: tuple[SampleIds, ...], size: int, out: NDArray[Any]) -> None:
+    def _copy_from_tiles(self, pieces: tuple[SampleIds, ...], out: NDArray[Any]) -> None:
         """Copies with one call for many tiles. NumPy would hand the GIL over for each range."""
         tiles, starts, *parts = pieces
         starts, places = starts * out.itemsize, np.stack(parts, axis=1) * out.itemsize
         is_new = np.concatenate([[True], tiles[1:] != tiles[:-1]])
         which, edges = is_new.cumsum() - 1, [*np.flatnonzero(is_new).tolist(), len(tiles)]
-        numbers, at_once = tiles[is_new].tolist(), int(self._bytes_held / size / out.itemsize) or 1
+        numbers, at_once = tiles[is_new].tolist(), self._tiles_at_once
         for first in range(0, len(numbers), at_once):
             held = list(map(self._cells.tile, numbers[first : first + at_once]))
             some = slice(edges[first], edges[first + len(held)])
