@@ -32,10 +32,13 @@ class Alignment(NamedTuple):
     """How the dataset differs from the first. It completes "'x' in 'b.h5' ..."."""
 
 
-def aligned(field: Field, own: Labelled, first: Labelled, may_vary: bool) -> Alignment | None:
+def aligned(
+    field: Field, own: Labelled, first: Labelled, may_vary: bool, in_any_order: bool = False
+) -> Alignment | None:
     """Says how to read `own` so that its samples are laid out like those of `first`, unless it is.
 
     The frame axis and the iterated axes make samples, so what lies along them may differ.
+    `in_any_order` says that indices cost the same in any order, as those of a sparse matrix do.
     """
     if len(own.axes) != len(first.axes):
         return None
@@ -66,7 +69,7 @@ def aligned(field: Field, own: Labelled, first: Labelled, may_vary: bool) -> Ali
         differences.append(f"has another order along {mine.name!r}")
         # Reading in stored order decodes each chunk once, and suits the compiled loop.
         ascending, back = np.unique(indices, return_inverse=True)
-        if len(ascending) < len(indices):
+        if in_any_order or len(ascending) < len(indices):
             selection[place] = indices
             continue
         selection[place] = _as_range(ascending)

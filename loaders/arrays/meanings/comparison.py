@@ -234,8 +234,9 @@ class _Comparison:
         own, first = self._labelled(number), self._first_labelled
         if not own.axes or own.axes == first.axes:
             return None
-        if (key := own[:2]) not in self._alignments:
-            self._alignments[key] = axes.aligned(self._field, own, first, self._may_vary)
+        is_sparse = self._segments[number].found(self._lookup).composite is not None
+        if (key := (*own[:2], is_sparse)) not in self._alignments:
+            self._alignments[key] = axes.aligned(self._field, own, first, self._may_vary, is_sparse)
         return self._alignments[key]
 
     def _labelled(self, number: int) -> axes.Labelled:
