@@ -93,7 +93,7 @@ class Source(abc.ABC):
         """Reads one sample. A negative index counts from the end."""
         if isinstance(index, bool) or np.ndim(index) or not hasattr(index, "__index__"):  # type: ignore[arg-type]
             raise TypeError(f"A source's index must be an integer, got {index!r}. Use read.")
-        return self.__getitems__([operator.index(index)])[0]
+        return self._samples([operator.index(index)])[0]
 
     def __iter__(self) -> Iterator[Any]:
         # Left to Python, an IndexError from the user's code would pass for the end.
@@ -101,6 +101,15 @@ class Source(abc.ABC):
 
     def __getitems__(self, indices: ArrayLike) -> list[Any]:
         """Reads several samples at once, and lists them. torch's `DataLoader` calls this."""
+        if self._reading.salt:
+            message = (
+                "This source has random patches or a map that may draw, and a DataLoader gets the "
+                "same draws in every epoch. Iterate crossfeed.Batches(source, 'torch') instead."
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
+        return self._samples(indices)
+
+    def _samples(self, indices: ArrayLike) -> list[Any]:
         ids, tree = self._ids(indices), self._reading.collator.tree
         samples = self._read(ids, batched=False)
         if len(ids) and not samples:

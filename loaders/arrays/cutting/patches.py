@@ -20,8 +20,8 @@ class Patches:
         source = open_hdf5("scans/", ("image", "label"), axis=None, patches=patches)
 
     Args:
-        size: The box, along the last axes of each field. One number cuts one axis, or each
-            of `axes`.
+        size: The box, along the last axes of each field. One number is for volumes of one axis,
+            or for each of `axes`.
         stride: The distance between the patches of a grid, which covers every voxel and ends flush
             with the edge. Without `stride` and `count`, it is `size`.
         count: Cut this many patches of each volume at random, anew in each epoch.
@@ -69,12 +69,12 @@ class Patches:
             object.__setattr__(self, "foreground", _checked_foreground(self.foreground))
 
     def check_rank(self, rank: int) -> None:
-        """Refuses one number as the size for volumes of this rank, if a cube may be meant."""
-        if self._lacks_rank and rank > 2:  # type: ignore[attr-defined]
+        """Refuses one number as the size for volumes of this rank, as it may mean all their axes."""
+        if self._lacks_rank and rank > 1:  # type: ignore[attr-defined]
             size: Any = self.size
             raise ValueError(
                 f"size={size[0]} could mean several boxes in {rank} axes. Write {size} for the "
-                f"last axis, {size * 2} for a square or {size * 3} for a cube."
+                f"last axis, or {size * rank} for all of them."
             )
 
     @staticmethod

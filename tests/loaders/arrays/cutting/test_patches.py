@@ -250,6 +250,16 @@ def test_random_patches_follow_the_seed_and_epoch_and_shard_and_resume(scans):
 
 
 @one_backend
+def test_a_dataloader_is_warned_that_its_random_patches_never_change(scans):
+    drawn, fixed = (
+        cf.open_hdf5(scans, "image", patches=cf.Patches((5, 4), count=3, seed=seed))
+        for seed in (None, 0)
+    )
+    with pytest.warns(cf.DataWarning, match="same draws in every epoch"):
+        assert_same(drawn.__getitems__([1]), fixed.__getitems__([1]))
+
+
+@one_backend
 def test_seeded_patches_are_frozen(scans):
     patches = cf.Patches((5, 4), count=3, foreground=("label", 0.5), seed=0)
     _, origin = everything(cf.open_hdf5(scans, ("image", WHERE), patches=patches))
@@ -328,7 +338,8 @@ def test_refusals(tmp_path, patches, options, error, message):
     [
         (("plane", "row"), cf.Patches(2), r"axis=None .* or Patches\(axes=\(1,\)\)"),
         (("stack", cf.Field("plane", axis=None)), cf.Patches(2, axes=(1, 2)), "would not be cut"),
-        (cf.Field("stack", axis=None), cf.Patches(2), r"\(2, 2, 2\) for a cube"),
+        (cf.Field("stack", axis=None), cf.Patches(2), r"\(2, 2, 2\) for all"),
+        (cf.Field("plane", axis=None), cf.Patches(2), r"\(2,\) for the last axis"),
         (
             cf.Field("plane", axis=None, select={0: slice(None, None, -1)}),
             cf.Patches((2, 2), count=1, foreground=("stack", 1)),
