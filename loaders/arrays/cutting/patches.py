@@ -69,7 +69,7 @@ class Patches:
             object.__setattr__(self, "foreground", _checked_foreground(self.foreground))
 
     def check_rank(self, rank: int) -> None:
-        """Refuses one number as the size for volumes of this rank, as it may mean all their axes."""
+        """Refuses one number as the size for volumes of several axes, as it may mean a cube."""
         if self._lacks_rank and rank > 1:  # type: ignore[attr-defined]
             size: Any = self.size
             raise ValueError(
