@@ -1,21 +1,29 @@
 """Every check of the project. `scripts/test` runs the default sessions; `nox -l` lists them all."""
 
+import itertools
 import os
 import re
 import shutil
 import sys
 import sysconfig
+import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import nox
 
 BACKENDS = ("tensorflow", "jax", "torch", "numpy")
+OTHER_PYTHONS = ("3.12", "3.13")
+# With these, one session under JAX runs every test that needs no torch.
+WITHOUT_TORCH = ["jax", "remote", "tfds", "zarr", "examples"]
 TORCH = "torch==2.13.0"
 # These are installed without their dependencies, which include a renderer and pins on old releases.
 FIELD_PEERS = "robomimic==0.3.0", "the_well==1.2.0", "monai==1.6.2"
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 (LOOP,) = PROJECT["tool"]["setuptools"]["ext-modules"]
+# How to build for each way of reading arrays.
+READ_PATHS = {"numpy": {"CC": "false"}, "compiled": {}}
 # Python frees little at exit, and its own allocator would hide overruns of small blocks.
 # libhdf5 frees with `free` what a filter of hdf5plugin got from `new[]`.
 SANITIZED = {
@@ -31,8 +39,10 @@ nox.options.default_venv_backend = "uv|virtualenv"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
-def install(session: nox.Session, extras: list[str], *groups: str) -> None:
-    requirements = list(nox.project.dependency_groups(PROJECT, *groups))
+def install(
+    session: nox.Session, extras: list[str], *groups: str, pins: Iterable[str] = ()
+) -> None:
+    requirements = [*nox.project.dependency_groups(PROJECT, *groups), *pins]
     if "torch" in extras:
         requirements.append(torch_wheel(session))
     # uv would reuse an earlier build, whose C extension may be stale or deleted.
@@ -56,6 +66,15 @@ def share_bytecode(session: nox.Session) -> None:
             shared.mkdir(parents=True, exist_ok=True)
             (mirror / module.parent.name).symlink_to(shared)
     session.env["PYTHONPYCACHEPREFIX"] = str(prefix)
+
+
+def run_suite(session: nox.Session, backend: str, *options: str) -> None:
+    workers = min((os.cpu_count() or 1) + 1, 4)  # Many tests wait for a process or a server.
+    arguments = session.posargs or [f"--numprocesses={workers}", "--dist=worksteal"]
+    if backend != "tensorflow":
+        # oneDNN's rewriting of every pipeline takes a tenth of the time. One session covers it.
+        session.env["TF_ENABLE_ONEDNN_OPTS"] = "0"
+    session.run("pytest", "--quiet", *options, *arguments, env={"KERAS_BACKEND": backend})
 
 
 def compile_loop(session: nox.Session, compiler: str, target: Path, *options: str) -> None:
@@ -108,13 +127,7 @@ def tests(session: nox.Session, backend: str) -> None:
     framework = {"tensorflow": ["tfds"], "numpy": ["jax"]}.get(backend, [backend])
     groups = ["test"] if backend == "numpy" else ["test", f"test-{backend}"]
     install(session, [*framework, "remote", "zarr", "examples"], *groups)
-    workers = min((os.cpu_count() or 1) + 1, 4)  # Many tests wait for a process or a server.
-    arguments = session.posargs or [f"--numprocesses={workers}", "--dist=worksteal"]
-    options = "--quiet", "--skip-other-backends", "--durations=15"
-    if backend != "tensorflow":
-        # oneDNN's rewriting of every pipeline takes a tenth of the time. One session covers it.
-        session.env["TF_ENABLE_ONEDNN_OPTS"] = "0"
-    session.run("pytest", *options, *arguments, env={"KERAS_BACKEND": backend})
+    run_suite(session, backend, "--skip-other-backends", "--durations=15")
 
 
 @nox.session
@@ -124,43 +137,86 @@ def parity(session: nox.Session) -> None:
     session.run("python", "-m", "tests.parity")
 
 
+def build_package(session: nox.Session, folder: Path, read_path: str) -> tuple[Path, Path]:
+    """Returns an sdist, which has all the C, and the wheel that was built from it."""
+    installer = "uv" if session.venv_backend == "uv" else "pip"
+    command = "python", "-m", "build", "--installer", installer, "-o", str(folder / read_path)
+    session.run(*command, silent=True, env=READ_PATHS[read_path])
+    (sdist,) = (folder / read_path).glob("*.tar.gz")
+    (wheel,) = (folder / read_path).glob("*-abi3-*.whl")
+    with tarfile.open(sdist) as archive:
+        packed = {ROOT / name.partition("/")[2] for name in archive.getnames()}
+    if missing := set(ROOT.glob("loaders/**/*.[ch]")) - packed:
+        session.error(f"The sdist lacks {min(missing)}.")
+    return sdist, wheel
+
+
+def installed_batches(session: nox.Session, folder: Path, read_path: str) -> str:
+    """Checks the installed package outside the checkout, and returns digests of its batches."""
+    share_bytecode(session)
+    with session.chdir(folder):
+        session.run("crossfeed", "--version")
+        check = "python", str(ROOT / "tests" / "check_installed.py"), str(ROOT), read_path
+        return str(session.run(*check, silent=True, stderr=None))
+
+
 @nox.session
 def build(session: nox.Session) -> None:
     """Build wheels from the sdist, without a compiler and with one, and run each by itself."""
     folder = Path(session.create_tmp()).resolve()
     shutil.rmtree(folder)
     session.install("build[uv]")
-    installer = "uv" if session.venv_backend == "uv" else "pip"
     digests = set()
-    for name, variables in (("numpy", {"CC": "false"}), ("compiled", {})):
-        command = "python", "-m", "build", "--installer", installer, "-o", str(folder / name)
-        session.run(*command, silent=True, env=variables)
-        (wheel,) = (folder / name).glob("*-abi3-*.whl")
-        session.install(f"{wheel}[examples]")
-        share_bytecode(session)
-        with session.chdir(folder):
-            check = "python", str(ROOT / "tests" / "check_installed.py"), str(ROOT), name
-            digests.add(session.run(*check, silent=True, stderr=None))
-            session.run("crossfeed", "--version")
+    for read_path in READ_PATHS:
+        _, wheel = build_package(session, folder, read_path)
+        session.install(f"{wheel}[zarr,examples]")
+        digests.add(installed_batches(session, folder, read_path))
     if len(digests) != 1:
-        session.error("The two wheels give different batches.")
+        session.error("The two wheels give different batches:\n" + "\n".join(digests))
     shutil.copytree(ROOT / "examples", folder / "examples")
     with session.chdir(folder):
         session.run("python", "examples/train.py", "--epochs=2", env={"KERAS_BACKEND": BACKENDS[0]})
 
 
 @nox.session(default=False)
+def installs(session: nox.Session) -> None:
+    """pip installs a wheel, an sdist and the last commit's git URL, with a compiler and without."""
+    folder = Path(session.create_tmp()).resolve()
+    shutil.rmtree(folder)
+    project = PROJECT["project"]
+    requirements = *project["dependencies"], *project["optional-dependencies"]["zarr"]
+    session.install("abi3audit", "build[uv]", "pip", *requirements)
+    # pip's cache would answer with a wheel that was built under the other setting.
+    pip = "python", "-m", "pip", "install", "--no-cache-dir", "--no-deps", "--force-reinstall"
+    digests = set()
+    for read_path, variables in READ_PATHS.items():
+        sdist, wheel = build_package(session, folder, read_path)
+        if read_path == "compiled":
+            session.run("abi3audit", "--strict", "--summary", str(wheel))
+        for package in (str(wheel), str(sdist), f"git+{ROOT.as_uri()}"):
+            session.run(*pip, package, silent=True, env=variables)
+            digests.add(installed_batches(session, folder, read_path))
+    if len(digests) != 1:
+        session.error("The installations give different batches:\n" + "\n".join(digests))
+    session.log(f"All give these batches:\n{digests.pop()}")
+
+
+@nox.session(default=False)
 def lowest(session: nox.Session) -> None:
     """The test suite, with each dependency at the lowest version that is declared. Not torch's."""
-    extras = ["jax", "remote", "tfds", "zarr", "examples"]
     project = PROJECT["project"]
-    declared = project["dependencies"] + [
-        requirement for extra in extras for requirement in project["optional-dependencies"][extra]
-    ]
+    extras = [project["optional-dependencies"][extra] for extra in WITHOUT_TORCH]
+    declared = itertools.chain(project["dependencies"], *extras)
     pins = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in declared]
-    tools = nox.project.dependency_groups(PROJECT, "test", "test-tensorflow")
-    session.install("--editable", f".[{','.join(extras)}]", *pins, *tools)
-    session.run("pytest", "--quiet", *session.posargs, env={"KERAS_BACKEND": "jax"})
+    install(session, WITHOUT_TORCH, "test", "test-jax", "test-tensorflow", pins=pins)
+    run_suite(session, "jax")
+
+
+@nox.session(default=False, python=OTHER_PYTHONS)
+def pythons(session: nox.Session) -> None:
+    """The test suite under another Python, with the newest libraries that it gets. Not torch."""
+    install(session, WITHOUT_TORCH, "test", "test-jax", "test-tensorflow")
+    run_suite(session, "jax")
 
 
 @nox.session(default=False)

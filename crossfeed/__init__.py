@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from crossfeed.zca.transform import ZCA
     from crossfeed.zea.dataloader import make_dataloader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ZCA",
