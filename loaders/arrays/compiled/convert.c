@@ -17,7 +17,9 @@ bool is_valid(const Conversion *c) {
     static const int64_t sizes[TYPE_COUNT] = {0, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8};
     if (c->type < 0 || c->type >= TYPE_COUNT || c->size < 1) return false;
     if (c->swaps && c->size != 2 && c->size != 4 && c->size != 8) return false;
-    return c->type == UNCHANGED || c->size == sizes[c->type];
+    if (c->type == UNCHANGED) return c->out_size == c->size;
+    if (c->type < UNSIGNED) return c->size == sizes[c->type] && c->out_size == sizeof(float);
+    return (c->size == 1 || c->size == 2 || c->size == 4) && (c->out_size == 4 || c->out_size == 8);
 }
 
 INLINE void move_each(const char *from, char *to, Axis run, size_t size) {
@@ -46,6 +48,21 @@ INLINE void swap_bytes(const char *restrict from, char *restrict to, size_t coun
     if (size == 2) SWAP(uint16_t, __builtin_bswap16) /* vector */
     if (size == 4) SWAP(uint32_t, __builtin_bswap32) /* vector */
     if (size == 8) SWAP(uint64_t, __builtin_bswap64) /* vector */
+}
+
+#define WIDEN(T, W) EACH(T, const W wide = value; memcpy(to + i * sizeof wide, &wide, sizeof wide))
+#define WIDEN_TO(W, SIGN)                      \
+    do {                                       \
+        if (c->size == 1) WIDEN(SIGN##8_t, W)  \
+        if (c->size == 2) WIDEN(SIGN##16_t, W) \
+        if (c->size == 4) WIDEN(SIGN##32_t, W) \
+    } while (0)
+
+INLINE void widen(const Conversion *c, const char *restrict from, char *restrict to, size_t count) {
+    if (c->type == UNSIGNED && c->out_size == 4) WIDEN_TO(uint32_t, uint); /* vector */
+    if (c->type == UNSIGNED && c->out_size == 8) WIDEN_TO(uint64_t, uint); /* vector */
+    if (c->type == SIGNED && c->out_size == 4) WIDEN_TO(int32_t, int);     /* vector */
+    if (c->type == SIGNED && c->out_size == 8) WIDEN_TO(int64_t, int);     /* vector */
 }
 
 INLINE float from_half(uint16_t half) {
@@ -169,6 +186,12 @@ INLINE bool convert_block(const Conversion *c, const char *from, char *to, Axis 
     }
     if (c->type == UNCHANGED) {
         move(from, to, (Axis){run.count, c->size, run.to}, c->size);
+        return true;
+    }
+    if (c->type >= UNSIGNED) {
+        char *const spare = c->swaps ? packed : swapped;
+        widen(c, from, run.to == c->out_size ? to : spare, count);
+        if (run.to != c->out_size) move(spare, to, (Axis){run.count, c->out_size, run.to}, c->out_size);
         return true;
     }
     if (c->type != F4) {

@@ -19,8 +19,9 @@ typedef enum { DONE, GAVE_UP, BAD_BOX, NO_MEMORY } Status;
 
 enum { BLOCK = 1024 }; /* This many values pass through all stages within the CPU's first cache. */
 
-/* The stored type of values that become float32. Those that keep their type are UNCHANGED. */
-typedef enum { UNCHANGED, U1, U2, U4, U8, I1, I2, I4, I8, F2, F4, F8, TYPE_COUNT } Type;
+/* The stored type of values that become float32. Those that keep their type are UNCHANGED, and
+   integers that become wider ones are UNSIGNED or SIGNED. */
+typedef enum { UNCHANGED, U1, U2, U4, U8, I1, I2, I4, I8, F2, F4, F8, UNSIGNED, SIGNED, TYPE_COUNT } Type;
 
 /* Gaps become NaN, and the others are scaled: in float64 if `is_wide`, and otherwise in float32. */
 typedef struct {
@@ -31,7 +32,7 @@ typedef struct {
 
 typedef struct {
     int type;
-    int64_t size; /* Of a stored value, in bytes. */
+    int64_t size, out_size; /* Of a stored value and of a converted one, in bytes. */
     int swaps, clips, checks, scales;
     bool unpacks; /* This comes first, and is for the types that float32 holds exactly. */
     Unpacking unpacking;

@@ -28,7 +28,7 @@ Kernel = tuple[Any, ...]
 is_on = extension is not None and os.environ.get("CROSSFEED_COMPILED") != "0"
 
 # Both are in the order of their enums in loop.h.
-_TYPES = ("", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
+_TYPES = ("", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "u", "i")
 _FILTERS = {
     codecs.SHUFFLE: "",
     codecs.FLETCHER32: "h5checksum",
@@ -44,6 +44,7 @@ _FILTERS = {
 }
 _BLOCK = 1024  # As in loop.h.
 _FLOAT = np.dtype(np.float32)
+_WIDE_INTEGERS = tuple(map(np.dtype, ("i4", "i8", "u4", "u8")))
 _LARGEST = float(np.finfo(_FLOAT).max)
 # NumPy 2.0 clips -0.0 to a bound of 0.0. Later versions leave it, as the loop does.
 _CLIP_KEEPS_ZEROS = bool(np.signbit(np.clip(np.full(2, -0.0, _FLOAT), 0.0, 1.0)).all())
@@ -92,6 +93,10 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
         fits = is_real or not (swaps or stored.hasobject)
         return (0, stored.itemsize, swaps, 0, 0, 0, 0.0, 0.0, *_NO_STEPS) if fits else None
     if isinstance(conversion, Cast):
+        wide = conversion.dtype
+        if stored.kind in "iu" and wide in _WIDE_INTEGERS and np.can_cast(stored, wide):
+            code = _TYPES.index(stored.kind)
+            return code, stored.itemsize, swaps, 0, 0, 0, 0.0, 0.0, *_NO_STEPS
         conversion = Rescale(conversion.dtype, (-math.inf, math.inf))
     if not (is_real and isinstance(conversion, Rescale) and conversion.dtype == _FLOAT):
         return None
@@ -113,7 +118,7 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
 
 
 def gives_floats(kernel: Kernel) -> bool:
-    return bool(_TYPES[kernel[0]])
+    return _TYPES[kernel[0]] not in ("", "u", "i")
 
 
 def unpacking_kernel(

@@ -93,9 +93,8 @@ static PyObject *run(Job *job, PyObject *items, PyObject *opened, const int64_t 
 }
 
 static bool describe_output(Job *job, const Py_buffer *out, PyObject *strides) {
-    const int64_t size = job->conversion.type == UNCHANGED ? job->conversion.size : (int64_t)sizeof(float);
-    if (!is_valid(&job->conversion) || out->itemsize != size)
-        return refuse("The conversion does not fit the output.");
+    job->conversion.out_size = out->itemsize;
+    if (!is_valid(&job->conversion)) return refuse("The conversion does not fit the output.");
     if (out->ndim && !(out->shape && out->strides)) return refuse("The output has no strides.");
     if (out->ndim > MAX_AXES || PyTuple_Size(strides) > out->ndim) return refuse("There are too many axes.");
     job->conversion.streams = out->len >= STREAMED_BYTES;

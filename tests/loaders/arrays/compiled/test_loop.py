@@ -135,6 +135,17 @@ def test_large_outputs_at_any_alignment(instruction_set, noise, skipped):
     assert out.tobytes() == (values / np.float32(255) * 2 - 1).tobytes()
 
 
+@pytest.mark.parametrize("stored", ["u1", "i1", "<u2", ">i2", ">u4", "<i4"])
+def test_integers_are_widened(instruction_set, noise, stored):
+    values = noise[0][:8800].view(stored)
+    for wide in filter(lambda each: np.can_cast(stored, each), map(np.dtype, ["i4", "i8", "u8"])):
+        for step, spacing in [(1, 1), (2, 1), (1, 2), (2, 2)]:
+            out = np.zeros((len(values) // step, spacing), wide)[:, 0]
+            kernel = loop.kernel_for(values.dtype, Cast(wide))
+            assert copy([values], [0], [step * values.itemsize], out, kernel)
+            np.testing.assert_array_equal(out, values[::step])
+
+
 def test_every_half_float(instruction_set):
     halves, out = np.arange(2**16, dtype="u2").view("f2"), np.empty(2**16, FLOAT)
     assert copy([halves], [0], [2], out, loop.kernel_for(halves.dtype, Cast(FLOAT)))
@@ -148,7 +159,8 @@ def test_every_half_float(instruction_set):
         ("c8", Cast(FLOAT)),
         (">c8", None),
         ("O", None),
-        ("u1", Cast(np.dtype("i4"))),
+        ("i1", Cast(np.dtype("u4"))),
+        ("u4", Cast(np.dtype("i4"))),
         ("u1", Rescale(np.dtype("u1"), (0, 9), clip=True)),
         ("f8", Rescale(FLOAT, (0, 1e300), target=(0, 1))),
     ],
