@@ -25,8 +25,10 @@ class Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError("A position lies before the start of the file")  # zipfile expects this.
+        self._position = position
+        return position
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]

@@ -42,10 +42,12 @@ class NpyFile(IndexedFile):
         """Lets the root stand for an archive's only array."""
         if lookup.paths != (ROOT,) or lookup.kind != "dataset":
             return lookup
-        if len(tree.paths) != 1:
+        if not tree.paths:
+            raise DataError(f"{self.source.name!r} holds no arrays. Save it again, or remove it.")
+        if len(tree.paths) > 1:
             raise DataError(
                 f"{self.source.name!r} has {len(tree.paths)} arrays: "
-                f"{listing([*map(repr, tree.paths)], most=30) or 'no member ends in .npy'}. "
+                f"{listing([*map(repr, tree.paths)], most=30)}. "
                 "Pass one as the key, or a tuple or dict of them."
             )
         return lookup._replace(paths=tuple(tree.paths))

@@ -21,6 +21,7 @@ from crossfeed.loaders.npy.header import Header
 
 _THREAD_SAFE = ("dask", "h5py", "numpy", "scipy", "zarr")
 _PROBES, _PROBE_VALUES = 8, 4096
+_HASHED_BYTES = 2**25  # About 50 ms.
 
 # One lock for all objects, since a library such as netCDF4 is unsafe even across its files.
 _slicing = threading.RLock()
@@ -106,18 +107,25 @@ class Sliceable:
             return np.asarray(part.toarray() if hasattr(part, "toarray") else part)
 
     def digest(self) -> str:
-        """Hashes the shape, the type and a few boxes of values, from the first row to the last."""
+        """Hashes the shape, the type, and all values or boxes from the first row to the last."""
+        array, layout = self._array, self.layout
+        is_plain = isinstance(array, np.ndarray) and not array.dtype.hasobject
+        is_small = is_plain and array.nbytes <= _HASHED_BYTES
+        slabs = [[*map(range, layout.shape)]] if is_small else self._probes()
+        probes = [_comparable(self._values(slab)) for slab in slabs if all(slab)]
+        unit = self._dtype.name if self._dtype.kind in "mM" else ""
+        return short_digest(str(layout.shape), dtypes.to_text(layout.dtype), unit, *probes)
+
+    def _probes(self) -> list[list[range]]:
         shape, room, box = self.layout.shape, _PROBE_VALUES, list[range]()
         for size in reversed(shape):
             count = min(size, room)
             box.insert(0, range((size - count) // 2, (size - count) // 2 + count))
             room //= max(count, 1)
-        slabs = [box]
-        if box:
-            starts = {(shape[0] - len(box[0])) * n // (_PROBES - 1) for n in range(_PROBES)}
-            slabs = [[range(start, start + len(box[0])), *box[1:]] for start in sorted(starts)]
-        probes = [_comparable(self._values(slab)) for slab in slabs if all(slab)]
-        return short_digest(str(shape), dtypes.to_text(self.layout.dtype), *probes)
+        if not box:
+            return [box]
+        starts = {(shape[0] - len(box[0])) * n // (_PROBES - 1) for n in range(_PROBES)}
+        return [[range(start, start + len(box[0])), *box[1:]] for start in sorted(starts)]
 
 
 def _comparable(values: NDArray[Any]) -> str:
@@ -138,9 +146,22 @@ def _as_numpy(given: Any, where: str) -> Any:
         if not isinstance(given.dtype, np.dtype) and given.hasnans:
             raise DataError(f"{where} has missing values. Choose what stands for them: fillna().")
         return given.to_numpy()
+    if getattr(given, "format", None) in ("coo", "dia", "bsr"):  # SciPy does not slice these.
+        return given.tocsr()
+    if isinstance(given, list):
+        return _from_list(given, where)
     _refuse_masked(given, where)
-    is_in_memory = isinstance(given, np.ndarray | np.generic | list | range)
+    is_in_memory = isinstance(given, np.ndarray | np.generic | range)
     return np.asarray(given).view() if is_in_memory or hasattr(given, "__dlpack__") else given
+
+
+def _from_list(items: list[Any], where: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(items)
+    except ValueError:
+        raise DataError(f"{where} has rows of different shapes. Use as_source for those.") from None
+    # NumPy would write the numbers among text as text, NaN included. As objects they are refused.
+    return np.asarray(items, object) if array.dtype.kind in "SU" else array
 
 
 def _refuse_masked(values: Any, where: str) -> None:

@@ -1,7 +1,8 @@
 """`open_npy`: .npy, .npz and headerless files as a `Source`."""
 
+import collections
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Unpack
@@ -9,7 +10,7 @@ from typing import Any, Unpack
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.pairs import refuse_pairs
+from crossfeed.loaders.arrays.pairs import refuse_pairs, warn_of_unlike_names
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
@@ -24,6 +25,7 @@ from crossfeed.loaders.progress import progress_bar
 
 _CHECKED_BYTES = 2**28  # Of stored members. Checking more would hold up the first batch.
 _FILES_AT_ONCE = 8
+_JOINING = "pass the key '*'"
 
 
 def open_npy(
@@ -54,6 +56,8 @@ def open_npy(
         DataError: For truncated, damaged or unfit data, and for pickled objects.
         FileNotFoundError: If a path is missing or holds no such files.
     """
+    if isinstance(paths, Mapping):
+        raise TypeError("paths cannot be a dict. Give the folder, and a dict of its files as key.")
     if not (raw is None or isinstance(raw, RawArray)):
         raise TypeError(f"raw must be a crossfeed.RawArray, got {raw!r}")
     if raw and (None in raw.shape or 0 in raw.shape):
@@ -109,7 +113,12 @@ class NpyFiles:
         """Yields a function that indexes each file, or each set of files that keys pair."""
         plain: Sequence[SourceFile] = ()
         if all(lookup.paths == (ROOT,) for lookup in query.lookups):
-            refuse_pairs(stem_of(file) for file in found if file.name in found.searches)
+            refuse_pairs(map(stem_of, found), _JOINING)
+            searches = collections.defaultdict(list)
+            for file in (file for file in found if file.name in found.searches):
+                searches[found.searches[file.name]].append(stem_of(file))
+            for stems in searches.values():
+                warn_of_unlike_names(stems, not query.framed, _JOINING)
         else:
             plain = [file for file in found if self.raw or not _is_archive(file)]
         folders, named = folders_of(plain, query.lookups), set(plain)

@@ -15,7 +15,7 @@ from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files import zips
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.finding.kinds import ending_in
-from crossfeed.loaders.files.names import is_hidden
+from crossfeed.loaders.files.names import COMPRESSED_ENDINGS, is_hidden
 from crossfeed.loaders.npy.header import SIGNATURE, Header, read_header
 
 ROOT = "/"
@@ -23,6 +23,17 @@ ROOT = "/"
 
 _EMPTY_ZIP = b"PK\x05\x06"
 _BLOCK_BYTES = 2**20
+_TELLING_BYTES = 32
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    b"\x89HDF\r\n": "an HDF5 file. Use open_hdf5",
+    **dict.fromkeys((b"<!DOCTYPE", b"<!doctype", b"<html>"), "a web page. Fetch the file itself"),
+    **dict.fromkeys((b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"(\xb5/\xfd"), "compressed. Unpack it"),
+    **dict.fromkeys(
+        (b"\x80\x02c", b"\x80\x03c", b"\x80\x04\x95", b"\x80\x05\x95"),
+        "a pickle, which could run any code. If you trust it, unpickle it and use np.save",
+    ),
+}
 
 
 def is_npy(file: SourceFile) -> bool:
@@ -54,7 +65,19 @@ def open_tree(file: SourceFile, raw: RawArray | None = None) -> "NpyTree | NpzTr
         return NpzTree(file)
     if raw is not None and (first == SIGNATURE or is_npz(file)):
         raise DataError(f"{file.name!r} has a header, which is not data. Leave out raw=.")
+    if first != SIGNATURE:
+        _refuse_other_formats(file, raw)
     return NpyTree(file, raw)
+
+
+def _refuse_other_formats(file: SourceFile, raw: RawArray | None) -> None:
+    """Names a well-known kind of file, of which raw= would make nonsense."""
+    head = bytes(file.read_bytes(0, min(_TELLING_BYTES, file.identity().size)))
+    # Values may begin as a short signature does by chance, so there the name must agree.
+    trusts_short = raw is None or file.name.lower().endswith(COMPRESSED_ENDINGS)
+    for signature, problem in _OTHER_FORMATS.items():
+        if head.startswith(signature) and (trusts_short or len(signature) > 5):
+            raise DamageError(f"{file.name!r} is {problem}.")
 
 
 class NpyTree(FlatTree):

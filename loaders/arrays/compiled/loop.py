@@ -28,7 +28,8 @@ Kernel = tuple[Any, ...]
 is_on = extension is not None and os.environ.get("CROSSFEED_COMPILED") != "0"
 
 # Both are in the order of their enums in loop.h.
-_TYPES = ("", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "u", "i")
+_TYPES = ("", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
+_WIDENED = {"u": len(_TYPES), "i": len(_TYPES) + 1}
 _FILTERS = {
     codecs.SHUFFLE: "",
     codecs.FLETCHER32: "h5checksum",
@@ -95,8 +96,7 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
     if isinstance(conversion, Cast):
         wide = conversion.dtype
         if stored.kind in "iu" and wide in _WIDE_INTEGERS and np.can_cast(stored, wide):
-            code = _TYPES.index(stored.kind)
-            return code, stored.itemsize, swaps, 0, 0, 0, 0.0, 0.0, *_NO_STEPS
+            return _WIDENED[stored.kind], stored.itemsize, swaps, 0, 0, 0, 0.0, 0.0, *_NO_STEPS
         conversion = Rescale(conversion.dtype, (-math.inf, math.inf))
     if not (is_real and isinstance(conversion, Rescale) and conversion.dtype == _FLOAT):
         return None
@@ -118,7 +118,7 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
 
 
 def gives_floats(kernel: Kernel) -> bool:
-    return _TYPES[kernel[0]] not in ("", "u", "i")
+    return bool(0 < kernel[0] < len(_TYPES))
 
 
 def unpacking_kernel(

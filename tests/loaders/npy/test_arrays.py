@@ -124,3 +124,15 @@ def test_each_slice_is_checked():
         cursor.values = values
         with pytest.raises(cf.DataError, match=message):
             source[3]
+
+
+def test_lists_that_numpy_would_change_or_refuse():
+    assert everything(["a", b"b\0"]).tolist() == [b"a", b"b\0"]
+    with pytest.raises(cf.DataError, match="holds a float"):
+        cf.open_arrays(["cat", float("nan")])
+    with pytest.raises(cf.DataError, match="rows of different shapes"):
+        cf.open_arrays([[1], [1, 2]])
+
+
+def test_a_sparse_matrix_that_does_not_slice():
+    assert_same(everything(pytest.importorskip("scipy.sparse").coo_matrix(X)), X)

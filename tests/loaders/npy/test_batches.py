@@ -25,6 +25,13 @@ def test_a_state_fits_only_the_same_values():
     batches(np.asfortranarray(X)).load_state_dict(state)
     with pytest.raises(ValueError, match="arguments"):
         batches(X[::-1]).load_state_dict(state)
+    labels = np.zeros(100_000, "int64")
+    for one, other in [
+        (labels, np.where(np.arange(100_000) == 5000, 1, labels)),
+        (labels.view("M8[s]"), labels.view("M8[ms]")),
+    ]:
+        with pytest.raises(ValueError, match="arguments"):
+            batches(other).load_state_dict(batches(one).state_dict())
 
 
 def test_nine_billion_tokens_start_and_resume(tmp_path):

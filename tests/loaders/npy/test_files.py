@@ -1,5 +1,6 @@
 """What `open_npy` makes of headers, archives, folders and damage."""
 
+import gzip
 import os
 import pickle
 import zipfile
@@ -176,7 +177,73 @@ def test_inputs_and_targets_are_not_joined_by_mistake(tmp_path, names):
         cf.open_npy(tmp_path)
     assert str(names) in str(raised.value)
     assert_same(everything(tmp_path, names), (X, X + 1))
-    assert len(cf.open_npy([tmp_path / f"{name}.npy" for name in names])) == 12
+    listed = tuple(tmp_path / f"{name}.npy" for name in names)
+    with pytest.raises(cf.DataError, match=r"pass the key '\*'"):
+        cf.open_npy(listed)
+    assert len(cf.open_npy(listed, "*")) == 12
+
+
+@pytest.mark.parametrize(
+    "names", ["u v", "train val", "t2m_1 u10_1", "lr/1 hr/1", "a b d", "pressure velocity"]
+)
+def test_files_of_unlike_names_are_joined_with_a_warning(tmp_path, names):
+    save(tmp_path, dict.fromkeys(names.split(), X))
+    with pytest.warns(cf.DataWarning, match="differ in more than a number"):
+        size = len(cf.open_npy(tmp_path))
+    assert size == len(cf.open_npy(tmp_path, "*")) == len(X) * len(names.split())
+    assert size == len(cf.open_npy(list(tmp_path.rglob("*.npy"))))
+
+
+@pytest.mark.parametrize(
+    "names", ["a b c", "part_a part_b", "2020-01-31 2021-2-1", "run1/u run2/u", "ab12cdef 9f00e3aa"]
+)
+def test_parts_are_joined_without_a_warning(tmp_path, names):
+    assert len(cf.open_npy(save(tmp_path, dict.fromkeys(names.split(), X)))) in (12, 18)
+
+
+def test_whole_files_may_have_any_names_but_for_several_series(tmp_path):
+    assert len(cf.open_npy(save(tmp_path, {"lr_1": X, "hr_1": X}), axis=None)) == 2
+    with pytest.warns(cf.DataWarning, match="hr_1.*lr_1"):
+        cf.open_npy(save(tmp_path, {"lr_2": X, "hr_2": X}), axis=None)
+
+
+def test_archives_that_may_differ_in_meaning(tmp_path):
+    np.savez(save(tmp_path, {"x": X}) / "x.npz", X)
+    with pytest.warns(cf.DataWarning, match="x.npz"):
+        cf.open_npy(tmp_path)
+    np.savez(tmp_path / "y.npz", X)
+    with pytest.raises(cf.DataError, match="open them apart"):
+        cf.open_npy(tmp_path / "*.npz")
+    with pytest.raises(TypeError, match="a dict of its files as key"):
+        cf.open_npy({"x": tmp_path / "x.npy"})
+
+
+def test_an_archive_of_nothing(tmp_path):
+    np.savez(tmp_path / "a.npz")
+    with pytest.raises(cf.DataError, match="holds no arrays"):
+        cf.open_npy(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause", "raw"),
+    [
+        ("a.npy", pickle.dumps(X), "a pickle", None),
+        ("a.npy.gz", gzip.compress(b""), "compressed", None),
+        ("a.bin.gz", gzip.compress(b""), "compressed", TOKENS),
+        ("a.bin", b"version https://git-lfs.github.com/spec/v1", "a Git LFS pointer", TOKENS),
+        ("a.bin", b"<!DOCTYPE html>\n", "a web page", TOKENS),
+    ],
+    ids=range(5),
+)
+def test_other_formats_are_named(tmp_path, name, content, cause, raw):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(cf.DataError, match=f"is {cause}"):
+        cf.open_npy(tmp_path / name, raw=raw)
+
+
+def test_tokens_may_begin_as_gzip_does(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"\x1f\x8b\x08\0")
+    assert everything(tmp_path, raw=TOKENS).tolist() == [0x8B1F, 8]
 
 
 def test_groups_and_joined_series(tmp_path):
