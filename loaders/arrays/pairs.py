@@ -3,10 +3,9 @@
 import posixpath
 import re
 import string
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
-from crossfeed.errors import DataError, DataWarning, callers_level, listing
+from crossfeed.errors import DataError
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ARCHIVE = ".npz"
@@ -38,8 +37,8 @@ def refuse_pairs(stems: Iterable[str], joining: str = "list the files by name") 
                 )
 
 
-def warn_of_unlike_names(stems: Sequence[str], are_samples: bool, joining: str) -> None:
-    """Warns if files that are joined are not named as the parts of one array are.
+def unlike_names(stems: Sequence[str], are_samples: bool = False) -> list[str]:
+    """Returns one name of each series, unless all are named as the parts of one array are.
 
     Parts differ only in numbers, hashes, or a letter that counts from "a". Files that each are one
     sample may have any names, unless those fall into several series.
@@ -47,16 +46,9 @@ def warn_of_unlike_names(stems: Sequence[str], are_samples: bool, joining: str) 
     bare = [stem.removesuffix(_ARCHIVE) for stem in stems]
     stems = bare if len(set(bare)) == len(bare) else stems  # a.npz may hold a.npy once more.
     series = {_COUNTER.sub("0", stem.lower()): stem for stem in reversed(stems)}
-    if len(series) < 2 or _are_lettered(list(series)):
-        return
-    if not are_samples or 2 * len(series) <= len(stems):
-        names = listing(sorted(map(repr, series.values())), most=4)
-        message = (
-            f"Files such as {names} differ in more than a number, and are joined end to end. If "
-            "they hold different things, open them apart, or pair them with a key or "
-            f"Source.zip. To join them without this warning, {joining}."
-        )
-        warnings.warn(message, DataWarning, stacklevel=callers_level())
+    if len(series) < 2 or (are_samples and 2 * len(series) > len(stems)):
+        return []
+    return [] if _are_lettered([*series]) else sorted(series.values())
 
 
 def _are_lettered(names: Sequence[str]) -> bool:

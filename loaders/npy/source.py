@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.pairs import refuse_pairs, warn_of_unlike_names
+from crossfeed.loaders.arrays.pairs import refuse_pairs, unlike_names
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
@@ -113,12 +113,7 @@ class NpyFiles:
         """Yields a function that indexes each file, or each set of files that keys pair."""
         plain: Sequence[SourceFile] = ()
         if all(lookup.paths == (ROOT,) for lookup in query.lookups):
-            refuse_pairs(map(stem_of, found), _JOINING)
-            searches = collections.defaultdict(list)
-            for file in (file for file in found if file.name in found.searches):
-                searches[found.searches[file.name]].append(stem_of(file))
-            for stems in searches.values():
-                warn_of_unlike_names(stems, not query.framed, _JOINING)
+            _check_names(found, not query.framed)
         else:
             plain = [file for file in found if self.raw or not _is_archive(file)]
         folders, named = folders_of(plain, query.lookups), set(plain)
@@ -132,6 +127,22 @@ class NpyFiles:
     def opener(self, files: list[SourceFile]) -> Callable[..., Source]:
         paths = find.local_names(self._needed or files) or self.paths
         return partial(open_npy, paths, raw=self.raw, remote=self.remote)
+
+
+def _check_names(found: find.Found, are_samples: bool) -> None:
+    """Refuses or warns of files that are about to be joined, and may hold different things."""
+    stems, searches = [*map(stem_of, found)], collections.defaultdict(list)
+    refuse_pairs(stems, _JOINING)
+    for file, stem in zip(found, stems, strict=True):
+        if file.name in found.searches:
+            searches[found.searches[file.name]].append(stem)
+    for names in filter(None, (unlike_names(each, are_samples) for each in searches.values())):
+        message = (
+            f"Files such as {listing([*map(repr, names)], most=4)} differ in more than a number, "
+            "and are joined end to end. If they hold different things, open them apart, or pair "
+            f"them with a key or Source.zip. To join them without this warning, {_JOINING}."
+        )
+        warnings.warn(message, DataWarning, stacklevel=callers_level())
 
 
 def _is_archive(file: SourceFile) -> bool:

@@ -46,6 +46,7 @@ def test_an_archive_pairs_its_training_arrays(run, write):
     [
         ({"part0": (3, 2), "part1": (4, 2)}, ["/"], 7),
         (dict.fromkeys("abcdefgh", (2, 3)), ["/"], 16),
+        (dict.fromkeys("stuvwzpq", (2, 3)), ["*"], 16),
         ({"x": (3, 2), "y": (3,)}, ["x", "y"], 3),
         ({"train": (3, 2), "test": (5, 2)}, ["test", "train"], 3),
         ({"x0": (3, 2), "x1": (4, 2), "y0": (3,), "y1": (4,)}, ["x*", "y*"], 7),

@@ -10,7 +10,7 @@ from crossfeed.cli.arrays.contents import Contents
 from crossfeed.cli.arrays.keys import ROOT, Member
 from crossfeed.cli.data import split_of, splits_among
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.pairs import refuse_pairs
+from crossfeed.loaders.arrays.pairs import refuse_pairs, unlike_names
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import without_numbers
 from crossfeed.loaders.npy.folders import stem_of
@@ -20,9 +20,11 @@ def with_files_as_keys(contents: Contents, files: Sequence[SourceFile]) -> Conte
     """Lists the .npy files as the datasets of their folder, unless they are best joined."""
     plain = contents.keys[ROOT].members if ROOT in contents.keys else []
     sources = {file.name: file for file in files}
-    if len(plain) < 2 or _are_parts(plain, [sources[each.file] for each in plain]):
-        return contents
     stems = {each.file: stem_of(sources[each.file]) for each in plain}
+    are_parts = len(plain) < 2 or _are_parts(plain, [sources[each.file] for each in plain])
+    is_flat = len(set(map(posixpath.dirname, stems.values()))) == 1
+    if are_parts and not (is_flat and unlike_names([*stems.values()])):  # Those need the key "*".
+        return contents
     folder = posixpath.commonprefix([*stems.values()]).rpartition("/")[0] + "/"
     named = [
         each._replace(file=folder, name=stems[each.file].removeprefix(folder), part=each.file)
@@ -35,7 +37,8 @@ def with_files_as_keys(contents: Contents, files: Sequence[SourceFile]) -> Conte
     whole = dataclasses.replace(
         contents, files=[folder, *archives], keys={}, unopened=[], problems=problems
     )
-    whole.add_keys([*named, *archived], _folded([each.name for each in named]))
+    names = [each.name for each in named]
+    whole.add_keys([*named, *archived], dict.fromkeys(names, "*") if are_parts else _folded(names))
     return whole
 
 
