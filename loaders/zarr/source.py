@@ -41,6 +41,11 @@ def open_zarr(
         DataError: For damaged or unfit data: here if it can be known, or else when it is read.
         FileNotFoundError: If a path is missing or holds no store.
     """
+    if type(paths).__module__.startswith("zarr."):  # A group would pass for a list of names.
+        raise TypeError(
+            f"paths must be the path or URL of a store, got zarr-python's {type(paths).__name__}. "
+            "For arrays that are open already, use open_arrays."
+        )
     files = ZarrFiles(as_list(paths), remote, options.get("missing_chunks", "warn"))
     return open_source(files, "/" if key is None else key, options)
 

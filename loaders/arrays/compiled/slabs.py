@@ -120,8 +120,8 @@ class SlabReader:
             starts = self._offsets[datasets]
             for axis, distances in moves:
                 starts += distances * self._strides[axis]
-            boxes = *self._sources(datasets), starts, self._steps
-            return loop.extension.copy(*boxes, out, kernel, rows, None, None, None)
+            runs = *self._sources(datasets), starts, self._steps
+            return loop.extension.copy(*runs, out, kernel, rows, None, None, None)
 
         copy = self._copy_kept if self._kept else self._copy_stored
         if (found := grid.within_one_chunk(datasets, moves)) is not None:
@@ -141,8 +141,8 @@ class SlabReader:
     def _copy_stored(
         self, grid: "_ChunkGrid", boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
     ) -> bool:
-        def run(sources: Any, table: SampleIds) -> bool:
-            rest: Any = boxes.rows, boxes.parts, table, grid.encoding
+        def run(sources: tuple[Any, Any, SampleIds], table: SampleIds) -> bool:
+            rest = boxes.rows, boxes.parts, table, grid.encoding
             return loop.extension.copy(*sources, boxes.starts, boxes.steps, out, kernel, *rest)
 
         if not self._chunk_files:

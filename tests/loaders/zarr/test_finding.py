@@ -62,6 +62,8 @@ def test_paths_that_hold_no_store(tmp_path):
     for path in tmp_path, tmp_path / "none", tmp_path / "*.zarr":
         with pytest.raises(FileNotFoundError, match="no Zarr store"):
             cf.open_zarr(path, "x")
+    with pytest.raises(TypeError, match="open_arrays"):
+        cf.open_zarr(zarr.open_group(), "x")
     with pytest.raises(cf.DataError, match="is no Zarr store"):
         cf.open_zarr(write_h5(tmp_path / "a.h5", {"x": [1]}), "x")
 

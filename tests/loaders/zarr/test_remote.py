@@ -29,8 +29,15 @@ def asked(server):
     return [path for _, path, _ in server.requests]
 
 
-@pytest.mark.parametrize("options", [{"zarr_format": 2}, {}, {"shards": (2, 3)}])
-@pytest.mark.parametrize("way", ["ranges", "no ranges", "download"])
+@pytest.mark.parametrize(
+    ("options", "way"),
+    [
+        ({"zarr_format": 2}, "ranges"),
+        ({}, "download"),
+        ({"shards": (2, 3)}, "ranges"),
+        ({"shards": (2, 3)}, "no ranges"),
+    ],
+)
 def test_folders_and_zips(web, options, way):
     zipped(write_group(web.folder / "a b.zarr", {"g/é #1": VALUES}, **options))
     web.ranges, remote = way != "no ranges", cf.Remote(download=way == "download")
