@@ -142,7 +142,7 @@ class SlabReader:
         self, grid: "_ChunkGrid", boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
     ) -> bool:
         def run(sources: tuple[Any, Any, SampleIds], table: SampleIds) -> bool:
-            rest = boxes.rows, boxes.parts, table, grid.encoding
+            rest: tuple[Any, Any, Any, Any] = boxes.rows, boxes.parts, table, grid.encoding
             return loop.extension.copy(*sources, boxes.starts, boxes.steps, out, kernel, *rest)
 
         if not self._chunk_files:
@@ -184,9 +184,9 @@ class SlabReader:
             except _GaveUpError:
                 return False
             run = slice(edges[start], edges[start + len(held)])
-            targets: Any = (x if x is None else x[order[run]] for x in (boxes.rows, boxes.parts))
-            sources = held, {}, which[run] - start, boxes.starts[order[run]], boxes.steps
-            if not loop.extension.copy(*sources, out, kernel, *targets, None, None):
+            rows, parts = (x if x is None else x[order[run]] for x in (boxes.rows, boxes.parts))
+            sources = which[run] - start, boxes.starts[order[run]], boxes.steps
+            if not loop.extension.copy(held, {}, *sources, out, kernel, rows, parts, None, None):
                 return False
         return True
 
