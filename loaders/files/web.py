@@ -61,6 +61,8 @@ class _ProxiedRequest(_Request):
 class WebFileSystem(HTTPFileSystem):
     """fsspec's web client, which here never fetches a whole file unless asked to."""
 
+    protocol = ("http", "https")  # fsspec 2025.9 names none, and would prefix "abstract://".
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._refusing_head: set[yarl.URL] = set()

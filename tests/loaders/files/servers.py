@@ -9,6 +9,7 @@ import re
 import shutil
 import threading
 import urllib.parse
+from pathlib import Path
 
 _running = set()
 
@@ -113,12 +114,19 @@ class Hub(Web):
             return self.send_json({}, 404, {"X-Error-Code": "RevisionNotFound"})
         if action == "resolve":
             return self.send_file(root / inner)
+        if action == "paths-info":
+            form = urllib.parse.parse_qs(self.rfile.read(int(self.headers["Content-Length"])))
+            entries = (root / path.decode() for path in form[b"paths"])
+            return self.send_entries(root, filter(Path.exists, entries))
         if action != "tree":
             return self.send_json({"id": "org/repo", "sha": commit})
         if not (root / inner).is_dir():
             return self.send_json({}, 404, {"X-Error-Code": "EntryNotFound"})
         recursive = query.get("recursive", "").lower() == "true"
-        return self.send_json(
+        return self.send_entries(root, (root / inner).glob("**/*" if recursive else "*"))
+
+    def send_entries(self, root, entries):
+        self.send_json(
             [
                 {
                     "type": "file" if entry.is_file() else "directory",
@@ -126,7 +134,7 @@ class Hub(Web):
                     "size": entry.stat().st_size,
                     "oid": version_of(entry) if entry.is_file() else "0",
                 }
-                for entry in (root / inner).glob("**/*" if recursive else "*")
+                for entry in entries
             ]
         )
 

@@ -166,7 +166,10 @@ def test_shards_as_other_writers_make_them(tmp_path, codecs):
     values = counting(7, 6, start=1)
     with warnings.catch_warnings(action="ignore"):
         options = {"chunks": (4, 4), "dtype": "f4", "codecs": codecs}
-        zarr.create(values.shape, store=tmp_path / "a.zarr", **options)[...] = values
+        try:
+            zarr.create(values.shape, store=tmp_path / "a.zarr", **options)[...] = values
+        except NotImplementedError:
+            pytest.skip(f"zarr {zarr.__version__} cannot write such shards")
     with warnings.catch_warnings(action="error"):
         assert_same(everything(cf.open_zarr(tmp_path / "a.zarr")), values)
 
