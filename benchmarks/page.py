@@ -1,19 +1,21 @@
-"""Run the benchmarks, and rewrite the chart and the tables of figures in docs/."""
+"""Run the benchmarks, and rewrite the tables of figures in docs/ and the chart of them.
+
+The part "chart" measures nothing: it only draws the chart again.
+"""
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 from typing import Any
 
-from benchmarks import loading
+from benchmarks import chart, loading
 from benchmarks.contestants import BACKENDS, OTHER_WAYS, OURS, PEERS
 from benchmarks.harness import ROOT, machine, table
+from benchmarks.marked import rewrite
 from benchmarks.turns import LIMIT
 from benchmarks.workloads import WORKLOADS
 
-PAGE = ROOT / "docs" / "performance.md"
 _RESULTS = ROOT / "benchmarks" / "results.json"  # So that some workloads can be run again alone.
 _SHOWN = "crossfeed-numpy"
 
@@ -77,39 +79,6 @@ def peers(results: Results) -> str:
     return table(["Samples/s", *PEERS], rows)
 
 
-def draw(results: Results) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    def shares(contestant: Any) -> list[float]:
-        return [100 * f[contestant(f)]["rate"] / f[LIMIT]["rate"] for f in results.values()]
-
-    ours, theirs = shares(lambda _: _SHOWN), shares(_fastest_peer)
-    figure = Figure(figsize=(7.5, 0.38 * len(results) + 1.1), layout="constrained")
-    axes, rows = figure.subplots(), range(len(results))
-    bars = axes.barh([row - 0.2 for row in rows], ours, 0.4, color="#1f6fb2", label="crossfeed")
-    axes.barh([row + 0.2 for row in rows], theirs, 0.4, color="#b8bec4", label="fastest peer")
-    axes.bar_label(bars, [f"{a / b:.1f}×" for a, b in zip(ours, theirs, strict=True)], padding=3)
-    axes.set_yticks(rows, list(results))
-    axes.set(xlim=(0, max(100, *ours) + 8), xlabel="Samples per second, in % of the limit")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "crossfeed"}):
-        figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
-
-
-def rewrite(part: str, text: str) -> None:
-    """Replace what stands between the two comments of this part."""
-    text = f"{text.strip()}\n\n"
-    marked = re.compile(rf"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
-    pages = [page for page in PAGE.parent.rglob("*.md") for _ in marked.finditer(page.read_text())]
-    if len(pages) != 1:
-        raise RuntimeError(f"The docs must hold one <!-- {part} -->, and an <!-- end --> after it.")
-    (page,) = pages
-    page.write_text(marked.sub(lambda found: f"{found[1]}{text}{found[2]}", page.read_text()))
-
-
 def rewrite_workloads(names: list[str]) -> None:
     saved = json.loads(_RESULTS.read_text()) if _RESULTS.exists() else {}
     for name, found in loading.measure(names):
@@ -119,16 +88,9 @@ def rewrite_workloads(names: list[str]) -> None:
         _RESULTS.write_text(f"{{\n{rows}\n}}\n")
         rewrite("summary", summary(results))
         rewrite("peers", peers(results))
-        draw(results)
 
 
-def main() -> None:
-    known = [*WORKLOADS, *PROGRAMS]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
-    parts = parser.parse_args().parts or known
-    if unknown := set(parts) - set(known):
-        parser.error(f"there is no part {min(unknown)!r}")
+def measure(parts: list[str]) -> None:
     rewrite("machine", machine("tensorflow", "keras", "jax", "torch", "h5py", "numpy", "grain"))
     rewrite_workloads([part for part in parts if part in WORKLOADS])
     for part in parts:
@@ -136,6 +98,20 @@ def main() -> None:
             name, *arguments = PROGRAMS[part]
             command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
             rewrite(part, subprocess.check_output(command, cwd=ROOT, text=True))
+
+
+def main() -> None:
+    known = [*WORKLOADS, *PROGRAMS, "chart"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
+    parts = parser.parse_args().parts or known
+    if unknown := set(parts) - set(known):
+        parser.error(f"there is no part {min(unknown)!r}")
+    try:
+        if measured := [part for part in parts if part != "chart"]:
+            measure(measured)
+    finally:  # A run that stops early has rewritten some tables.
+        chart.draw()
 
 
 if __name__ == "__main__":
