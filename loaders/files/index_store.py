@@ -40,7 +40,9 @@ class IndexStore:
         self._database: sqlite3.Connection | None = None
         with self._guarded():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._path, _BUSY_SECONDS, check_same_thread=False)
+            self._database = sqlite3.connect(
+                self._path, timeout=_BUSY_SECONDS, check_same_thread=False
+            )
             self._database.execute(
                 "CREATE TABLE IF NOT EXISTS files (name, query, part, identity, record, tables, "
                 "checksum, PRIMARY KEY (name, query, part))"
