@@ -125,7 +125,8 @@ def unpacking_kernel(
     stored: np.dtype[Any], unpacking: Unpacking, conversion: Conversion | None
 ) -> Kernel | None:
     """Describes how packed values are unpacked and then converted, if that ends in float32."""
-    (_, convention, dtype), delivered = unpacking, (conversion or unpacking).dtype
+    convention, dtype = unpacking.convention, unpacking.dtype
+    delivered = conversion.dtype if conversion else dtype
     packed = np.dtype(stored.str.replace("i", "u")) if convention.unsigned else stored
     if packed.kind not in "iuf" or not np.can_cast(packed, _FLOAT) or delivered != _FLOAT:
         return None

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
-from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of, strides_of
+from crossfeed.loaders.arrays.compiled.chunk_grid import strides_of
+from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE, Geometry
 from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder, Unpacking

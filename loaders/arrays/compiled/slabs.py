@@ -9,6 +9,13 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
+from crossfeed.loaders.arrays.compiled.chunk_grid import (
+    MAX_BOXES,
+    ChunkGrid,
+    Moves,
+    filters_of,
+    strides_in_block,
+)
 from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
 from crossfeed.loaders.arrays.storage.chunk_files import locate_all
 from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
@@ -17,12 +24,8 @@ from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile
 
-_MAX_BOXES = 2**16  # Planned at once. Each takes some hundred bytes meanwhile.
 _MAX_CHUNK_BYTES = 2**29  # The codecs count in 32 bits.
 _FEW_CHUNKS = 4  # Planning a single hyperslab takes as long as this many calls of a codec.
-
-Moves = Sequence[tuple[int, SampleIds]]
-"""Pairs of an axis and the offset of each hyperslab along it."""
 
 
 def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
@@ -35,30 +38,14 @@ def can_read(source: SourceFile, layout: DatasetLayout) -> bool:
     if layout.access != "chunked":
         return layout.access == "contiguous"
     fits = math.prod(layout.chunks or ()) * layout.dtype.itemsize <= _MAX_CHUNK_BYTES
-    return fits and loop.filters_for(_filters_of(layout)) is not None
+    return fits and loop.filters_for(filters_of(layout)) is not None
 
 
 def kind_of(layout: DatasetLayout) -> tuple[Any, ...]:
     """Returns what datasets must have in common to share a `SlabReader`."""
     block = layout.chunks or layout.strides or layout.shape[1:]
     found = layout.files and layout.files.is_local, layout.chunk_order
-    return layout.access, layout.dtype, block, _filters_of(layout), layout.fill, found
-
-
-def _filters_of(layout: DatasetLayout) -> tuple[int, ...]:
-    return layout.filters + (layout.files.checks if layout.files else ())
-
-
-def strides_of(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
-
-
-def _strides_in_block(layout: DatasetLayout) -> tuple[int, ...]:
-    """Returns the strides within a chunk, or within a dataset that has none."""
-    block = layout.chunks or layout.shape
-    order = list(layout.chunk_order or range(len(block)))
-    strides = strides_of([block[axis] for axis in order], layout.dtype.itemsize)
-    return layout.strides or tuple(strides[order.index(axis)] for axis in range(len(block)))
+    return layout.access, layout.dtype, block, filters_of(layout), layout.fill, found
 
 
 class _Boxes(NamedTuple):
@@ -99,10 +86,10 @@ class SlabReader:
         self._open_files = getattr(self._files[0], "open_files", None)
         self._chunk_files: list[Any] = [each.files for each in layouts] if first.files else []
         slab = [run if len(run) > 1 else range(run.start, run.start + 1) for run in slab]
-        self._strides = _strides_in_block(first)
+        self._strides = strides_in_block(first)
         self._steps = tuple(run.step * step for run, step in zip(slab, self._strides, strict=True))
         if first.access == "chunked":
-            self._chunks: _ChunkGrid | None = _ChunkGrid(layouts, slab)
+            self._chunks: ChunkGrid | None = ChunkGrid(layouts, slab)
         else:
             corner = sum(run.start * step for run, step in zip(slab, self._strides, strict=True))
             self._chunks, self._offsets = None, np.array([each.offset for each in layouts]) + corner
@@ -120,14 +107,14 @@ class SlabReader:
             starts = self._offsets[datasets]
             for axis, distances in moves:
                 starts += distances * self._strides[axis]
-            runs = *self._sources(datasets), starts, self._steps
-            return loop.extension.copy(*runs, out, kernel, rows, None, None, None)
+            sources = *self._sources(datasets), starts, self._steps
+            return loop.extension.copy(*sources, out, kernel, rows, None, None, None)
 
         copy = self._copy_kept if self._kept else self._copy_stored
         if (found := grid.within_one_chunk(datasets, moves)) is not None:
             targets = np.arange(len(datasets)) if rows is None and self._kept else rows
             return copy(grid, _Boxes(datasets, *found, self._steps, targets, None), out, kernel)
-        if not (at_once := _MAX_BOXES // grid.boxes_per_slab):
+        if not (at_once := MAX_BOXES // grid.boxes_per_slab):
             return False
         for first in range(0, len(datasets), at_once):
             some = slice(first, first + at_once)
@@ -139,11 +126,13 @@ class SlabReader:
         return True
 
     def _copy_stored(
-        self, grid: "_ChunkGrid", boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
+        self, grid: ChunkGrid, boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
     ) -> bool:
-        def run(sources: tuple[Any, Any, SampleIds], table: SampleIds) -> bool:
-            rest: tuple[Any, Any, Any, Any] = boxes.rows, boxes.parts, table, grid.encoding
-            return loop.extension.copy(*sources, boxes.starts, boxes.steps, out, kernel, *rest)
+        def run(sources: tuple[list[Any], Any, SampleIds], table: SampleIds) -> bool:
+            _, starts, _, steps, rows, parts = boxes
+            return loop.extension.copy(
+                *sources, starts, steps, out, kernel, rows, parts, table, grid.encoding
+            )
 
         if not self._chunk_files:
             return run(self._sources(boxes.owners), grid.chunks_at(boxes.places))
@@ -155,7 +144,7 @@ class SlabReader:
         return is_read
 
     def _copy_kept(
-        self, grid: "_ChunkGrid", boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
+        self, grid: ChunkGrid, boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
     ) -> bool:
         """Copies the boxes out of cached chunks, and decodes those that the cache lacks."""
         order = np.lexsort((boxes.places, boxes.owners))
@@ -185,8 +174,8 @@ class SlabReader:
                 return False
             run = slice(edges[start], edges[start + len(held)])
             rows, parts = (x if x is None else x[order[run]] for x in (boxes.rows, boxes.parts))
-            sources = which[run] - start, boxes.starts[order[run]], boxes.steps
-            if not loop.extension.copy(held, {}, *sources, out, kernel, rows, parts, None, None):
+            within = which[run] - start, boxes.starts[order[run]], boxes.steps
+            if not loop.extension.copy(held, {}, *within, out, kernel, rows, parts, None, None):
                 return False
         return True
 
@@ -195,88 +184,6 @@ class SlabReader:
         files = self._file_of[datasets]
         opened = {} if self._open_files is None else self._open_files.topped_up(self._paths, files)
         return self._paths, opened, files
-
-
-class _ChunkGrid:
-    """Cuts hyperslabs at the borders of chunks, and looks the chunks up."""
-
-    def __init__(self, layouts: list[DatasetLayout], slab: Sequence[range]) -> None:
-        first: Any = layouts[0]
-        self._chunk = np.array(first.chunks)
-        chunk_bytes = math.prod(first.chunks) * first.dtype.itemsize
-        self.encoding = loop.filters_for(_filters_of(first)) or b"", chunk_bytes, first.fill
-        self._strides = np.array(_strides_in_block(first))
-        self._corner, self._steps, self._shape = np.array(
-            [(run.start, run.step, len(run)) for run in slab]
-        ).T
-        grids = -(-np.array([layout.shape for layout in layouts]) // self._chunk)
-        totals = np.cumprod(grids[:, ::-1], axis=1)[:, ::-1]
-        self._grid_strides = totals // grids
-        if first.files:
-            self.firsts = np.zeros(len(layouts), np.int64)
-        else:
-            self._table, self.firsts = _joined_tables(layouts)
-
-        # A hyperslab touches at most this many chunks along each axis, wherever it lies.
-        spans = (self._shape - 1) * self._steps
-        most = np.minimum(-(-spans // self._chunk) + 1, np.minimum(self._shape, grids.max(axis=0)))
-        self.boxes_per_slab = math.prod(most.tolist())
-        probes = np.indices(most if self.boxes_per_slab <= _MAX_BOXES else most * 0)
-        self._probes = probes.reshape(len(most), -1).T * np.maximum(self._chunk, self._steps)
-        self._flat_axes = set(np.flatnonzero(self._chunk == 1).tolist())
-        self._first_places = self.firsts + self._grid_strides @ (self._corner // self._chunk)
-        self._first_start = int(self._corner % self._chunk @ self._strides)
-
-    def within_one_chunk(
-        self, datasets: SampleIds, moves: Moves
-    ) -> tuple[SampleIds, SampleIds] | None:
-        """Does the work of `split` in a few steps, if all lie at one place of a single chunk."""
-        if self.boxes_per_slab > 1 or not all(axis in self._flat_axes for axis, _ in moves):
-            return None
-        places = self._first_places[datasets]
-        for axis, distances in moves:
-            places += distances * self._grid_strides[datasets, axis]
-        return np.full(len(places), self._first_start), places
-
-    def split(
-        self, datasets: SampleIds, moves: Moves, some: slice
-    ) -> tuple[SampleIds, SampleIds, SampleIds | None, SampleIds]:
-        """Returns each box's hyperslab, start in its chunk, part of the output, and place."""
-        datasets = datasets[some]
-        corners = np.empty((len(datasets), 1, len(self._corner)), np.int64)
-        corners[...] = self._corner
-        for axis, distances in moves:
-            corners[:, 0, axis] += distances[some]
-        chunks = (corners + self._probes) // self._chunk
-        borders = corners - chunks * self._chunk  # From each chunk's corner to the hyperslab's.
-        firsts = np.maximum(-(borders // self._steps), 0)
-        counts = np.minimum(-((borders - self._chunk) // self._steps), self._shape) - firsts
-        places = (chunks * self._grid_strides[datasets, None]).sum(axis=2)
-        places += self.firsts[datasets, None]
-        starts = (borders + firsts * self._steps) @ self._strides
-        parts = np.concatenate([firsts, counts], axis=2).reshape(starts.size, -1)
-
-        boxes = np.flatnonzero(counts.min(axis=2) > 0)
-        places = places.ravel()[boxes]
-        order = places.argsort()  # The loop then decodes each chunk once, and joins reads.
-        boxes, slabs = boxes[order], boxes[order] // self.boxes_per_slab + some.start
-        return slabs, starts.ravel()[boxes], parts[boxes], places[order]
-
-    def chunks_at(self, places: SampleIds) -> SampleIds:
-        found, table = self._table[places], np.empty((len(places), 3), np.int64)
-        table[:, 0], table[:, 1], table[:, 2] = found["offset"], found["size"], found["mask"]
-        return table
-
-
-def _joined_tables(layouts: list[Any]) -> tuple[NDArray[Any], SampleIds]:
-    """Joins the tables of chunks, and says where each begins. They are held only once."""
-    distinct, firsts, first = {id(layout): layout for layout in layouts}, {}, 0
-    tables = [layout.table for layout in distinct.values()]
-    joined = tables[0] if len(tables) == 1 else np.frombuffer(b"".join(tables), tables[0].dtype)
-    for key, layout in distinct.items():
-        firsts[key], first = first, first + len(layout.table)
-        layout.table = joined[firsts[key] : first]
-    return joined, np.array([firsts[id(layout)] for layout in layouts])
 
 
 def compiled_first(

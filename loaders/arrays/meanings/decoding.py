@@ -75,7 +75,7 @@ def decoder(
             )
         return result
 
-    is_plain = marks_gaps and codes is None and linear is None and not np.ndim(scale)
+    is_plain = marks_gaps and codes is None and linear is None and len(set(convention.scale)) <= 1
     return Unpacking(decode, convention, dtype) if is_plain else decode
 
 

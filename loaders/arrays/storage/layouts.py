@@ -81,7 +81,8 @@ CellOrder = tuple[tuple[int, NDArray[np.intp]], ...]
 """Axes of a cell, each with the indices to take along it once the cell is read."""
 
 
-class Unpacking(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Unpacking:
     """A `Decoder` that only makes NaN of gaps and scales, as the compiled loop can do too."""
 
     decode: Decoder

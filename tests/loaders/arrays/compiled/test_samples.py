@@ -81,7 +81,7 @@ def test_any_layouts_and_fields(tmp_path_factory, case, cache_bytes, boxes, resc
     found = []
     for path in ("compiled", "numpy"):
         with only(path) as patch:
-            patch.setattr(slabs, "_MAX_BOXES", boxes)
+            patch.setattr(slabs, "MAX_BOXES", boxes)
             source = cf.open_hdf5(folder, field, shift=1, limits=cf.Limits(cache_bytes=cache_bytes))
             layouts = [segment.found(0) for segment in source._reader._table.segments]
             if any(layout.access == "library" for layout in layouts):
