@@ -23,9 +23,10 @@ from crossfeed.loaders.torch_keywords import translating_torch_keywords
 class Batches(LoaderBase):
     """Reads a source on threads, and yields batches of the chosen framework's own arrays.
 
-    The batches, epochs and states are those of `Loader(source.dataset(...))`, but nothing imports
-    TensorFlow or Keras. Use it in your own loop, or give it to torch's `DataLoader` or to
-    Lightning. Keras's `fit` takes a `Loader`.
+    The batches, epochs and states are those of `Loader(source.dataset(...))`, but TensorFlow is
+    imported only for a TFRecord source or the "tensorflow" backend. Use it in your own loop, or
+    give it to torch's `DataLoader` or to Lightning. Keras's `fit` takes a `Loader`. `len` gives the
+    batches in a pass, or raises `TypeError` if that is infinite or unknown.
 
         source = open_hdf5("train/", ("images", "labels"))
         for images, labels in Batches(source, "torch", batch_size=64, shuffle=True, seed=0):
@@ -34,8 +35,13 @@ class Batches(LoaderBase):
     Args:
         source: A `Source` or a `DrawnSource`, or anything that `as_source` takes.
         backend: "jax", "torch", "tensorflow" or "numpy".
-        batch_size, drop_remainder, shuffle, seed, num_shards, shard_index: As in `load_hdf5`.
-            All ranks must pass the same `seed`, or their shards overlap.
+        batch_size: None yields single samples.
+        drop_remainder: Leave out a short last batch.
+        shuffle: True is a uniform shuffle, new for each pass. "blocks" keeps samples that share a
+            chunk near each other, for data far larger than the cache. "lazy" needs no table.
+        seed: Makes the order reproducible. All ranks must pass the same one, or their shards
+            overlap.
+        num_shards, shard_index: Read only one of several disjoint parts.
         repeat: How often one pass reads its shard, in a new order each time. None is endless.
             Batches run on across the repeats, so only the very last can be short.
         device, prefetch, last_batch, channels_first, even: As in `Loader`.

@@ -36,22 +36,28 @@ class Loader(LoaderBase, lineage.Wrapper):
 
     Every iterator is a full pass with an epoch of its own, and the batches are the same on every
     backend. Every tf.data method works and returns a `Loader` again. Keras, TensorFlow and torch's
-    `DataLoader` all take it as it is. A dataset that comes straight from a plan, as that of
-    `load_hdf5` does, is read on plain threads, which gives the same batches sooner.
+    `DataLoader` all take it as it is. It has `len`, `set_epoch`, `state_dict`, `load_state_dict`,
+    `stats` and `close` as `Batches` does. It cannot be pickled.
 
         loader = Loader(load_hdf5("scans/", "image", batch_size=32), "torch", device="cuda")
         for images in loader.map(normalise):
             ...
 
     Args:
-        dataset: Any `tf.data.Dataset`.
+        dataset: Any `tf.data.Dataset`. From another loader, only the dataset and the epoch carry
+            over.
         backend: "jax", "torch", "tensorflow" or "numpy". None means Keras's backend.
         device: For JAX, a device, a sharding, or a tree of them; by default the data layout of
             `keras.distribution`, if one is set. For torch, anything that `torch.device` takes.
         prefetch: How many batches to keep ready. With 0, none is converted ahead.
+            `Limits(threads=)` governs reading ahead.
         last_batch: What becomes of a short batch: "keep", "drop", "pad" (elements become
             `(batch, mask)`) or "pad_weighted" (`(x, y, sample_weight)`, for Keras).
-        channels_first: Turn (..., H, W, C) into (..., C, H, W). True, or a tree of booleans.
+        channels_first: Turn (..., H, W, C) into (..., C, H, W). True takes each leaf with three
+            axes besides the batch axis, and a tree of booleans such as `(True, False)` picks
+            leaves. It warns of a window (T, H, W), unless its last axis has at most 3 entries or a
+            `map` has hidden its frames. Like `last_batch`, it applies before anything chained on
+            the loader.
         even: Give every shard the same number of batches: by dropping the excess samples, or
             with a padding `last_batch` by adding masked batches. None means yes if the shard
             came from `auto_shard`, or if batches are JAX arrays across processes.
@@ -127,7 +133,7 @@ class Loader(LoaderBase, lineage.Wrapper):
         return self._chain(self.dataset.shard(num_shards, index, name))
 
     def as_numpy_iterator(self) -> Iterator[Any]:
-        """One pass of NumPy batches, whatever the backend."""
+        """Returns one pass of NumPy batches, whatever the backend."""
         self._check_process()
         return self._open_on_host("numpy")
 

@@ -7,7 +7,7 @@ _MAX_LISTED = 10
 
 
 class DataError(Exception):
-    """Data is damaged, or does not fit what was asked of it.
+    """Says that data is damaged, or does not fit what was asked of it.
 
     The message names the file, the key or record, and a remedy.
     """
@@ -18,7 +18,7 @@ class DamageError(DataError):
 
 
 class DataWarning(UserWarning):
-    """Data loads, but something was skipped, or will be slow or easy to misread."""
+    """Says that data loads, but something was skipped, or will be slow or easy to misread."""
 
 
 def callers_level() -> int:

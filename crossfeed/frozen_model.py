@@ -21,11 +21,13 @@ from crossfeed.loaders.tfdata.python_call import call_python
 def apply_model(
     ds: tf.data.Dataset, model: keras.Model, *, field: fields.Field | None = None
 ) -> tf.data.Dataset:
-    """Replace a field of each batch by the model's output in inference mode.
+    """Replaces a field of each batch by the model's output in inference mode.
 
     The weights are copied now, so training the model later changes nothing. The model runs on its
     own backend, and on the device that holds its weights now: from Python, or if it can, in the
-    graph under TensorFlow on a CPU.
+    graph under TensorFlow on a CPU. So move it to the rank's GPU before you build the step. A cache
+    of the result is named after the architecture and the weights, and a model with code of your own
+    needs a `key`.
 
         features = cache(apply_model(batches, backbone), "~/caches")
 

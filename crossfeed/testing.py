@@ -27,7 +27,7 @@ def assert_parity(
     epochs: int = 2,
     max_batches: int | None = None,
 ) -> None:
-    """Check that every backend gets the same structure, dtypes and values as NumPy does.
+    """Checks that every backend gets the same structure, dtypes and values as NumPy does.
 
         assert_parity(lambda: load_hdf5("scans/", "image", batch_size=8, shuffle=True, seed=0))
 

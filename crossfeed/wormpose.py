@@ -99,7 +99,7 @@ def read(
 
 
 class TfrecordLabeledDataWriter(TFRecordWriter):
-    """A context manager whose `write` takes `{"image_data": image, "label_data": labels}`.
+    """Writes examples such as `{"image_data": image, "label_data": labels}`, in a `with` block.
 
     `labels` is the pair `(label0, label1)`. The file appears when the block ends without an error.
     """

@@ -11,7 +11,9 @@ _MAX_DEFAULT_THREADS = 16  # Each thread holds a batch, and more rarely read any
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds what a loader may use. None of these budgets grows with the data.
+    """Bounds the cache, the threads and the open files of a loader.
+
+    It does not bound what grows with the data, such as the index and the table of a shuffle.
 
     Args:
         cache_bytes: For decoded chunks that hold several samples.
@@ -19,9 +21,9 @@ class Limits:
         open_files: Descriptors kept open. By default an eighth of `ulimit -n`, up to 128. All
             loaders of a process together keep no more than that, or than the largest value given.
         item_bytes: The largest chunk or sample. A larger one is refused before any allocation.
-        reads_in_flight: Threads that read HDF5 while storage keeps them waiting. 1 turns that
-            off. By default a sixteenth of `ulimit -n`, up to 64. Loaders with the same value
-            share the threads.
+        reads_in_flight: Threads that read while storage keeps them waiting. 1 turns that off. By
+            default a sixteenth of `ulimit -n`, up to 64. Loaders with the same value share the
+            threads.
     """
 
     cache_bytes: int = 2**30

@@ -20,8 +20,13 @@ class BackupLoader(keras.callbacks.Callback):
     """Resumes `fit` with the next batch, beside a `BackupAndRestore` on the same folder.
 
     It saves the loader's place and the optimizer's step at the start of each epoch. The restored
-    optimizer then tells how many steps were trained since, so the two cannot disagree, wherever
-    the process was killed and however far Keras had read ahead.
+    optimizer then tells how many steps were trained since, so the two cannot disagree, wherever the
+    process was killed and however far Keras had read ahead. The model's own random state, as in
+    dropout, is Keras's to restore.
+
+    Each Keras epoch must be a whole pass of a known length, or the loader must be endless, with
+    `steps_per_epoch`. Anything else raises an error, and so does a `tf.distribute` strategy, which
+    bypasses the loader.
 
         backup = keras.callbacks.BackupAndRestore("backup/", save_freq=100)
         model.fit(loader, epochs=10, callbacks=[backup, BackupLoader(loader, "backup/")])

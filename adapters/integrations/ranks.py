@@ -32,8 +32,16 @@ class Shard(TypedDict):
 def auto_shard(source: Any = None) -> Shard:
     """Returns the `num_shards` and `shard_index` of this process, as keywords for any loader.
 
-    A `Loader` over such a shard gives every rank the same number of batches. All ranks must pass
-    the same `seed`: with `seed=rank`, the shards overlap.
+    A loader over such a shard gives every rank the same number of batches, and by default drops a
+    few samples for that: see `even` in `Loader`. All ranks must pass the same `seed`: with
+    `seed=rank`, the shards overlap.
+
+    Call it once the engine has started. Before that, a launcher is recognised by `WORLD_SIZE`;
+    `SLURM_STEP_NUM_TASKS` or `SLURM_PROCID` (a batch script without `srun` is one process);
+    `OMPI_COMM_WORLD_SIZE`, `MV2_COMM_WORLD_SIZE`, `PMI_SIZE`, `HOROVOD_SIZE` or their ranks;
+    `PMIX_RANK`; `PALS_RANKID`; or a `TF_CONFIG` with several chiefs or workers, except on an
+    evaluator. Where nothing tells, as under `torch.multiprocessing.spawn`, a torch, JAX or NumPy
+    loader raises when it is iterated after the engine has started.
 
         dataset = load_hdf5("train/", "x", batch_size=32, shuffle=True, seed=0, **auto_shard())
 

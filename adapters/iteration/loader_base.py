@@ -96,15 +96,20 @@ class LoaderBase(abc.ABC):
 
     @property
     def backend(self) -> str:
+        """The name of the framework whose arrays it yields."""
         return self._backend
 
     @property
     def stats(self) -> Stats:
-        """Timings of the latest pass. `stats.waiting_share` says if input is the bottleneck."""
+        """The timings of the latest pass.
+
+        They are `batches`, `first_batch_seconds`, `waiting_seconds`, `elapsed_seconds` and
+        `waiting_share`, which is near 1 if the input is the bottleneck, and near 0 if the step is.
+        """
         return self._passes.stats
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. With a seed, this also deals the shards anew.
+        """Chooses the next pass's epoch. With a seed, this also deals the shards anew.
 
         All ranks must have passed the same seed, and must set the same epoch.
         """
@@ -120,7 +125,7 @@ class LoaderBase(abc.ABC):
         self._epoch_changed()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batches that your loop has had, fit for JSON.
+        """Returns the place after the batches that your loop has had, as JSON values.
 
         Batches that workers, Lightning or accelerate have read ahead are not among them.
         It warns if the pipeline could not be restored exactly.
@@ -131,7 +136,7 @@ class LoaderBase(abc.ABC):
         return self._states.save(self._planner.place(as_delivered=as_delivered))
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
-        """Let the next pass finish the state's epoch, and later ones follow as they would have.
+        """Lets the next pass finish the state's epoch, and later ones follow as they would have.
 
         The loader must be built like the one that gave the state, on any backend. A seeded
         pipeline that can seek may also have another `num_shards` and `batch_size`.
@@ -152,7 +157,7 @@ class LoaderBase(abc.ABC):
         self._epoch_changed()
 
     def close(self) -> None:
-        """End every live pass, wait for its threads and close the files. New passes can start."""
+        """Ends all live passes, waits for their threads and closes the files. It can run again."""
         self._passes.close()
         close_descriptors()
 

@@ -57,6 +57,7 @@ class ImageInfo:
 
     @property
     def num_classes(self) -> int:
+        """The number of `class_names`."""
         return len(self.class_names)
 
     @property
@@ -67,7 +68,14 @@ class ImageInfo:
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Holds datasets of (float32 image, int64 label). `test` is None if none is labelled."""
+    """Holds the splits that `load_images` returns.
+
+    Attributes:
+        train, test: Datasets of `(image, label)` with a known length: float32 (height, width,
+            channels) and int64. `test` is None if no held-out split has labels.
+        info: The shape, the classes and the sizes.
+        preprocessing: The function from [0, 1] to what the datasets yield, with its `inverse`.
+    """
 
     train: tf.data.Dataset
     test: tf.data.Dataset | None
@@ -103,7 +111,7 @@ def load_images(
     shard_index: int = 0,
     limits: Limits | None = None,
 ) -> ImageSet:
-    """Load a classification set, scaled to [0, 1] and then preprocessed.
+    """Loads a classification set, scaled to [0, 1] and then preprocessed.
 
         data = load_images("cifar10", batch_size=256, shuffle=True)
         pictures = data.preprocessing.inverse(prototypes)
@@ -111,20 +119,25 @@ def load_images(
     Args:
         source: A preset's or TFDS's name, a prepared TFDS folder, or a folder of `train/` and
             `test/` or `val/` with a subfolder per class.
-        resolution: Crop each image to its central square, and area-resize it to this side.
-        preprocess: "zca" standardises and then whitens. "auto" is a preset's own, or else None.
+        resolution: Crop each image to its central square, and area-resize it to this side. By
+            default the preset's, or the images' own size. Images of varying size need it.
+        preprocess: None, "standard", or "zca", which standardises and then whitens. "auto" is a
+            preset's own, or else None.
         channels: By default 1 if every image is grey, and otherwise 3.
-        data_dir, download: Where named datasets are kept, and whether to fetch a missing one.
+        data_dir, download: Where named datasets are kept, and whether to fetch a missing one. By
+            default TFDS's folder, or the cache folder for archives.
         regularization, block_size, checkerboard, shared_block, memory_bytes: As in `ZCA.fit`.
             None leaves the blocks to the preset.
         cache: Keep the fitted preprocessing and the processed splits in the cache folder.
-        batch_size, num_shards, shard_index: As in `load_hdf5`, for both splits.
+        batch_size, num_shards, shard_index: As in `Batches`, for both splits.
         drop_remainder, shuffle, seed: Likewise, for the training split alone. All ranks must pass
             the same seed, or their shards overlap.
-        limits: Splits that together fit `cache_bytes` are served from memory.
+        limits: Splits that together fit `cache_bytes` are served from memory. `item_bytes` bounds
+            an image, and `threads` the decoding.
 
     Raises:
         DataError: For an unfit layout or an undecodable image, which it names.
+        FileNotFoundError: For a missing dataset, with `download=False`.
     """
     evaluation = Order(batch_size, num_shards=num_shards, shard_index=shard_index)
     training = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)

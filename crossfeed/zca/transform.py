@@ -26,11 +26,12 @@ _SLICE_BYTES = 2**24
 
 
 class ZCA:
-    """A whitening transform and its inverse. Get one from `ZCA.fit` or `ZCA.load`.
+    """Whitens images, and restores them. Get one from `ZCA.fit` or `ZCA.load`.
 
-    Both directions take a NumPy, TensorFlow, JAX or torch array whose last axes are one image,
-    and return the same kind: float64 for float64, and otherwise float32. They can be traced and
-    differentiated, and keep their precision under autocast and TF32.
+    Both directions take a NumPy, TensorFlow, JAX or torch array whose last axes are one image, and
+    return the same kind: float64 for float64, and otherwise float32. They can be traced and
+    differentiated, and keep their precision under autocast and TF32. `image_shape`, `num_images`
+    and the settings of `fit` are attributes.
 
         zca = ZCA.fit(images)
         restored = zca.inverse(zca(images))
@@ -51,16 +52,20 @@ class ZCA:
         shared_block: bool = False,
         memory_bytes: int = DEFAULT_MEMORY_BYTES,
     ) -> Self:
-        """Fit in one pass, in memory that does not depend on the number of images.
+        """Fits in one pass, in memory that does not depend on the number of images.
 
         Args:
             batches: An array of images, or a dataset or other iterable of batches. Of a pair such
                 as `(images, labels)` the first part is used, and of a dict its "image".
             regularization: This times the mean variance is added to the covariance's diagonal.
-            block_size: Whiten tiles of this height and width separately.
+            block_size: Whiten tiles of this height and width separately. It must divide both sides
+                of the images, whose channels come last.
             checkerboard: The blocks are the sub-images taken at a stride of side / block_size.
-            shared_block: Average the blocks' covariances, and use one transform for all.
-            memory_bytes: Images that would need more are refused at the first batch.
+            shared_block: Average the blocks' covariances, and use one transform for all. The number
+                of images, and not of blocks, still bounds its rank.
+            memory_bytes: Images that would need more are refused at the first batch. t transforms
+                of dimension d count as 8 d² (3t + 2) bytes, so the default of 8 GiB admits whole
+                images of 64 × 64 × 3.
 
         Raises:
             ValueError: If the blocks do not divide the images, or do not fit the memory.
@@ -103,16 +108,17 @@ class ZCA:
         return result
 
     def inverse(self, images: Array) -> Array:
-        """Undo the whitening, and add the mean."""
+        """Undoes the whitening, and adds the mean."""
         result: Array = self._apply(images, inverse=True)
         return result
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an .npz file under exactly this name. It appears whole or not at all."""
+        """Writes an .npz file under exactly this name. It appears whole or not at all."""
         zca_file.write(Path(path).expanduser(), self._fitted)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a file that `save` wrote."""
         return cls(zca_file.read(Path(path).expanduser()))
 
     @property

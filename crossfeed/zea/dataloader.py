@@ -80,13 +80,62 @@ def make_dataloader(
     wrap_in_keras: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Batches of image frames from HDF5 files, as the Keras backend's own tensors.
+    """Loads batches of image frames from HDF5 files, as the Keras backend's own tensors.
 
-    A call written for zea 0.0.11 gives the same batches here. docs/guides/ultrasound.md describes
-    every parameter. Returns a `Loader`, or with `wrap_in_keras=False` the plain dataset.
-    All ranks must pass the same `seed`, or their shards overlap.
+    A call written for zea 0.0.11 gives the same batches here. The manual's page on moving from zea
+    lists the exceptions.
 
         loader = make_dataloader("scans/", 32, image_range=(-60, 0), normalization_range=(0, 1))
+
+    Args:
+        file_paths: A file, folder (searched recursively) or glob, or a list of them.
+        batch_size: `None` or 0 yields single samples.
+        key: The dataset. If it is absent, `data/<key>`, `<key>/values` and `data/<key>/values` are
+            tried.
+        n_frames: Frames in a sample.
+        shuffle: A uniform shuffle, new for each pass. `"blocks"` works as in `Batches`.
+        return_filename: Yield `(images, info)`, where `info` is a JSON string with `fullpath`,
+            `filename` and `indices`. Those have an entry for each axis of the file: a number, a
+            list, or `{"__type__": "slice", "start": null, "stop": 12, "step": null}`.
+        limit_n_samples: Keep only the first samples, before shuffling. Later files cannot fail or
+            change the type. 0 means no limit.
+        limit_n_frames: Use only the first frames of each file. 0 means no limit.
+        seed: For the shuffle, the random crop and the augmentation's draws. All ranks must pass the
+            same one, or their shards overlap.
+        drop_remainder: Leave out a short last batch. If that is the only one, it warns.
+        resize_type: `"resize"`, `"center_crop"`, `"random_crop"` or `"crop_or_pad"`.
+        resize_axes: Height and width, as two axes of a sample. Needed above rank 4, or when
+            `frame_axis` is not -1.
+        resize_kwargs: Options of the Keras layer; for `"crop_or_pad"` also `mode` and
+            `constant_values`.
+        image_size: `(height, width)`. On its own it means `"center_crop"`.
+        image_range: `(low, high)` of the stored values.
+        normalization_range: Map `image_range` linearly onto this range.
+        dataset_repetitions: Read the shard this many times in a pass. 0 means once, and -1 without
+            end.
+        cache: Keep every sample that was read in memory, with no bound. Passes still reshuffle.
+        additional_axes_iter: Further axes of the file to iterate over. They leave the sample.
+        sort_files: Sort all files in natural order (`2` before `10`). Otherwise the listed paths
+            keep their order.
+        overlapping_blocks: Start a sample at every frame.
+        augmentation: A function of a `tf.Tensor`, a Keras layer or a `keras.Sequential`, applied to
+            each batch.
+        assert_image_range: A value outside `image_range`, or NaN, raises a `DataError` that names
+            the file, the frame and the value.
+        clip_image_range: Clip to `image_range`, before that check.
+        initial_frame_axis: The axis of the file that holds the frames.
+        insert_frame_axis: Stack frames on a new axis. Otherwise join them along an existing one.
+        frame_index_stride: The step between the frames of a sample.
+        frame_axis: The axis of a sample that frames are stacked on or joined along.
+        validate: Compare zea's kinds of data, such as `data/raw_data`, with `scan/n_frames`,
+            `n_tx`, `n_ax` and `n_el`, where the file has them.
+        prefetch: Keep two batches ready.
+        shard_index: Which shard to read. Required when `num_shards` is above 1.
+        num_shards: Unshuffled, sample `i` belongs to shard `i % num_shards`.
+        wrap_in_keras: Return a `Loader`. False returns the plain `tf.data.Dataset`.
+        **kwargs: Only these four. `directory_splits` is, for each listed path, the leading fraction
+            of its files to use, rounded down. `file_handle_cache_capacity` is how many files stay
+            open. `missing_chunks` is as in `open_hdf5`. `search_file_tree_kwargs` has no effect.
     """
     for name in kwargs.keys() - _EXTRA_KEYWORDS:
         raise TypeError(f"make_dataloader() got an unexpected keyword argument {name!r}")

@@ -16,7 +16,7 @@ Channels = Literal[1, 3, "index"]
 
 @dataclass(frozen=True)
 class Field:
-    """A dataset, and how to cut samples from it. A plain string in `key` means `Field(string)`.
+    """Names a dataset in a key, and says how to cut samples from it.
 
         key = (Field("data/*/obs", frames=2), Field("data/*/actions", frames=16, offset=2))
 
@@ -32,7 +32,8 @@ class Field:
         iterate: Further axes whose every index makes a sample. They leave the sample. With
             `axis=None`, each sample gets the value at its own index, as of its trajectory.
         select: For other axes of the dataset: an index, a slice or a list of indices to read.
-        dtype: The type to deliver. A value that would be cut or overflow is a `DataError`.
+        dtype: The type to deliver. A float type rounds, large integers too. A value that would be
+            cut or overflow is a `DataError`.
         decode: The values are JPEG or PNG bytes. They become (height, width, channels).
         channels: With `decode`, 3 converts to RGB and 1 to grey. None keeps what is stored, and
             gives a palette's colours. "index" gives its indices, which in a mask are the classes.
@@ -107,7 +108,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Attribute:
-    """An attribute of a group or dataset, delivered with each sample of its file or group.
+    """Names an attribute of a group or dataset, which comes with each sample of its group.
 
     `Attribute("/", "patient")` is the file's own; `Attribute("data/*", "success")` each group's.
     """
@@ -125,11 +126,13 @@ class Origin:
     """Says where each sample lies, as a dict of the first field's `file`, `dataset` and `frame`.
 
     `frame` is the window's anchor. Without `edges` and `join`, a positive offset is added to it.
+    Behind an external link, the file and dataset are those of its target.
 
     Args:
         position: Add `position`, the sample's index along each axis of that dataset, and the
             dataset's `shape`. That is enough to stitch patches, or to split by trajectory. The
-            position of a patch leaves out its halo.
+            position of a patch leaves out its halo, and is negative where it is padded in front. A
+            file that `conventions` brings into the first file's order counts in that order.
     """
 
     _: KW_ONLY

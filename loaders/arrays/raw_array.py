@@ -13,7 +13,7 @@ from crossfeed.loaders.arrays.fields import is_number
 
 @dataclass(frozen=True, init=False)
 class RawArray:
-    """An array as `ndarray.tobytes` gives it: little-endian, in C order.
+    """Describes an array as `ndarray.tobytes` gives it: little-endian, in C order.
 
     It describes each bytes value of a TFRecord feature, or each frame of a headerless file.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Ragged(NamedTuple):
-    """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
+    """Holds rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
 
     With several ragged axes, `values` is itself a `Ragged`.
     """
@@ -23,7 +23,7 @@ class Ragged(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """An array of shape `dense_shape` with `values[i]` at `indices[i]`, and zero elsewhere."""
+    """Holds an array of shape `dense_shape` that is zero but for `values[i]` at `indices[i]`."""
 
     indices: Any
     values: Any

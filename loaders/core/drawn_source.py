@@ -13,7 +13,7 @@ _NEED_NUMBERS = ("balanced", "folds", "read", "split", "statistics", "subset", "
 
 
 class DrawnSource:
-    """What `Source.weighted`, `Source.balanced` and `Source.mixture` return.
+    """Draws samples anew in each epoch. `weighted`, `balanced` and `mixture` return one.
 
     Its length is the number of draws in an epoch, over all shards. It can be mapped, rescaled,
     mixed and batched, as a `Source` is. Its order is random whatever `shuffle` says. It cannot be

@@ -57,11 +57,11 @@ _STATIC_ON_A_SOURCE = {
 
 
 class Source(abc.ABC):
-    """Numbered samples of NumPy values, which are read only when they are asked for.
+    """Holds numbered samples of NumPy values, which are read only when they are asked for.
 
-    Get one from `open_hdf5`, `open_tfrecord` or `as_source`. A source is thread-safe, and pickles
-    as the recipe that opens its files again, so torch's `DataLoader` and Grain take it as a
-    map-style dataset. `Batches` and `dataset` read it much faster. Its methods return new sources.
+    Get one from an `open_*` function or `as_source`. A source is thread-safe, and pickles as the
+    recipe that opens its files again, so torch's `DataLoader` and Grain take it as a map-style
+    dataset. `Batches` and `dataset` read it much faster. Its methods return new sources.
 
         source = open_hdf5("train/", ("images", "labels")).rescale((0, 255), (0, 1))
         image, label = source[0]
@@ -119,7 +119,8 @@ class Source(abc.ABC):
     def read(self, indices: ArrayLike | slice) -> Any:
         """Reads these samples as one batch, in the order given.
 
-        Samples of varying shape are padded or `Ragged`, as in any other batch of this source.
+        `indices` is a list, an array, a range or a slice. Samples of varying shape are padded or
+        `Ragged`, as in any other batch of this source.
         """
         (leaves,) = self._read(self._ids(indices), batched=True)
         return self._reading.collator.tree.unflatten(leaves)
@@ -131,6 +132,8 @@ class Source(abc.ABC):
     def categories(self, field: field_paths.Field | None = None) -> dict[int, Any]:
         """Returns the name of each code that a categorical field gives, and reads no sample.
 
+        It knows AnnData's categoricals, HDF5's enums, CF's flags and an image folder's classes.
+        The names are unknown after `map`, and with `conventions=False`.
         Raises `DataError` if the files disagree and were opened without `conventions=True`.
         """
         return naming.categories(self, field)
@@ -138,6 +141,8 @@ class Source(abc.ABC):
     def column_names(self, field: field_paths.Field | None = None) -> list[Any]:
         """Names the genes, columns or coordinates that a field gives, after its `select`.
 
+        It knows AnnData, 10x, the columns of pandas and the last coordinate of netCDF, and reads
+        no sample. The names are unknown after `map`, and with `conventions=False`.
         Raises `DataError` if the files disagree and were opened without `conventions=True`.
         """
         return naming.column_names(self, field)
@@ -245,7 +250,7 @@ class Source(abc.ABC):
             workers: Run the function in this many processes, and not on threads. There the global
                 generators of `random`, NumPy and torch are seeded in that way for each sample.
             shapes: Whether results may differ in size, and how they are batched then. By default
-                they may if this source's samples do, along the axes where the first tries differ.
+                they may if this source's samples do, along the axes where 16 tries differ.
         """
         from crossfeed.loaders.core.python.mapping import mapped
 
@@ -257,6 +262,7 @@ class Source(abc.ABC):
         """Reads a field through, and returns its `count`, `mean`, `std`, `min` and `max`.
 
         Each stored frame counts once, however many samples hold it. Padding and NaN do not count.
+        The sums are float64. Samples may differ in size only along the axes that are reduced.
 
         Args:
             field: By default the whole sample, or the first part of a tuple.
@@ -276,7 +282,9 @@ class Source(abc.ABC):
 
         Args:
             statistics: The result of `statistics`, or a pair `(mean, std)` that broadcasts against
-                the last axes of a sample.
+                the last axes of a sample. For channels first, give those the shape `(C, 1, 1)`.
+                Stored values that float32 would round, such as float64 and int32, are worked on in
+                float64.
             fields: By default the field that `statistics` read, or else as in `rescale`.
         """
         from crossfeed.loaders.core.statistics import standardizing
@@ -313,7 +321,7 @@ class Source(abc.ABC):
         num_shards: int = 1,
         shard_index: int = 0,
     ) -> "tf.data.Dataset":
-        """Returns the samples as a `tf.data.Dataset`. The keywords are those of `load_hdf5`.
+        """Returns the samples as a `tf.data.Dataset`. The keywords are those of `Batches`.
 
         All ranks must pass the same `seed`, or their shards overlap.
         """

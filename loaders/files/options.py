@@ -9,7 +9,7 @@ from crossfeed.loaders import arguments
 
 @dataclass(frozen=True, kw_only=True)
 class Remote:
-    """Options for `s3://`, `gs://`, `https://`, `hf://` and other fsspec URLs.
+    """Holds the options for `s3://`, `gs://`, `https://`, `hf://` and other fsspec URLs.
 
     Args:
         download: Copy each file to the cache folder once and read it there. By default only the

@@ -57,18 +57,11 @@ def load_hdf5(
 ) -> tf.data.Dataset:
     """Loads samples of HDF5 datasets, with static shapes and a known length.
 
-    It is `open_hdf5(...).dataset(...)`, and `open_hdf5` describes the arguments not listed here.
-    Each sample comes once per pass over all shards.
+    It is `open_hdf5(...).dataset(...)`. `Batches` describes `batch_size`, `drop_remainder`,
+    `shuffle`, `seed`, `num_shards` and `shard_index`, and `open_hdf5` the other arguments. All
+    ranks must pass the same `seed`, or their shards overlap.
 
         images_and_labels = load_hdf5("train/", ("images", "labels"), batch_size=64, shuffle=True)
-
-    Args:
-        batch_size: None yields single samples.
-        drop_remainder: Leave out a short last batch.
-        shuffle: True is a uniform shuffle, new for each pass. "blocks" keeps samples that share
-            a chunk near each other, for data far larger than the cache. "lazy" needs no table.
-        seed: Makes the order reproducible. All ranks must pass the same one.
-        num_shards, shard_index: Read only one of several disjoint parts.
     """
     order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
     source = open_hdf5(

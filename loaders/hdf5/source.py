@@ -82,14 +82,15 @@ def open_hdf5(
             name of a time coordinate also sorts and checks them. Both imply `conventions`.
         gaps: What to do where that coordinate skips a step. "break" lets no window cross there.
         patches: Cut boxes from each sample, as a `Patches` says.
-        short: What to do about a file, group or volume that is too small for one sample.
-        shapes: Whether samples may differ in shape, and how they are batched then.
+        short: What to do about a file, group or volume that is too small for one sample: raise an
+            "error", or "skip" it.
+        shapes: "pad" or "ragged" lets samples differ in shape, and batches them in that way.
         conventions: Deliver what netCDF, MATLAB, AnnData, pandas or NWB means by the values, in
             the same terms for all files. False gives what h5py reads, and so does None, with a
             warning if that is not what they mean.
         missing_chunks: What to do about chunks that were never written: "fill" them as h5py does,
             "warn" too unless the dataset names a fill value, or raise an "error".
-        file_filter: Gets each open file, and says whether to use it.
+        file_filter: Gets each open `h5py.File`, and says whether to use it.
         skip_damaged: Warn of damage and go on: "files" that cannot be indexed, or "samples" that
             cannot be read too. True means "samples", with which the length is unknown.
         limits: Budgets of memory, threads and open files.

@@ -45,8 +45,8 @@ def load_tfds(
         data_dir: As in TFDS.
         download: Let TFDS download and prepare a named dataset that is not there yet.
         batch_size: Features whose shape varies are batched as ragged tensors.
-        drop_remainder, shuffle, seed, num_shards, shard_index: As in `load_hdf5`.
-            All ranks must pass the same `seed`, or their shards overlap.
+        drop_remainder, shuffle, seed, num_shards, shard_index: As in `Batches`. All ranks must pass
+            the same `seed`, or their shards overlap.
     """
     order = Order(batch_size, drop_remainder, shuffle, seed, num_shards, shard_index)
     limits = checked_limits(limits)

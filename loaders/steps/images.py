@@ -38,17 +38,22 @@ def resize(
     seed: int | None = None,
     **options: Any,
 ) -> tf.data.Dataset:
-    """Bring any two axes to `size` by resizing, cropping or padding. The result is float32.
+    """Brings any two axes to `size` by resizing, cropping or padding. The result is float32.
 
         ds = resize(ds, (224, 224), method="random_crop", fields=["image", "mask"], seed=0)
 
     Args:
-        method: The crops enlarge an image that is too small, and "crop_or_pad" pads it.
+        method: "resize", "center_crop", "random_crop" or "crop_or_pad". The crops enlarge an image
+            that is too small, and "crop_or_pad" pads it.
         axes: Counted within one sample. By default the two before the channels, or the last two
             of a grey image or a mask that has no channel axis.
-        batched: The first axis counts samples, each of which gets a random crop of its own.
-            By default a batch is resized as a whole, but never along its first axis.
-        fields: By default the element, or the first part of a tuple. Fields share one crop.
+        batched: The first axis counts samples, each of which gets a random crop of its own. By
+            default a batch is resized as a whole, but never along its first axis. False says that
+            the first axis does not count samples.
+        fields: By default the element, or the first part of a tuple. Fields share one crop. All are
+            interpolated alike, so resize a mask by itself, with `interpolation="nearest"`. An
+            integer field that looks like a mask gets a `DataWarning` unless `interpolation` is
+            given.
         seed: Makes "random_crop" reproducible. All ranks pass the same one.
         options: Those of Keras's `Resizing`, such as `interpolation`; or for "crop_or_pad",
             `mode` and `constant_values`.
@@ -100,7 +105,7 @@ def resize(
 def check_range(
     ds: tf.data.Dataset, bounds: Sequence[float], *, fields: Fields | None = None
 ) -> tf.data.Dataset:
-    """Pass elements through, and raise `InvalidArgumentError` at a NaN or a value out of bounds.
+    """Raises `InvalidArgumentError` at a NaN or a value out of bounds, and changes no element.
 
     Args:
         bounds: The least and the greatest value allowed.
@@ -126,7 +131,7 @@ def rescale(
     outside: Literal["error", "clip", "keep"] = "error",
     fields: Fields | None = None,
 ) -> tf.data.Dataset:
-    """Map the range `source` linearly onto `target`, as float32.
+    """Maps the range `source` linearly onto `target`, as float32.
 
         ds = rescale(ds, (0, 255), (-1, 1))
 

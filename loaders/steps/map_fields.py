@@ -18,12 +18,13 @@ def map_fields(
     *,
     shapes: Mapping[Any, Sequence[int | None]] | None = None,
 ) -> tf.data.Dataset:
-    """Replace each named field by its function's result. No field loses its static shape.
+    """Replaces each named field by its function's result. No field loses its static shape.
 
         ds = map_fields(ds, {"image": tf.image.rgb_to_grayscale, ("meta", "age"): tf.sqrt})
 
     Args:
-        functions: For each field a function, or a Keras layer, which runs in inference mode.
+        functions: For each field a function, or a Keras layer, which runs in inference mode. Image
+            layers and `tf.image` get a channel axis for batches of grey images.
         shapes: The shapes of results that TensorFlow cannot infer, as from `numpy_function`.
             Such a result is otherwise held to the shape of its input, if it has the same dtype.
     """

@@ -22,16 +22,18 @@ def mix(
     seed: int | None = None,
     num_classes: int | None = None,
 ) -> tf.data.Dataset:
-    """Mix each sample in a batch of `(images, labels)` with another one, chosen at random.
+    """Mixes each sample in a batch of `(images, labels)` with another one, chosen at random.
 
     Each sample draws its own share from Beta(alpha, alpha). Under CutMix, the labels are weighted
-    by the area that was pasted. Integer images and labels become float32.
+    by the area that was pasted. Integer images and labels become float32. Channels come last.
+    CutMix refuses labels that are shaped like the images.
 
         ds = mix(batches, mixup_alpha=0.2, cutmix_alpha=1.0, num_classes=1000)
 
     Args:
         mixup_alpha, cutmix_alpha: 0 turns the method off. With both on, each batch gets one, with
-            equal chances. With both off, only the dtypes and the labels' encoding change.
+            equal chances. With both off, only the dtypes and the labels' encoding change, which
+            suits evaluation.
         seed: Makes the draws reproducible. All ranks pass the same one.
         num_classes: Needed for integer labels, which are one-hot encoded.
     """

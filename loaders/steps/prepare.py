@@ -54,7 +54,7 @@ def prepare(
     mask: fields.Field | None = None,
     prefetch: int | None = None,
 ) -> tf.data.Dataset:
-    """Shard, preprocess, cache, shuffle, take, repeat, batch, augment and prefetch.
+    """Shards, preprocesses, caches, shuffles, takes, repeats, batches, augments and prefetches.
 
     The same arguments serve both modes. With `training=False` nothing is shuffled, repeated,
     dropped, bucketed or augmented, so each sample comes once and in order, padded as in training.
@@ -63,12 +63,15 @@ def prepare(
 
     Args:
         batch_size: One per bucket is possible with `boundaries`. None leaves out batching.
+            Evaluation takes the smallest size above 0.
+        num_shards, shard_index, drop_remainder: As in `Batches`.
         seed: Makes the shuffle and the augmentation reproducible. All ranks pass the same one.
         preprocess: Functions as for `Dataset.map`, or Keras layers, which get the first part of a
             tuple. They must not be random.
         cache, cache_key: True for memory or a folder, and the `key`, as in `steps.cache`.
         shuffle_buffer: 0 turns shuffling off. By default everything after a cache in memory,
-            nothing after a loader that shuffles, and otherwise about 256 MiB.
+            nothing after a loader that shuffles, and otherwise 256 MiB, up to 1,048,576 elements.
+            Where sizes vary it is 10,000 elements, or 1,000 if a field has three or more axes.
         take: The most samples per repeat and shard, in both modes.
         repeat: How many times one pass goes through the data. None is for ever.
         padding_values, boundaries, length, pad_to_boundary, report: As in `batch_by_length`.

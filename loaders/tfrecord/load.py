@@ -33,7 +33,7 @@ def load_tfrecord(
 
     The compression comes from each file's content, and the schema from all of the records: a
     feature that always has one value is a scalar, one of constant length has that shape, and any
-    other is ragged. Each record comes once per pass over all shards.
+    other is ragged. Each record is in exactly one shard.
 
         dataset = load_tfrecord("train.tfrecord@8", batch_size=64, shuffle=True)
 
@@ -42,8 +42,8 @@ def load_tfrecord(
         features: The names to read; or a dict from name to a tf.io spec, a `RawArray`, an
             `EncodedImage`, or None to infer. The entry `...: None` adds all other features.
             "raw" yields each record's bytes in place of a dict.
-        batch_size, drop_remainder, seed, num_shards, shard_index: As in `load_hdf5`.
-            All ranks must pass the same `seed`, or their shards overlap.
+        batch_size, drop_remainder, seed, num_shards, shard_index: As in `Batches`. All ranks must
+            pass the same `seed`, or their shards overlap.
         shuffle: Plain files get a uniform shuffle. Compressed ones are read in a random order,
             several at once, through a buffer.
         shuffle_buffer: The most records in that buffer.

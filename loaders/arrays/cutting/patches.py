@@ -20,16 +20,19 @@ class Patches:
         source = open_hdf5("scans/", ("image", "label"), axis=None, patches=patches)
 
     Args:
-        size: The box, along the last axes of each field. One number is for volumes of one axis,
-            or for each of `axes`.
+        size: The box, along the last axes of each field. One number is for volumes of one axis, or
+            for each of `axes`.
         stride: The distance between the patches of a grid, which covers every voxel and ends flush
             with the edge. Without `stride` and `count`, it is `size`.
         count: Cut this many patches of each volume at random, anew in each epoch.
         foreground: A field and a probability, with which a random patch is centred on a non-zero
             voxel of that field and then moved inside. The field is a `Field`, a name in a dict of
-            keys, or a dataset. A volume with no such voxel draws uniformly.
-        halo: A margin on each side of the patch. Outside of the volume it is reflected.
-        axes: The axes of the datasets to cut, such as (0, 1, 2) for channels last.
+            keys, or a dataset. A volume with no such voxel draws uniformly. A dataset that is not
+            in the key takes no `select` from it.
+        halo: A margin on each side of the patch. Outside of the volume it is reflected, as in
+            `numpy.pad`.
+        axes: The axes of the datasets to cut, such as (0, 1, 2) for channels last. If the fields
+            differ in their leading axes, count from the end.
         seed: Fixes the random patches, whatever the epoch and the loader's seed, for validation.
     """
 

@@ -40,16 +40,24 @@ def as_source(
 ) -> Source:
     """Makes a source of anything with `__len__` and `__getitem__`, such as a torch `Dataset`.
 
-    It reads the first sample, to learn the structure, types and shapes that all must have. Samples
-    may nest tuples, lists and dicts of numbers, text, and what NumPy can take for an array. Where
-    the object has `__getitems__`, several are fetched at once. A `DataFrame` gives its rows.
+    It reads the first sample, to learn the structure, types and shapes that all must have. A masked
+    value, or one that its type would cut, raises `DataError`. Where the object has `__getitems__`,
+    up to a batch or 64 samples are fetched at once. `Batches` takes such an object directly too.
+
+    Samples may nest tuples, named tuples and dicts. Arrays, CPU tensors and Pillow images keep
+    their type; Python's numbers become int64, float64 or bool; text and paths become UTF-8 bytes. A
+    list of only numbers or only text is an array, and any other a tuple.
+
+    A `DataFrame`, a `Series` or a structured array gives its rows by position, with columns as a
+    dict. A dict of columns, or a tuple such as `(inputs, labels)`, is refused: use `open_arrays`.
 
         train, held_out = as_source(my_dataset, name="scans-v3").split([0.9, 0.1])
 
     Args:
         name: Stands for the data in saved states and in the key of `steps.cache`. Change it when
             the data changes.
-        shapes: Whether arrays may differ in size between samples, and how they are batched then.
+        shapes: "pad" or "ragged" lets every axis of every array vary between samples. An empty list
+            takes its type and axes from other samples, of which up to 256 are tried.
         threads: How many may read at once. Pass 1 for an object that is not thread-safe.
     """
     if isinstance(obj, Source):

@@ -49,7 +49,8 @@ def open_image_folder(
 ) -> "ImageFolder":
     """Opens a folder of class folders as a source of `(image, label)`. It imports no framework.
 
-    An image is uint8 of shape (height, width, channels), upright as its EXIF says.
+    An image is uint8 of shape (height, width, channels), upright as its EXIF says. A label is
+    int64. The source's `classes` lists the names.
 
         train = open_image_folder("pets/train", size=224)
         held_out = open_image_folder("pets/val", size=224, classes=train.classes)
@@ -57,15 +58,21 @@ def open_image_folder(
     Args:
         path: A folder or its URL. Images may lie at any depth in each subfolder.
         classes: The names in the order of their labels. By default the subfolders, sorted as text.
+            The folder may lack some, but one that is not listed raises `DataError`.
         size: Resize each image to this `(height, width)`, or to a square of this side.
-        crop: Keep the proportions when resizing, and cut off the edges that do not fit.
+        crop: Keep the proportions when resizing, and cut off the edges that do not fit. Otherwise
+            images are stretched.
         channels: 3 converts to RGB, and 1 to grey. Alpha is dropped.
         dtype: "uint8" or "uint16". None is "uint8", with a warning if an image has more bits.
-        shapes: Whether images may differ in size, and how they are batched then.
-        ignore: Patterns of files and folders to leave out, such as "*.txt" or "unsorted".
+            "uint16" multiplies 8-bit values by 257.
+        shapes: Without `size`, images of different sizes raise `DataError`, unless this is "pad" or
+            "ragged".
+        ignore: Patterns of files and folders to leave out at any depth, such as "*.txt" or
+            "unsorted".
         skip_damaged: Warn of an image that cannot be decoded, and go on. The length of a pass is
-            then unknown.
-        limits: Budgets of memory and threads.
+            then unknown. A missing file or a failed request still raises.
+        limits: `threads` decode, and up to `reads_in_flight` read while storage keeps them waiting.
+            `item_bytes` bounds a file, and an image at 8 bytes a pixel.
         remote: Options for a URL.
 
     Raises:

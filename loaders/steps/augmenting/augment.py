@@ -39,15 +39,16 @@ def augment(
     mask: Field | None = None,
     batched: bool | None = None,
 ) -> tf.data.Dataset:
-    """Apply each function in turn, each with `probability`, with new draws in every epoch.
+    """Applies each function in turn, each with `probability`, with new draws in every epoch.
 
         ds = augment(ds, [keras.layers.RandomFlip(), keras.layers.RandomRotation(0.1)], mask=1)
 
     Args:
-        functions: Keras preprocessing layers, a `Sequential` of them, or TensorFlow functions. A
-            function that requires a parameter named `seed` gets a key for stateless operations;
-            the `tf.random` draws of any other are keyed for it. A function of several values gets
-            the parts of a tuple, or the chosen fields, and must return as many.
+        functions: Keras preprocessing layers, which run in training mode; a `Sequential` or
+            `Pipeline` of them; or TensorFlow functions. A function that requires a parameter named
+            `seed` gets a key for stateless operations; the `tf.random` draws of any other are keyed
+            for it. A function of several values gets the parts of a tuple, or the chosen fields,
+            and must return as many.
         probability: Drawn for each function and each element, so for a whole batch if the
             elements are batches.
         seed: Makes the draws reproducible. By default the first seed given to a layer, if any.

@@ -57,7 +57,7 @@ def cache(
     fill: bool = False,
     freeze: bool = False,
 ) -> tf.data.Dataset:
-    """Compute the elements once, and replay them in later passes.
+    """Computes the elements once, and replays them in later passes.
 
     On disk, later runs find the cache again as long as the pipeline, its constants and its files
     are the same when this step is built. Any other pipeline gets a cache of its own.

@@ -31,7 +31,7 @@ _MAX_LISTED_FILES = 20
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """One complete cache on disk."""
+    """Describes one complete cache on disk."""
 
     name: str
     path: Path
@@ -45,7 +45,7 @@ class CacheInfo:
 
 
 def list_caches(directory: Directory) -> list[CacheInfo]:
-    """List the complete caches in a folder, oldest first."""
+    """Lists the complete caches in a folder, oldest first."""
     folder = checked_folder(directory)
     found = (
         CacheFolder(folder, name).info() for name in _names_in(folder) if _NAME.fullmatch(name)
@@ -54,7 +54,7 @@ def list_caches(directory: Directory) -> list[CacheInfo]:
 
 
 def clear_caches(directory: Directory, name: str | None = None) -> int:
-    """Delete the named cache or all of them, and return how many.
+    """Deletes the named cache or all of them, and returns how many.
 
     What killed runs left goes too. Other files, and caches that are being filled, stay.
     """

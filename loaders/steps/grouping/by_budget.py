@@ -43,7 +43,8 @@ def batch_by_budget(
 
     Args:
         budget: A limit on the sum of the elements' lengths. Or a mapping to several limits, from
-            fields, which cost their length, or from functions of the element that give a cost.
+            fields, which cost their length, or from functions of the element that give a cost,
+            which is rounded up.
         count_padding: A batch costs its rows times its greatest cost, instead of the sum.
         oversized: For an element past a limit by itself: raise an "error", batch it "alone", or
             "skip" it.

@@ -32,12 +32,14 @@ def batch_by_length(
     Args:
         batch_size: One for all buckets, or one per bucket, where 0 drops the bucket.
         boundaries: The greatest length in each bucket, ascending. One more bucket holds the rest.
-        length: The field to measure, or a function of the element. By default the longest first
-            axis among those that vary.
+        length: The field to measure, or a function of the element, whose result is rounded up. By
+            default the longest first axis among those that vary.
         padding_values: One value, or a mapping of fields to values. The default is 0 or "".
-        pad_to_boundary: Pad each varying first axis to the bucket's boundary. The last bucket has
-            none, and is padded to its longest element.
-        report: Yield `(batch, lengths)` or `(batch, mask)`, the second structured like the first.
+        pad_to_boundary: Pad each varying first axis to the bucket's boundary, which none may
+            exceed. The last bucket has none, and is padded to its longest element. With
+            `drop_remainder` and a last size of 0, JAX compiles once for each bucket.
+        report: "lengths" or "mask" yields `(batch, lengths)` or `(batch, mask)`, the second
+            structured like the first.
         drop_remainder: Leave out each bucket's short last batch.
     """
     limits, batch_sizes = checked_buckets(boundaries, batch_size, pad_to_boundary)

@@ -33,6 +33,9 @@ def windows(
     """Stacks windows of `size` elements on a new first axis. A short tail is left out.
 
     The source is read once, so fields and targets stay paired. Shuffle and shard afterwards.
+    Elements of up to 2 kB are read up to 1,024 at a time, which delays the first window of a live
+    stream. A window that spans more than 2 GiB, at 16 bytes or more for each element, is a
+    `ValueError`.
 
         pairs = windows(series, 24, targets="next")  # 24 values, and the one after them
 

@@ -11,13 +11,14 @@ __all__ = ["EncodedImage", "RawArray"]
 
 @dataclass(frozen=True)
 class EncodedImage:
-    """Each bytes value is a JPEG or PNG file, to decode as (height, width, channels).
+    """Says that a feature holds JPEG or PNG files, to decode as (height, width, channels).
 
     Args:
         size: The height and width that all images have; nothing is resized. Without it they may
             differ, and batches are ragged.
         channels: 3 for RGB or 1 for grey. Images are converted as needed. "index" gives the one
-            number that each pixel stores, such as the class in a mask with a palette.
+            number that each pixel stores, such as the class in a mask with a palette. Of such a
+            mask, 1 gives the brightness of the colours, and a warning.
         dtype: "uint16" for 16-bit PNG files.
     """
 

@@ -18,7 +18,7 @@ class TFRecordWriter:
         with TFRecordWriter("train.tfrecord") as writer:
             writer.write({"image": image, "label": 3})
 
-    The arguments are those of `write_tfrecord`.
+    The arguments are those of `write_tfrecord`. Afterwards, `paths` lists the files.
     """
 
     paths: list[str]
@@ -53,6 +53,7 @@ class TFRecordWriter:
         return self
 
     def write(self, example: Mapping[str, Any]) -> None:
+        """Adds one example to the next shard in turn."""
         if self._output is None:
             raise ValueError("The writer is not open. Call write inside its `with` block.")
         self._output.write(self._serialize(example))
@@ -74,7 +75,7 @@ def write_tfrecord(
     num_shards: int = 1,
     overwrite: bool = False,
 ) -> list[str]:
-    """Write Example records from which `load_tfrecord` restores each shape, dtype and value.
+    """Writes Example records from which `load_tfrecord` restores each shape, dtype and value.
 
     A write that fails or is killed leaves nothing under the final name.
 
@@ -84,8 +85,9 @@ def write_tfrecord(
         path: The file. Shards add `-00000-of-00008` to it, and are read back as `path@8`.
         examples: Dicts of arrays, scalars and strings, or an unbatched dataset of them. All have
             the same names, dtypes and ranks; sizes may differ.
-        compression: None goes by the name: GZIP for `.gz`, ZLIB for `.zlib`, and otherwise none,
-            which keeps random access, and with it a uniform shuffle.
+        compression: None goes by the name: GZIP for `.gz` and `.gzip`, ZLIB for `.zlib`, `.zz` and
+            `.z`, and otherwise none, which keeps random access, and with it a uniform shuffle. A
+            name that promises another compression, such as `.zst`, gets a `DataWarning`.
         num_shards: Examples go to the shards in turn.
         overwrite: Replace existing files, and remove those that an earlier write to `path` made
             with another `num_shards`.
