@@ -131,6 +131,13 @@ def tests(session: nox.Session, backend: str) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, and fail at any warning. `-- serve` shows it on loopback."""
+    session.install(*nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("mkdocs", *(session.posargs or ["build"]), "--strict")
+
+
+@nox.session
 def parity(session: nox.Session) -> None:
     """Separate processes, one for each Keras backend, yield the same bytes."""
     install(session, ["jax", "torch"], "test")

@@ -19,9 +19,7 @@ def write_all(folder):
         datasets = {"images": pixels(64, 16, 16), "labels": np.arange(64) % 10}
         write_h5(folder / f"train/{name}.h5", datasets)
         write_h5(folder / f"scans/{name}.h5", {"data/image": pixels(20, 16, 16) / np.float32(-5)})
-    with h5py.File(folder / "demos.hdf5", "w") as file:
-        for episode in range(2):
-            file[f"data/{episode}/states"], file[f"data/{episode}/actions"] = pixels(2, 30, 7)
+    _write_for_windows(folder)
     (folder / "atlas").mkdir()
     for name, kinds in (("blood", ("B", "T")), ("lung", ("NK", "T"))):
         write_h5ad(folder / f"atlas/{name}.h5ad", counts(40, 50), names("gene", 50), kinds)
@@ -43,7 +41,7 @@ def write_all(folder):
         path.write_bytes(encoded_image(image))
 
 
-def write_for_recipes(folder):
+def _write_for_windows(folder):
     random = np.random.default_rng(0)
     demos = {"mask/train": np.array(["demo_0", "demo_2"], "S")}
     for episode, length in enumerate((20, 25, 28)):

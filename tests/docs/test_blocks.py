@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.docs import data
 from tests.docs.pages import PAGES, blocks_of, name_of
 from tests.support import KERAS_BACKEND, needs
 
-_TESTED_ELSEWHERE = ("docs/topics/recipes.md",)
+_BUILDS_A_LOADER = re.compile(r"(Loader|Batches|make_dataloader)\(|crossfeed (bench|preview)")
 
 
 def commands_in(block):
@@ -28,20 +29,29 @@ def runs():
         blocks = [
             each for each in blocks_of(page) if each.language == "python" or commands_in(each)
         ]
-        if blocks and name_of(page) not in _TESTED_ELSEWHERE:
+        if blocks:
             for needed in sorted({block.framework for block in blocks} - {None}) or [None]:
                 chosen = [block for block in blocks if block.framework in (None, needed)]
-                marks = needs(needed or "tensorflow")
+                marks = [needs(needed or "tensorflow")]
+                if not any(_BUILDS_A_LOADER.search(block.text) for block in chosen):
+                    marks.append(pytest.mark.one_backend(needed or "tensorflow"))
                 yield pytest.param(page, chosen, marks=marks, id=f"{name_of(page)}-{needed}")
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    data.write_all(folder)
+    return folder
+
+
 @pytest.mark.parametrize(("page", "blocks"), list(runs()))
-def test_page(page, blocks, tmp_path, monkeypatch, capsys):
+def test_page(page, blocks, files, tmp_path, monkeypatch, capsys):
     if KERAS_BACKEND == "numpy" and any("model.fit(" in block.text for block in blocks):
         pytest.skip("Keras cannot train on NumPy")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    data.write_all(tmp_path)
+    shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     names = {}
     for block in blocks:
         capsys.readouterr()

@@ -15,6 +15,14 @@ def test_the_jax_loop_learns_on_a_mesh(monkeypatch, capsys):
     assert float(re.fullmatch(r".*: ([\d.]+)% of 360 images, on 4 device\(s\)", last)[1]) > 90
 
 
+def test_the_recipes_print_what_they_say(capsys):
+    path = ROOT / "examples" / "tfdata_recipes.py"
+    runpy.run_path(str(path))
+    expected = re.findall(r"# -> (.*)", path.read_text())
+    # Keras prints its progress between them.
+    assert [line for line in capsys.readouterr().out.splitlines() if line in expected] == expected
+
+
 def test_the_parity_test_passes(tmp_path):
     example = runpy.run_path(str(ROOT / "examples" / "test_parity.py"))
     example["test_every_framework_gets_the_same_batches"](tmp_path)

@@ -1,5 +1,6 @@
 """Links lead somewhere, and the reference agrees with the code."""
 
+import functools
 import inspect
 import re
 
@@ -12,14 +13,35 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.one_backend
 
+REFERENCE = (ROOT / "docs" / "api.md").resolve()
+
 
 def prose(page):
     return FENCED.sub("", page.read_text())
 
 
+def public_names():
+    modules = {"": cf, **{f"{n}.": getattr(cf, n) for n in ("steps", "testing", "wormpose")}}
+    return {
+        prefix + name: getattr(module, name)
+        for prefix, module in modules.items()
+        for name in module.__all__
+        if not inspect.ismodule(getattr(module, name))
+    }
+
+
+def names_in_the_reference():
+    cells = re.findall(r"(?m)^\| (`.*?) \|", REFERENCE.read_text())
+    return re.findall(r"`([\w.]+)`", " ".join(cells))
+
+
+@functools.cache
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", prose(page))
-    return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+    found = {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+    if page == REFERENCE:  # The site has a heading for each name.
+        found |= {f"crossfeed.{name}" for name in names_in_the_reference()}
+    return found
 
 
 def links(page):
@@ -43,25 +65,28 @@ def test_every_page_is_linked():
     assert {page.resolve() for page in PAGES} - linked <= {ROOT.resolve() / "README.md"}
 
 
-def test_the_reference_has_every_name_and_its_parameters():
-    text = (ROOT / "docs" / "api.md").read_text()
-    documented = dict(re.findall(r"(?m)^\| `([\w.]+)(\(.*?\))?` \|", text))
-    modules = {"": cf, **{f"{n}.": getattr(cf, n) for n in ("steps", "testing", "wormpose")}}
-    public = {
-        prefix + name: getattr(module, name)
-        for prefix, module in modules.items()
-        for name in module.__all__
-        if not inspect.ismodule(getattr(module, name))
-    }
-    assert public.keys() - documented.keys() == set()
-    order = "batch_size, drop_remainder, shuffle, seed, num_shards, shard_index"
-    for name, shown in documented.items():
-        found = public[name] if name in public else eval(f"cf.{name}")
-        if shown:
-            listed = re.findall(r"\w+", shown.replace("ORDER", order))
-            real = [each for each in inspect.signature(found).parameters if each != "self"]
-            assert sorted(listed) == sorted(real) or shown.endswith("...)"), name
-            assert set(listed) <= set(real), name
+def test_the_reference_has_every_name():
+    assert sorted(names_in_the_reference()) == sorted(public_names())
+
+
+def documented():
+    for name, found in public_names().items():
+        yield name, found
+        if inspect.isclass(found) and name not in ("BackupLoader", "Loader"):  # Those override.
+            for method, function in inspect.getmembers(found, inspect.isfunction):
+                if method[0] != "_" and name not in ("Field", "Patches"):
+                    yield f"{name}.{method}", function
+
+
+def test_every_name_has_a_docstring():
+    assert [name for name, found in documented() if not inspect.getdoc(found)] == []
+
+
+def test_docstrings_describe_only_parameters_that_exist():
+    for name, found in documented():
+        if section := re.search(r"(?m)^Args:\n((?: .*\n?)+)", inspect.getdoc(found) or ""):
+            described = re.findall(r"\w+", " ".join(re.findall(r"(?m)^ {4}(\w.*?):", section[1])))
+            assert set(described) <= set(inspect.signature(found).parameters), name
 
 
 def test_the_page_of_the_command_has_every_option():
