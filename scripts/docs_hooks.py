@@ -8,10 +8,12 @@ from mkdocs.structure.files import File
 EXAMPLES = Path(__file__).parent.parent / "examples"
 _NAME = re.compile(r"`([\w.]+)`")
 _TABLE = re.compile(r"(?m)^\| Name \|.*\n(?:\|.*\n?)+")
-# `Batches` shows what all loaders inherit. The methods of the other two are for internal use.
+_INTERNAL_METHODS = "Field", "Patches"
+_INTERNAL_CONSTRUCTOR = "Source", "DrawnSource", "ImageSet", "Preprocessing", "ZCA"
 _OPTIONS = {
-    "Batches": "inherited_members: true",
-    **dict.fromkeys(("Field", "Patches"), "members: false"),
+    "Batches": "inherited_members: true",  # It shows what all loaders have.
+    **dict.fromkeys(_INTERNAL_METHODS, "members: false"),
+    **dict.fromkeys(_INTERNAL_CONSTRUCTOR, "merge_init_into_class: false"),
 }
 
 

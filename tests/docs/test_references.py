@@ -72,10 +72,9 @@ def test_the_reference_has_every_name():
 def documented():
     for name, found in public_names().items():
         yield name, found
-        if inspect.isclass(found) and name not in ("BackupLoader", "Loader"):  # Those override.
-            for method, function in inspect.getmembers(found, inspect.isfunction):
-                if method[0] != "_" and name not in ("Field", "Patches"):
-                    yield f"{name}.{method}", function
+        for method in vars(found) if inspect.isclass(found) else ():
+            if method[0] != "_" and inspect.isroutine(member := getattr(found, method)):
+                yield f"{name}.{method}", member
 
 
 def test_every_name_has_a_docstring():
