@@ -47,8 +47,6 @@ _BLOCK = 1024  # As in loop.h.
 _FLOAT = np.dtype(np.float32)
 _WIDE_INTEGERS = tuple(map(np.dtype, ("i4", "i8", "u4", "u8")))
 _LARGEST = float(np.finfo(_FLOAT).max)
-# NumPy 2.0 clips -0.0 to a bound of 0.0. Later versions leave it, as the loop does.
-_CLIP_KEEPS_ZEROS = bool(np.signbit(np.clip(np.full(2, -0.0, _FLOAT), 0.0, 1.0)).all())
 _NO_STEPS = (0.0, 1.0, 1.0, -0.0)  # These change no float, not even the sign of a zero.
 
 
@@ -104,8 +102,6 @@ def kernel_for(stored: np.dtype[Any], conversion: Conversion | None = None) -> K
     (low, high), steps = conversion.source, conversion.steps()
     if any(_LARGEST < abs(number) < math.inf for number in (low, high, *steps.values())):
         return None  # NumPy warns of these.
-    if conversion.clip and 0 in (low, high) and not _CLIP_KEEPS_ZEROS:
-        return None
     checks = conversion.must_check(native)
     if stored.kind != "f":
         checks = checks and not conversion.clip
