@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tests.support import ROOT
 
-PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").rglob("*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 FENCED = re.compile(r"(?ms)(<!-- not run: [^\n]+ -->\n+)?^```(\w*)\n(.*?)^```$")
 
 _NEEDS = {
