@@ -1,6 +1,7 @@
 """The conventions of AnnData and MuData: cells by genes, categoricals and nullable columns."""
 
 import dataclasses
+import hashlib
 from typing import Any
 
 from crossfeed.loaders.arrays.conventions import nodes
@@ -93,6 +94,7 @@ def _element(
     found = Convention(
         name=NAME,
         axes=tuple([*axes, *[Axis()] * len(array.shape)][: len(array.shape)]),
+        cells=_cells(root, parts) if names[:1] == ("obs",) else "",
         sample_axis=0 if names[:1] == ("obs",) else None,
     )
     if encoding == "categorical":
@@ -107,6 +109,14 @@ def _element(
     if is_nullable and nodes.values(parent.get("mask")).any():
         return dataclasses.replace(found, mask="/".join([*parts[:-1], "mask"]))
     return found
+
+
+def _cells(root: Node, parts: list[str]) -> str:
+    """Sums up the names of cells in MuData, where each modality has its own, in its own order."""
+    if nodes.text(root, "encoding-type") != "MuData":
+        return ""
+    table = nodes.group_at(root, [*parts[: 2 if parts[0] == "mod" else 0], "obs"])
+    return hashlib.sha256(pack(_index(table)).encode()).hexdigest() if _is_table(table) else ""
 
 
 def _categorical(found: Convention, categories: Node, flagged: Node) -> Convention:

@@ -57,6 +57,8 @@ class Convention:
     members: str = ""
     """What the members of a compound type stand for, from `pack`."""
     axes: tuple[Axis, ...] = field(default=(), repr=False)
+    cells: str = field(default="", repr=False)
+    """A digest of the names along axis 0, in a file whose datasets may list other cells."""
     sample_axis: int | None = 0
     """The stored axis that usually holds samples. None for such datasets as a list of genes."""
 

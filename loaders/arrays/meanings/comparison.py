@@ -228,6 +228,13 @@ class _Comparison:
         if (mask := convention.mask) and mask not in loaded:
             where = self._where(number)
             raise DataError(f"{where} has missing values, which {mask!r} marks. Load that too")
+        for _, lookup in self._table.fields if convention.cells else ():
+            other = segment.found(lookup)
+            if other.convention and other.convention.cells not in ("", convention.cells):
+                raise DataError(
+                    f"{self._where(number)} is of other cells than {other.name!r}, or has them in "
+                    "another order. Write the file again with the same cells in each modality"
+                )
         check_members(convention, self._conventions[self._first_with("members")])
 
     def _alignment(self, number: int) -> axes.Alignment | None:

@@ -1,10 +1,18 @@
 """Genes and categories are compared across files, and a source tells their names."""
 
+import h5py
 import numpy as np
 import pytest
 
 import crossfeed as cf
-from tests.loaders.arrays.sparse.common import counts, names, write_10x, write_h5ad
+from tests.loaders.arrays.sparse.common import (
+    counts,
+    names,
+    write_10x,
+    write_h5ad,
+    write_matrix,
+    write_table,
+)
 from tests.support import assert_same, write_h5
 
 pytestmark = pytest.mark.one_backend
@@ -90,3 +98,25 @@ def test_more_names_than_columns(tmp_path):
     path = write_h5ad(tmp_path / "a.h5ad", DENSE, [*GENES, "extra"])
     with pytest.raises(cf.DataError, match="has 12 columns, and names for 13"):
         cf.open_hdf5(path, "X", conventions=True)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_modalities_are_paired_only_if_their_cells_are_in_one_order(tmp_path, step):
+    path, cells = tmp_path / "a.h5mu", names("c", 6)
+    with h5py.File(path, "w") as file:
+        file.attrs["encoding-type"] = "MuData"
+        for name, order in (("", 1), ("mod/rna/", 1), ("mod/prot/", step)):
+            write_table(file, f"{name}var", GENES)
+            write_table(file, f"{name}obs", cells[::order])["number"] = np.arange(6)[::order]
+            write_matrix(file, f"{name}X", DENSE[::order])
+    own = cf.open_hdf5(path, ("mod/prot/X", "mod/prot/obs/number"), conventions=True)
+    assert_same(own.values(0), DENSE[own.values(1)])
+    assert own.column_names() == GENES
+    for key in (("mod/rna/X", "mod/prot/X"), ("obs/number", "mod/prot/X")):
+        if step == 1:
+            assert_same(cf.open_hdf5(path, key, conventions=True).values(1), DENSE)
+            continue
+        with pytest.raises(cf.DataError, match="other cells than 'mod/prot/X'"):
+            cf.open_hdf5(path, key, conventions=True)
+        with pytest.warns(cf.DataWarning, match="another order"):
+            cf.open_hdf5(path, key)
