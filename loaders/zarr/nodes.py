@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import math
 import struct
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,7 @@ class Group:
 
 
 class Array:
-    """Reads whole, or by an integer or a slice of its first axis. Missing chunks are filled."""
+    """Reads whole, or by an integer or a slice of its first axis."""
 
     def __init__(self, tree: "ZarrTree", path: str, metadata: ArrayMetadata) -> None:
         self._tree, self.name, self.metadata = tree, path, metadata
@@ -62,7 +63,10 @@ class Array:
 
     @functools.cached_property
     def _layout(self) -> DatasetLayout:
-        return self._tree.stored(self.name, None)
+        # Lost names or coordinates would mislabel sound values. But a mask that marks nothing, or
+        # a lone time of 0, is often all fill.
+        is_telling = self.dtype.kind != "b" and math.prod(self.shape) > 1
+        return self._tree.stored(self.name, self._tree.report if is_telling else None)
 
     def __getitem__(self, index: Any) -> Any:
         slab: list[Any] = list(map(range, self.shape))

@@ -41,7 +41,7 @@ class ZarrTree:
         rota: Rota | None = None,
     ) -> None:
         self.store, self.watch = store, Watch(rota)
-        self._report, self._limits = report, limits or Limits()
+        self.report, self._limits = report, limits or Limits()
         self.layouts: dict[str, DatasetLayout] = {}
         """Those that have been asked for."""
         self._documents: dict[str, Any] = {}
@@ -104,7 +104,7 @@ class ZarrTree:
             )
         if path not in self.layouts:
             nodes: Any = self.node(""), self.node(path)
-            layout = self.stored(path, self._report)
+            layout = self.stored(path, self.report)
             layout.convention = convention_of(*nodes)
             self.layouts[path] = layout
         return self.layouts[path]

@@ -77,3 +77,17 @@ def test_genes_and_categories_are_compared(tmp_path, version):
     assert [source.categories(1)[code] for code in codes] == ["B", "T", "T", "NK"]
     with pytest.warns(cf.DataWarning, match="conventions=True"):
         cf.open_zarr(tmp_path, "X")
+
+
+@pytest.mark.parametrize("labels", [[10.0, 20.0], ["u", "v"]])
+def test_lost_labels_are_missing_chunks_too(tmp_path, version, labels):
+    xarray = pytest.importorskip("xarray")
+    dataset = xarray.Dataset({"a": (("t", "x"), [[1, 2]])}, {"t": [0], "x": labels})
+    path = save(dataset, tmp_path / "a.zarr", version)
+    next((path / "t").rglob("0")).unlink()  # A writer may leave out a lone 0.
+    assert cf.open_zarr(path, "a", missing_chunks="error").column_names() == labels
+    next((path / "x").rglob("0")).unlink()
+    with pytest.warns(cf.DataWarning, match="Chunks of 'x'"):
+        cf.open_zarr(path, "a")
+    with pytest.raises(cf.DataError, match="Chunks of 'x'"):
+        cf.open_zarr(path, "a", missing_chunks="error")
