@@ -110,3 +110,15 @@ def test_public_stores(run, name):
     path = SAMPLES / "zarr" / f"{name}.zarr"
     assert_same(opened_by(run("inspect", path).out), zarr.open_array(path, mode="r")[...])
     assert "No damage" in run("verify", path).out
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_only_the_finest_level_of_an_ome_image_is_suggested(run, version):
+    levels = {"multiscales": [{"datasets": [{"path": "0"}, {"path": "1"}]}]}
+    attributes = levels if version == 2 else {"ome": levels}
+    for path, values in {"a.zarr": IMAGES, "a.zarr/labels/cells": IMAGES % 2 + 1}.items():
+        group = zarr.open_group(path, zarr_format=version, attributes=attributes)
+        group.create_array("0", data=values)
+        group.create_array("1", data=values[:, ::2, ::2])
+    assert_same(opened_by(run("inspect", "a.zarr").out), (IMAGES, IMAGES % 2 + 1))
+    assert_same(opened_by(run("inspect", "a.zarr", "--key", "1").out), IMAGES[:, ::2, ::2])

@@ -14,6 +14,7 @@ from crossfeed.cli.arrays.reading import PieceReader, refuse_large_chunks
 from crossfeed.cli.arrays.unwritten import rows_outside
 from crossfeed.cli.data import Report
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.conventions.convention import Convention
 from crossfeed.loaders.arrays.opening import ArrayFiles
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.files.base import SourceFile
@@ -43,6 +44,8 @@ class _Lister(TreeLister):
     def member(self, source: SourceFile, tree: Any, path: str, contents: Contents) -> Member:
         stored = tree.layout(path)
         metadata = chunks_of(stored).metadata
+        if not stored.convention and _is_downsampled(tree, path):
+            stored.convention = Convention(name="OME-Zarr", sample_axis=None)
         if self.surveys(stored, source):
             try:
                 _note_missing(stored, source.name, contents)
@@ -73,6 +76,17 @@ class _ThoroughLister(_Lister):
                 f"{_MAX_CHUNKS_VERIFIED:,} can be verified."
             )
         return True
+
+
+def _is_downsampled(tree: ZarrTree, path: str) -> bool:
+    """Says whether an array is a coarser level of an OME-Zarr image, and so holds nothing new."""
+    group, _, name = path.rpartition("/")
+    attributes = tree.attributes(group)
+    try:
+        levels = attributes.get("ome", attributes)["multiscales"][0]["datasets"]
+        return any(level["path"] == name for level in levels[1:])
+    except (LookupError, TypeError):
+        return False
 
 
 def _note_missing(stored: DatasetLayout, store: str, contents: Contents) -> None:
