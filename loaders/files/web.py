@@ -1,6 +1,9 @@
 """Talk to web servers: through proxies, with signatures intact, and for no more than is needed."""
 
+import asyncio
+import contextlib
 import string
+import time
 import urllib.parse
 import urllib.request
 from typing import Any
@@ -13,6 +16,9 @@ from crossfeed.loaders.files.base import asked_pause
 from crossfeed.loaders.files.remote_calls import RangesIgnoredError
 
 _SILENCE_SECONDS = 60
+# `python -m http.server` takes a connection for each request, and lets five wait. It drops the
+# others, which TCP tries again after a second, and then ever more rarely.
+_WAITING_CONNECTIONS, _RETRY_SECONDS = 5, 1.0
 _VERSION_HEADERS = ("ETag", "Content-MD5", "Digest", "Last-Modified")
 
 
@@ -66,6 +72,7 @@ class WebFileSystem(HTTPFileSystem):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._refusing_head: set[yarl.URL] = set()
+        self._turns: dict[yarl.URL, asyncio.Semaphore] = {}
 
     async def _info(self, url: str, **_: Any) -> dict[str, Any]:
         """Asks with HEAD, or else for one byte. A URL that is signed for GET refuses HEAD."""
@@ -112,7 +119,12 @@ class WebFileSystem(HTTPFileSystem):
         if span:
             options["headers"] = {**options["headers"], "Range": span}
         session: aiohttp.ClientSession = await self.set_session()
-        reply = await session.request(method, self.encode_url(url), **options)
+        target = self.encode_url(url)
+        async with self._turns.get(origin := target.origin()) or contextlib.nullcontext():
+            began = time.monotonic()
+            reply = await session.request(method, target, **options)
+        if reply.version == aiohttp.HttpVersion10 and time.monotonic() - began >= _RETRY_SECONDS:
+            self._turns.setdefault(origin, asyncio.Semaphore(_WAITING_CONNECTIONS))
         if reply.status == 404:
             reply.release()
             raise FileNotFoundError(url)
