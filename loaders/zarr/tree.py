@@ -48,6 +48,7 @@ class ZarrTree:
         self._stamps: dict[str, Stamp] = {}
         self._nodes: dict[str, Group | Array | None] = {}
         self._identities: dict[str, Identity] = {}
+        self._is_web, self._lists = store.name.startswith(("http:", "https:")), True
         self._markers: tuple[str, ...] = MARKERS
         if root := self._marker(""):
             self._markers = MARKERS[:1] if root == MARKERS[0] else MARKERS[1:]
@@ -70,13 +71,24 @@ class ZarrTree:
     def children(self, path: str) -> Iterable[str]:
         if self.is_array(path):
             return []
-        if self._consolidated and self.store.name.startswith(("http:", "https:")):
+        known: dict[str, None] = {}
+        if self._is_web:
             below = (key.rpartition("/")[0].rpartition("/") for key in self._consolidated)
-            return list({name: None for parent, _, name in below if name and parent == path})
-        names = (
-            name for name in self.store.names(path) if not is_hidden(name) and name not in MARKERS
-        )
-        return [name for name in names if self.exists(_joined(path, name))]
+            known = {name: None for parent, _, name in below if name and parent == path}
+        listed = (name for name in self._listed(path) if name not in known)
+        names = (name for name in listed if not is_hidden(name) and name not in MARKERS)
+        return [*known, *(name for name in names if self.exists(_joined(path, name)))]
+
+    def _listed(self, path: str) -> list[str]:
+        """Lists even a consolidated store, which may have grown, until its server refuses."""
+        if self._lists:
+            try:
+                return self.store.names(path)
+            except DataError:
+                if not (self._consolidated and self._is_web):
+                    raise
+                self._lists = False
+        return []
 
     def attributes(self, path: str) -> Any:
         key = self._marker(path)

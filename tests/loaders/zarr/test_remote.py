@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -72,6 +73,9 @@ def test_a_pattern_needs_consolidated_metadata_or_a_listing(web, version):
     assert everything(cf.open_zarr(url, "e*/x")).tolist() == [1, 2, 3]
     with pytest.raises(cf.DataError, match="'e1/x', 'e2/x'"):
         cf.open_zarr(url, "y")
+    write(path / "e3", np.array([4]), "x", zarr_format=version)
+    web.fault = lambda request: None
+    assert everything(cf.open_zarr(url, "e*/x")).tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("shards", [None, (1, 3)])
@@ -131,3 +135,19 @@ def test_object_stores(tmp_path, service):
             source = cf.open_zarr(f"{store.url}/{path}", "e*/x", remote=store.remote())
             with pytest.warns(cf.DataWarning, match="are missing"):
                 assert_same(everything(source), expected)
+
+
+def test_a_simple_server_that_stalls_gets_few_requests_at_once(web, monkeypatch):
+    monkeypatch.setattr("crossfeed.loaders.files.web._RETRY_SECONDS", 0)
+    write(web.folder / "a.zarr", values := counting(32, 1, start=1))
+    source, waiting, peaks = cf.open_zarr(f"{web.url}/a.zarr"), set(), []
+
+    def linger(request):
+        waiting.add(request)
+        time.sleep(0.01)
+        peaks.append(len(waiting))
+        waiting.remove(request)
+
+    web.fault = linger
+    assert_same(everything(source), values)
+    assert max(peaks) <= 5
