@@ -3,19 +3,21 @@
 import posixpath
 import re
 import string
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
-from crossfeed.errors import DataError
+from crossfeed.errors import DataError, DataWarning, callers_level, listing
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ARCHIVE = ".npz"
+_JOINING = "list the files by name"
 _COUNTER = re.compile(r"(?<![a-z])(?=[a-f]*[0-9])[0-9a-f][0-9a-f-]{7,}(?![a-z])|[0-9]+")
 _LETTER = re.compile(r"(?<![a-z])[a-z](?![a-z])")
 _INPUTS = {"x", "input", "image", "img", "feature", "data", "noisy", "observation", "obs"}
 _TARGETS = {"y", "target", "output", "label", "mask", "seg", "gt", "clean", "action"}
 
 
-def refuse_pairs(stems: Iterable[str], joining: str = "list the files by name") -> None:
+def refuse_pairs(stems: Iterable[str], joining: str = _JOINING) -> None:
     """Raises if files that would be joined are named as inputs and their targets are.
 
     `stems` are their paths, ending as they would in a key. `joining` says how to join them anyway.
@@ -35,6 +37,17 @@ def refuse_pairs(stems: Iterable[str], joining: str = "list the files by name") 
                     f"{other!r} and {stem!r} are named like inputs and their targets, but would be "
                     f"joined end to end. To pair them, {pairing}. To join them, {joining}."
                 )
+
+
+def warn_of_unlike_names(stems: Sequence[str], are_samples: bool, joining: str = _JOINING) -> None:
+    """Warns if the files that one search found may hold different things."""
+    if names := unlike_names(stems, are_samples):
+        message = (
+            f"Files such as {listing([*map(repr, names)], most=4)} differ in more than a number, "
+            "and are joined end to end. If they hold different things, open them apart, or pair "
+            f"them with a key or Source.zip. To join them without this warning, {joining}."
+        )
+        warnings.warn(message, DataWarning, stacklevel=callers_level())
 
 
 def unlike_names(stems: Sequence[str], are_samples: bool = False) -> list[str]:

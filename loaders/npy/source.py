@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.pairs import refuse_pairs, unlike_names
+from crossfeed.loaders.arrays.pairs import refuse_pairs, warn_of_unlike_names
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
@@ -136,13 +136,8 @@ def _check_names(found: find.Found, are_samples: bool) -> None:
     for file, stem in zip(found, stems, strict=True):
         if file.name in found.searches:
             searches[found.searches[file.name]].append(stem)
-    for names in filter(None, (unlike_names(each, are_samples) for each in searches.values())):
-        message = (
-            f"Files such as {listing([*map(repr, names)], most=4)} differ in more than a number, "
-            "and are joined end to end. If they hold different things, open them apart, or pair "
-            f"them with a key or Source.zip. To join them without this warning, {_JOINING}."
-        )
-        warnings.warn(message, DataWarning, stacklevel=callers_level())
+    for names in searches.values():
+        warn_of_unlike_names(names, are_samples, _JOINING)
 
 
 def _is_archive(file: SourceFile) -> bool:

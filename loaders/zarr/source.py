@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from crossfeed.loaders.arrays.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.pairs import refuse_pairs
+from crossfeed.loaders.arrays.pairs import refuse_pairs, warn_of_unlike_names
 from crossfeed.loaders.arrays.unwritten import MissingChunks, MissingReport
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
@@ -63,7 +63,9 @@ class ZarrFiles:
         tops = {lookup.paths[0].strip("/").partition("/")[0] for lookup in query.lookups}
         stores = find_stores(self.paths, query.resources.open_files, self.remote, tops - {""})
         if tops == {""} and len(as_list(self.paths)) == 1:
-            refuse_pairs(store.name for store in stores)
+            names = [store.name for store in stores]
+            refuse_pairs(names)
+            warn_of_unlike_names([name.removesuffix(".zip") for name in names], not query.framed)
         return index_stores(stores, query, MissingReport(self.missing_chunks))
 
     def opener(self, files: list[SourceFile]) -> Callable[..., Source]:

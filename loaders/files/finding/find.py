@@ -172,6 +172,8 @@ class Finder:
         if not files:
             shown = without_secrets(path)
             hint = f" Unpack or restore {listing([*map(repr, lost)])}." * bool(lost)
+            if _is_zarr(path):
+                hint += " This looks like a Zarr store, which open_zarr reads."
             raise FileNotFoundError(kind.nothing_found.format(path=shown, count=len(others)) + hint)
         self._found.unreadable += lost
         return sorted(files, key=lambda file: natural_key(file.name))
@@ -251,3 +253,8 @@ def is_remote(path: str) -> bool:
 
 def _may_be_folder(link: str, kind: FileKind) -> bool:
     return not (is_of_common_format(link) or kind.has_name(link))
+
+
+def _is_zarr(path: str) -> bool:
+    documents = (os.path.join(path, name) for name in ("zarr.json", ".zarray", ".zgroup"))
+    return path.rstrip("/").lower().endswith(".zarr") or any(map(os.path.exists, documents))

@@ -127,3 +127,15 @@ def test_inputs_and_targets_are_not_joined_end_to_end(tmp_path):
 def test_a_folder_that_is_named_like_a_key_does_not_hide_the_stores(tmp_path):
     (put(tmp_path / "a.zarr", 1).parent / "x").mkdir()
     assert values_of(tmp_path, "x") == [1]
+
+
+def test_arrays_of_unlike_names_are_joined_with_a_warning(tmp_path):
+    paths = [write(tmp_path / name, np.arange(1, 4)) for name in ("u.zarr", "v.zarr")]
+    with pytest.warns(cf.DataWarning, match="differ in more than a number"):
+        assert len(cf.open_zarr(tmp_path)) == 6
+    assert len(cf.open_zarr(paths)) == 6
+
+
+def test_another_opener_names_open_zarr(tmp_path):
+    with pytest.raises(FileNotFoundError, match="open_zarr"):
+        cf.open_hdf5(write(tmp_path / "a", np.arange(1, 4), "x"), "x")
