@@ -69,9 +69,19 @@ class ArrayChunks:
 
     def fetch(self, places: Sequence[int]) -> list[memoryview | None]:
         found = self._fetch(np.array(places, np.int64))
-        if any(data is None for data in found):
+        looks_inside = self.metadata.shard_depth and self._report and self._report.is_wanted
+        if any(data is None for data in found) or (
+            looks_inside and any(map(self._omits_chunks, places, found))
+        ):
             self._note_missing()
         return found
+
+    def _omits_chunks(self, place: int, data: Any) -> bool:
+        """Looks inside a shard that zarr-python decodes whole, and would fill without a word."""
+        corner = np.multiply(np.unravel_index(place, self._grid), self.metadata.chunks)
+        with contextlib.suppress(codecs.ChunkError):  # Decoding it reports that.
+            return self.metadata.omits_chunks(data, (self.metadata.shape - corner).tolist())
+        return False
 
     def _fetch(self, places: Places) -> list[memoryview | None]:
         keys = self._keys(places)

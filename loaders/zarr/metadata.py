@@ -25,6 +25,8 @@ _FILTERS = {
     "zlib": codecs.DEFLATE,
     "zstd": codecs.ZSTD,
 }
+_SHARDING = "sharding_indexed"
+_OMITTED = b"\xff" * 16  # An entry of a shard's index.
 _PLAIN_KEYS = ("default", "v2")
 _MAX_CHUNKS = 2**62
 _SLOTS = 2**16  # Far more than there are threads.
@@ -67,7 +69,29 @@ class ArrayMetadata:
         if not is_variable and array.dtype.itemsize:
             self._translate()
         if self.filters is None:
-            self.decode = self._library_decoder()
+            self.decode = self._library_decoder(document)
+        self.shard_depth = [name for name, _ in _flattened(self._codecs)].count(_SHARDING)
+        """The number of levels of shards that only zarr-python sees."""
+        self._data_type = array.metadata.dtype
+
+    def omits_chunks(self, data: memoryview, extents: Sequence[int]) -> bool:
+        """Says whether such a shard omits a chunk within `extents` of its corner."""
+        shows_index = self.shard_depth == 1 and self._codecs[-1][0] == _SHARDING
+        if shows_index and _OMITTED not in bytes(data):
+            return False
+        box = tuple(map(slice, extents))
+        one, other = (decode(data)[box] for decode in (self.decode, self._decode_with_other_fill))
+        if self.dtype.hasobject:
+            return not np.array_equal(one, other)
+        return bool(one.tobytes() != other.tobytes())
+
+    @functools.cached_property
+    def _decode_with_other_fill(self) -> Callable[[memoryview | None], NDArray[Any]]:
+        dtype = np.dtype("S1") if self.library_dtype.kind == "O" else self.library_dtype
+        one, zero = np.ones(1, dtype)[0], np.zeros(1, dtype)[0]
+        other = zero if one == self.fill_value else one
+        fill = self._data_type.to_json_scalar(other, zarr_format=3)
+        return self._library_decoder({**self.document, "fill_value": fill})
 
     def _parsed(self, document: dict[str, Any], values: dict[str, Any] | None = None) -> Any:
         try:
@@ -101,7 +125,7 @@ class ArrayMetadata:
         if not all(self.shape):
             return tuple(max(1, size) for size in outer), None, listed
         inner, sharding = outer, None
-        if [name for name, _ in listed] == ["sharding_indexed"]:
+        if [name for name, _ in listed] == [_SHARDING]:
             given = listed[0][1]
             of_index = _named(given["index_codecs"])
             if [name for name, _ in of_index] in (["bytes"], ["bytes", "crc32c"]):
@@ -148,12 +172,14 @@ class ArrayMetadata:
                 fill[...] = self.fill_value
             self.fill = fill.view(with_counted_times(fill.dtype)).astype(self.dtype).tobytes()
 
-    def _library_decoder(self) -> Callable[[memoryview | None], NDArray[Any]]:
+    def _library_decoder(
+        self, document: dict[str, Any]
+    ) -> Callable[[memoryview | None], NDArray[Any]]:
         """Has zarr-python decode chunks, by putting each into an array that lies in memory."""
         from zarr.core.buffer import default_buffer_prototype
 
         chunk, values = self.chunks or (1,), dict[str, Any]()
-        document = {**self.document, "shape": [_SLOTS * chunk[0], *chunk[1:]], "attributes": {}}
+        document = {**document, "shape": [_SLOTS * chunk[0], *chunk[1:]], "attributes": {}}
         if not self._is_v3:
             document["chunks"] = chunk
         else:

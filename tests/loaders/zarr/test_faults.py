@@ -161,3 +161,26 @@ def test_no_file_stays_open_and_shard_indexes_are_bounded(tmp_path, monkeypatch)
     for ids in np.random.default_rng(0).integers(0, 12, (20, 3)):
         assert_same(source.read(ids), values[ids])
     assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(tmp_path))]
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("i4", 1), ("f4", np.nan), ("?", False), (str, "")])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compressors": zarr.codecs.GzipCodec()},
+        {"compressors": None, "filters": zarr.codecs.TransposeCodec(order=(1, 0))},
+    ],
+)
+def test_chunks_that_a_shard_within_other_codecs_omits(tmp_path, dtype, fill, options):
+    inner = zarr.codecs.VLenUTF8Codec() if dtype is str else zarr.codecs.BytesCodec()
+    serializer = zarr.codecs.ShardingCodec(chunk_shape=(2, 2), codecs=[inner])
+    values = np.arange(2, 32).reshape(5, 6).astype(dtype)
+    options = {**options, "dtype": dtype, "fill_value": fill, "serializer": serializer}
+    path = write(tmp_path / "a.zarr", values, chunks=(4, 4), config={}, **options)
+    assert len(everything(cf.open_zarr(path, missing_chunks="error"))) == 5
+    values[2:4, :2] = fill
+    write(path, values, chunks=(4, 4), config={}, overwrite=True, **options)
+    with pytest.raises(cf.DataError, match="are missing"):
+        everything(cf.open_zarr(path, missing_chunks="error"))
+    with pytest.warns(cf.DataWarning, match="are missing"):
+        everything(cf.open_zarr(path))
