@@ -16,6 +16,7 @@ from crossfeed.loaders.zarr.stores import Store
 
 _MAX_WATCHED = 2**14
 _WATCHED_PER_BATCH, _PAUSE_SECONDS = 32, 0.002
+_ROUND_SECONDS = 2  # Where batches come slowly, each checks more files, to get round in this time.
 _REQUESTS_AT_ONCE = 32
 
 
@@ -90,8 +91,9 @@ class Rota:
     def check_some(self, asker: Watch) -> None:
         """Marks the watches of changed files. A batch has begun when a store asks again."""
         with self._lock:
-            if asker in self._askers or time.monotonic() > self._checked_at + _PAUSE_SECONDS:
-                count = min(len(self._files), _WATCHED_PER_BATCH)
+            waited, held = time.monotonic() - self._checked_at, len(self._files)
+            if asker in self._askers or waited > _PAUSE_SECONDS:
+                count = min(held, max(_WATCHED_PER_BATCH, int(held * waited / _ROUND_SECONDS)))
                 turn = dict(self._files.popitem(last=False) for _ in range(count))
                 self._files.update(pair for pair in turn.items() if not pair[1][0].is_stale)
                 for stamp in _changed([stamp for _, stamp in turn.values()]):

@@ -184,3 +184,16 @@ def test_chunks_that_a_shard_within_other_codecs_omits(tmp_path, dtype, fill, op
         everything(cf.open_zarr(path, missing_chunks="error"))
     with pytest.warns(cf.DataWarning, match="are missing"):
         everything(cf.open_zarr(path))
+
+
+def test_a_batch_after_a_pause_checks_every_cached_chunk(tmp_path, monkeypatch):
+    values = np.arange(1, 401).reshape(200, 2)
+    path = write(tmp_path / "a.zarr", values, chunks=(2, 2))
+    source = cf.open_zarr(path)
+    for row in range(0, 200, 2):
+        assert source[row].tolist() == values[row].tolist()
+    monkeypatch.setattr("crossfeed.loaders.zarr.watching._ROUND_SECONDS", 1e-9)
+    for row in (0, 70, 140):
+        everything(source)
+        zarr.open_array(path, mode="r+")[row] = -1
+        assert source[row].tolist() == [-1, -1]
