@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, decode_image
 from crossfeed.loaders.limits import Limits
 
 IMAGES_PROBED = 8

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.compiled.in_memory import stack
-from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.arrays.cutting.table import Places
+from crossfeed.loaders.arrays.reading.frames import FrameReader
 from crossfeed.loaders.core.conversion import Rescale, UnfitValueError
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues

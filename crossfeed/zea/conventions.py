@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.columns import TEXT
-from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.reading.columns import TEXT
+from crossfeed.loaders.arrays.reading.frames import FrameReader
 from crossfeed.loaders.arrays.storage.layouts import Lookup
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.reader import Leaf, LeafValues
 from crossfeed.loaders.files.finding.find import Finder, Found, Paths, as_list
 from crossfeed.loaders.files.local import OpenFiles

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.frames import Crops, FrameReader
-from crossfeed.loaders.arrays.reader import ArrayReader
-from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.arrays.cutting.table import Places
+from crossfeed.loaders.arrays.reading.frames import Crops, FrameReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.ordering.hashing import scrambled

@@ -9,12 +9,12 @@ import numpy as np
 from crossfeed.adapters.loader import Loader
 from crossfeed.errors import DataError
 from crossfeed.loaders import arguments
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.indexing.unwritten import MissingChunks, check_written
+from crossfeed.loaders.arrays.reading.frames import FrameReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.table import Windows
-from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
 from crossfeed.loaders.core.conversion import Cast, RangeCheck, Rescale
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.ordering.order import ENDLESS, Order, Shuffle

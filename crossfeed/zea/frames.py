@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crossfeed.errors import DataError, DataWarning
+from crossfeed.loaders.arrays.cutting.table import SampleTable
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.reading.frames import FrameReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.files.finding.find import Found
 from crossfeed.loaders.hdf5.index import index_files
 from crossfeed.zea import conventions

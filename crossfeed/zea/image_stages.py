@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from crossfeed.loaders.arrays.columns import FieldColumn
-from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.reader import ArrayReader
-from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.arrays.cutting.table import Places
+from crossfeed.loaders.arrays.reading.columns import FieldColumn
+from crossfeed.loaders.arrays.reading.frames import FrameReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.conversion import Rescale
 from crossfeed.loaders.core.fingerprint import Fingerprint

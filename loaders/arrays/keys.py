@@ -8,17 +8,17 @@ import numpy as np
 import optree
 
 from crossfeed.errors import DataWarning, callers_level
-from crossfeed.loaders.arrays import columns, metadata
 from crossfeed.loaders.arrays.cutting.corners import Corners
 from crossfeed.loaders.arrays.cutting.foreground import Foreground
-from crossfeed.loaders.arrays.cutting.patch_reader import PatchReader
+from crossfeed.loaders.arrays.cutting.table import SampleTable
 from crossfeed.loaders.arrays.fields import Attribute, Field, FrameMask, Origin
-from crossfeed.loaders.arrays.frames import FrameReader
-from crossfeed.loaders.arrays.meanings.reordering import ReorderingReader
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.reading import columns, metadata
+from crossfeed.loaders.arrays.reading.frames import FrameReader
+from crossfeed.loaders.arrays.reading.patch_reader import PatchReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
+from crossfeed.loaders.arrays.reading.reordering import ReorderingReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import Lookup
-from crossfeed.loaders.arrays.table import SampleTable
 
 _MAX_BAD_FIRST_IMAGES = 1000  # After that many, the key is more likely wrong than the data.
 

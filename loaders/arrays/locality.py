@@ -6,13 +6,14 @@ import warnings
 import numpy as np
 
 from crossfeed.errors import DataWarning
+from crossfeed.loaders.arrays.cutting.segments import Segment
+from crossfeed.loaders.arrays.cutting.table import SampleTable
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
 from crossfeed.loaders.arrays.geometry import Geometry, count_chunks
 from crossfeed.loaders.arrays.sparse.budgets import as_dense
 from crossfeed.loaders.arrays.storage.cells import tile_extents
 from crossfeed.loaders.arrays.storage.kept_chunks import chunks_at_once
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.table import SampleTable, Segment
 from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds
 
 # The rest of the cache holds tiles that are finished with, and those of batches being read ahead.

@@ -12,20 +12,20 @@ from crossfeed.loaders.arrays.cutting.groups import GroupChooser, checked_groups
 from crossfeed.loaders.arrays.cutting.patches import Patches
 from crossfeed.loaders.arrays.cutting.segments import warn_of_mixed_datasets
 from crossfeed.loaders.arrays.cutting.series import Joiner
+from crossfeed.loaders.arrays.cutting.table import SampleTable
 from crossfeed.loaders.arrays.cutting.volumes import Volumes, as_whole_volumes
-from crossfeed.loaders.arrays.cutting.windows import Edges, checked_edges
+from crossfeed.loaders.arrays.cutting.windows import Edges, Windows, checked_edges
 from crossfeed.loaders.arrays.fields import Channels, Field, Selector
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.lookups import warn_of_passed_over
+from crossfeed.loaders.arrays.indexing.unwritten import MissingChunks, check_written
 from crossfeed.loaders.arrays.keys import Keys
-from crossfeed.loaders.arrays.lookups import warn_of_passed_over
 from crossfeed.loaders.arrays.meanings.comparison import settle_meanings
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.arrays.source import ArraySource
 from crossfeed.loaders.arrays.sparse.budgets import reserve_memory
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import Lookup
-from crossfeed.loaders.arrays.table import SampleTable, Windows
-from crossfeed.loaders.arrays.unwritten import MissingChunks, check_written
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.files.base import SourceFile

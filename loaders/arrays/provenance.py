@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.provenance import Frames, Series, Spans
 

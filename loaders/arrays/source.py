@@ -1,8 +1,8 @@
 """The `Source` of every array format."""
 
-from crossfeed.loaders.arrays.columns import FieldColumn, ImageColumn
-from crossfeed.loaders.arrays.metadata import AttributeColumn
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.reading.columns import FieldColumn, ImageColumn
+from crossfeed.loaders.arrays.reading.metadata import AttributeColumn
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.core.collate import Collator
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint
 from crossfeed.loaders.core.ordering.order import Order, SampleIds

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from crossfeed.loaders.arrays.cutting.patches import Patches
 from crossfeed.loaders.arrays.cutting.windows import Edges
 from crossfeed.loaders.arrays.fields import Channels, Selector
-from crossfeed.loaders.arrays.unwritten import MissingChunks
+from crossfeed.loaders.arrays.indexing.unwritten import MissingChunks
 from crossfeed.loaders.core.ordering.order import Order, Shuffle
 from crossfeed.loaders.files.finding.find import Paths
 from crossfeed.loaders.files.options import Remote

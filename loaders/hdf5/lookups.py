@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError, printable
-from crossfeed.loaders.arrays import lookups as shared
 from crossfeed.loaders.arrays.conventions import anndata
+from crossfeed.loaders.arrays.indexing import lookups as shared
 from crossfeed.loaders.arrays.sparse import composites
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Match
 from crossfeed.loaders.files.base import SourceFile

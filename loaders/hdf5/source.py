@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 from crossfeed.loaders.arrays.cutting.patches import Patches
 from crossfeed.loaders.arrays.cutting.windows import Edges
 from crossfeed.loaders.arrays.fields import Channels, Selector
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.unwritten import MissingChunks
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.unwritten import MissingChunks
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.files.base import SourceFile

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.unwritten import Boxes, count_missing
+from crossfeed.loaders.arrays.indexing.unwritten import Boxes, count_missing
 from crossfeed.loaders.hdf5 import conventions, linked
 
 

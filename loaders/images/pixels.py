@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from crossfeed.errors import DamageError, DataError, printable, report_all
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, image_shape
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, decode_image, image_shape
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.parallel import OrderedMap
 from crossfeed.loaders.files.base import T

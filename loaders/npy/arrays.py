@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from crossfeed.loaders.arrays.geometry import HyperslabReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.lookups import FlatTree, find_all
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.lookups import FlatTree, find_all
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord
 from crossfeed.loaders.core.fingerprint import Call, Unknown, short_digest

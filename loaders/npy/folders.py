@@ -8,8 +8,8 @@ from typing import Any
 
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.arrays.geometry import HyperslabReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.lookups import FlatTree, find_all, matching
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.lookups import FlatTree, find_all, matching
 from crossfeed.loaders.arrays.opening import Query
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup

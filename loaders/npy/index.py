@@ -8,8 +8,8 @@ import numpy as np
 
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.arrays.geometry import HyperslabReader, Request, pick
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.lookups import find_all
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.lookups import find_all
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.arrays.storage.contiguous import hyperslab_reader
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup

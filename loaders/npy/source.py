@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, Unpack
 
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.pairs import refuse_pairs, warn_of_unlike_names
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.pairs import refuse_pairs, warn_of_unlike_names
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source

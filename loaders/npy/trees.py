@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError
-from crossfeed.loaders.arrays.lookups import FlatTree
+from crossfeed.loaders.arrays.indexing.lookups import FlatTree
 from crossfeed.loaders.arrays.raw_array import RawArray
 from crossfeed.loaders.arrays.storage.chunks import byte_view
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError
 from crossfeed.loaders.arrays.geometry import Hyperslab
-from crossfeed.loaders.arrays.indexed_file import changed
+from crossfeed.loaders.arrays.indexing.indexed_file import changed
+from crossfeed.loaders.arrays.indexing.unwritten import Boxes, MissingReport
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.arrays.storage.chunk_files import Located
-from crossfeed.loaders.arrays.unwritten import Boxes, MissingReport
 from crossfeed.loaders.files.base import PROBE_BYTES, spread
 from crossfeed.loaders.zarr.metadata import ArrayMetadata, Sharding
 from crossfeed.loaders.zarr.stores import LocalFolder, Store

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, listing, report_all
 from crossfeed.loaders.arrays.geometry import HyperslabReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile, changed
-from crossfeed.loaders.arrays.lookups import find_all
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile, changed
+from crossfeed.loaders.arrays.indexing.lookups import find_all
+from crossfeed.loaders.arrays.indexing.unwritten import MissingReport
 from crossfeed.loaders.arrays.meanings.comparison import meant_shape
 from crossfeed.loaders.arrays.opening import Query
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, Lookup, Meaning
-from crossfeed.loaders.arrays.unwritten import MissingReport
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.limits import Limits
 from crossfeed.loaders.progress import progress_bar

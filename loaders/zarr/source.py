@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.pairs import refuse_pairs, warn_of_unlike_names
+from crossfeed.loaders.arrays.indexing.unwritten import MissingChunks, MissingReport
 from crossfeed.loaders.arrays.opening import Options, Query, open_source
-from crossfeed.loaders.arrays.pairs import refuse_pairs, warn_of_unlike_names
-from crossfeed.loaders.arrays.unwritten import MissingChunks, MissingReport
 from crossfeed.loaders.core.fingerprint import Call
 from crossfeed.loaders.core.source import Source
 from crossfeed.loaders.files.base import SourceFile

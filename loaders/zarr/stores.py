@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from crossfeed.errors import DamageError, DataError
-from crossfeed.loaders.arrays.lookups import FlatTree
+from crossfeed.loaders.arrays.indexing.lookups import FlatTree
 from crossfeed.loaders.arrays.storage import codecs
 from crossfeed.loaders.arrays.storage.chunk_files import WHOLE_FILE, Located
 from crossfeed.loaders.descriptors import KeepingNone, OpenFiles

@@ -8,10 +8,10 @@ from typing import Any
 
 from crossfeed.errors import DamageError, DataError, printable
 from crossfeed.loaders.arrays.geometry import HyperslabReader
+from crossfeed.loaders.arrays.indexing.unwritten import MissingReport
 from crossfeed.loaders.arrays.sparse import composites
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.unwritten import MissingReport
 from crossfeed.loaders.files.base import Identity, spread
 from crossfeed.loaders.files.names import is_hidden
 from crossfeed.loaders.limits import Limits

@@ -14,7 +14,7 @@ import optree
 import pytest
 
 import crossfeed as cf
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from tests.adapters.common import epochs_of, flat, pass_threads
 from tests.sources import COUNT, SOURCES, write_files
 from tests.support import KERAS_BACKEND, eventually, every_backend, needs, run_python

@@ -15,7 +15,7 @@ from crossfeed.cli.arrays.unwritten import Unwritten
 from crossfeed.cli.terminal import RefusalError
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError, listing, report_all
-from crossfeed.loaders.arrays.lookups import Tree, array_paths
+from crossfeed.loaders.arrays.indexing.lookups import Tree, array_paths
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import natural_key
 from crossfeed.loaders.progress import progress_bar

@@ -17,8 +17,8 @@ from crossfeed.cli.terminal import short_path
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes, geometry, locality
 from crossfeed.loaders.arrays.conventions.convention import Convention
-from crossfeed.loaders.arrays.encoded_images import has_palette
 from crossfeed.loaders.arrays.fields import Field, is_number
+from crossfeed.loaders.arrays.reading.encoded_images import has_palette
 from crossfeed.loaders.arrays.sparse.budgets import as_dense
 from crossfeed.loaders.arrays.sparse.cells import is_sparse, is_transposed
 from crossfeed.loaders.arrays.sparse.composites import PARTS

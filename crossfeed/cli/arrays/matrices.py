@@ -8,7 +8,7 @@ from crossfeed.cli.arrays.reading import PIECE_BYTES, PieceReader
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.conventions import nodes
 from crossfeed.loaders.arrays.geometry import HyperslabReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.sparse import composites
 from crossfeed.loaders.arrays.sparse.cells import scan_matrix
 from crossfeed.loaders.arrays.sparse.matrix import parts_of

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.geometry import HyperslabReader, Request
+from crossfeed.loaders.arrays.indexing.unwritten import Boxes
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.unwritten import Boxes
 from crossfeed.loaders.limits import Limits
 
 PIECE_BYTES = 2**26

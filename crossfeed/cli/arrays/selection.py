@@ -22,11 +22,11 @@ from crossfeed.cli.arrays.splits import Split, training_split
 from crossfeed.cli.calls import Call
 from crossfeed.cli.terminal import RefusalError, short_path
 from crossfeed.errors import DataWarning
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.locality import WASTE_TO_WARN_OF
 from crossfeed.loaders.arrays.opening import open_reader
-from crossfeed.loaders.arrays.reader import ArrayReader
-from crossfeed.loaders.arrays.table import Windows
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.limits import Limits
 
 if TYPE_CHECKING:

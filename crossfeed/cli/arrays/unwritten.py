@@ -7,7 +7,7 @@ import numpy as np
 
 from crossfeed.cli.terminal import counted, short_path
 from crossfeed.errors import listing
-from crossfeed.loaders.arrays.unwritten import Boxes
+from crossfeed.loaders.arrays.indexing.unwritten import Boxes
 
 _MAX_RUNS_LISTED = 4
 

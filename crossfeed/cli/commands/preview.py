@@ -16,7 +16,7 @@ from crossfeed.cli.data import Data
 from crossfeed.cli.overwriting import refuse_if_read
 from crossfeed.cli.terminal import RefusalError, counted, say
 from crossfeed.errors import listing
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, decode_image
 from crossfeed.loaders.files.atomic_write import atomic_write
 from crossfeed.loaders.limits import Limits
 

@@ -17,7 +17,7 @@ from crossfeed.cli.hdf5.writing import check_mark
 from crossfeed.cli.terminal import RefusalError, counted, import_tensorflow
 from crossfeed.cli.watchdog import working_on
 from crossfeed.errors import DataWarning, listing, report_all
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.hdf5.opening import opened
 from crossfeed.loaders.progress import progress_bar
 from crossfeed.loaders.tfrecord.names import shard_names

@@ -15,7 +15,7 @@ from crossfeed.cli.image_folders.survey import PROBED, Survey, content_of, decod
 from crossfeed.cli.images import ImageInfo, image_format
 from crossfeed.cli.terminal import RefusalError, counted
 from crossfeed.errors import DamageError, DataWarning
-from crossfeed.loaders.arrays.encoded_images import ImageError, opened
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, opened
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.images.class_folders.decoding import Decoder, at_depth
 from crossfeed.loaders.limits import Limits

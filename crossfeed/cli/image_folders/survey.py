@@ -10,7 +10,7 @@ from crossfeed.cli import calls
 from crossfeed.cli.data import Data, split_of
 from crossfeed.cli.terminal import RefusalError
 from crossfeed.errors import DamageError, DataError, report_all
-from crossfeed.loaders.arrays.encoded_images import ImageError, image_shape
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, image_shape
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import OpenFiles
 from crossfeed.loaders.images.class_folders.decoding import Decoder

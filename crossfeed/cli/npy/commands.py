@@ -12,7 +12,7 @@ from crossfeed.cli.arrays.selection import Choice
 from crossfeed.cli.commands.bench import Storage
 from crossfeed.cli.npy.folders import with_files_as_keys
 from crossfeed.errors import listing
-from crossfeed.loaders.arrays.lookups import Tree
+from crossfeed.loaders.arrays.indexing.lookups import Tree
 from crossfeed.loaders.arrays.opening import ArrayFiles
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.files.base import SourceFile

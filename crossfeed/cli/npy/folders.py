@@ -10,7 +10,7 @@ from crossfeed.cli.arrays.contents import Contents
 from crossfeed.cli.arrays.keys import ROOT, Member
 from crossfeed.cli.data import split_of, splits_among
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays.pairs import refuse_pairs, unlike_names
+from crossfeed.loaders.arrays.indexing.pairs import refuse_pairs, unlike_names
 from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.names import without_numbers
 from crossfeed.loaders.npy.folders import stem_of

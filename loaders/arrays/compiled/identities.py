@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from crossfeed.loaders.arrays.compiled import loop
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import Identity
 from crossfeed.loaders.files.inodes import Inode

@@ -14,11 +14,11 @@ from crossfeed.loaders.arrays import dtypes
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.chunk_grid import strides_of
 from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, kind_of
+from crossfeed.loaders.arrays.cutting.table import Places
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE, Geometry
 from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder, Unpacking
 from crossfeed.loaders.arrays.storage.tile_cache import SHARE_HELD
-from crossfeed.loaders.arrays.table import Places
 from crossfeed.loaders.core.conversion import Conversion
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.files.base import SourceFile

@@ -3,8 +3,8 @@
 import numpy as np
 
 from crossfeed.loaders.arrays.cutting.foreground import Foreground
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.hashing import hashed, uniform
 from crossfeed.loaders.core.ordering.order import PassKey, SampleIds
 from crossfeed.loaders.core.plan import salt_of_pass

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
-from crossfeed.loaders.arrays.frames import Crops, FrameReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.reading.frames import Crops, FrameReader
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.fingerprint import digest, text_of
 from crossfeed.loaders.core.ordering.hashing import below, scrambled
 from crossfeed.loaders.core.ordering.order import SampleIds

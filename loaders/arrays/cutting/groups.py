@@ -6,7 +6,7 @@ from typing import Any
 
 from crossfeed.errors import DataError, listing
 from crossfeed.loaders.arrays.cutting.segments import Group
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.arrays.storage.whole import read_whole

@@ -12,7 +12,7 @@ from crossfeed.errors import DataError, DataWarning, callers_level, listing
 from crossfeed.loaders.arrays import geometry
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup, Meaning
 
 Group = tuple[str, ...]

@@ -11,10 +11,10 @@ from crossfeed.errors import DataError, listing
 from crossfeed.loaders.arrays import geometry
 from crossfeed.loaders.arrays.cutting.patches import Patches
 from crossfeed.loaders.arrays.cutting.segments import Part, Segment
+from crossfeed.loaders.arrays.cutting.table import SampleTable, report_short
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
-from crossfeed.loaders.arrays.table import SampleTable, report_short
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.core.ordering.order import SampleIds
 
 Fields = Sequence[tuple[Field, int]]

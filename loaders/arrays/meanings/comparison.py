@@ -14,12 +14,13 @@ import numpy as np
 
 from crossfeed.errors import DataError, DataWarning, callers_level, printable
 from crossfeed.loaders.arrays.conventions.convention import Convention, pack, unpack
+from crossfeed.loaders.arrays.cutting.segments import Part, Segment
+from crossfeed.loaders.arrays.cutting.table import SampleTable
 from crossfeed.loaders.arrays.meanings import axes, decoding, units
 from crossfeed.loaders.arrays.meanings.categories import CommonCodes, check_members, common_codes
 from crossfeed.loaders.arrays.meanings.decoding import ConflictError
 from crossfeed.loaders.arrays.meanings.terms import FieldTerms
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Meaning
-from crossfeed.loaders.arrays.table import Part, SampleTable, Segment
 
 _AS_STORED = "conventions=False to get the stored values without this"
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from crossfeed.errors import DataError, listing
+from crossfeed.loaders.arrays.cutting.table import SampleTable
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry, cut
 from crossfeed.loaders.arrays.sparse.cells import is_sparse, is_transposed
@@ -13,7 +14,6 @@ from crossfeed.loaders.arrays.sparse.matrix import TransposedRows, parts_of, sto
 from crossfeed.loaders.arrays.sparse.ranges import is_uncompressed
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
-from crossfeed.loaders.arrays.table import SampleTable
 
 # Rows end anywhere within a chunk, so the chunks at both ends of a block are decoded twice.
 _CHUNKS_IN_A_BLOCK = 4

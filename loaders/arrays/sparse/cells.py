@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import Geometry, Request, cut, pick
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.sparse.dense import DenseRows, as_array
 from crossfeed.loaders.arrays.sparse.matrix import (
     Rows,

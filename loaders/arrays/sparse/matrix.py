@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError
 from crossfeed.loaders.arrays import dtypes
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.sparse.composites import damaged
 from crossfeed.loaders.arrays.sparse.ranges import RangeReader, spread
 from crossfeed.loaders.arrays.storage.cells import Resources

@@ -9,7 +9,7 @@ from crossfeed.loaders.arrays import geometry
 from crossfeed.loaders.arrays.compiled import loop
 from crossfeed.loaders.arrays.compiled.slabs import read_ranges
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
 from crossfeed.loaders.arrays.storage.kept_chunks import chunks_at_once
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.compiled.slabs import compiled_first
 from crossfeed.loaders.arrays.geometry import Geometry, HyperslabReader
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage import contiguous
 from crossfeed.loaders.arrays.storage.chunks import Chunks
 from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs, each_cell

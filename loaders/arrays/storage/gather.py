@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays.compiled.samples import CompiledSamples, Dataset
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.geometry import Geometry
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import (
     Resources,
     cached_tile,
@@ -24,7 +25,6 @@ from crossfeed.loaders.arrays.storage.cells import (
 from crossfeed.loaders.arrays.storage.contiguous import CellReader, Runs
 from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Decoder
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.order import SampleIds
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import geometry
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources, open_cells
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 

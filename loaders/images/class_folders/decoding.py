@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from crossfeed.loaders.arrays.encoded_images import (
+from crossfeed.loaders.arrays.reading.encoded_images import (
     MAX_BYTES_PER_PIXEL,
     SIDEWAYS,
     converted,

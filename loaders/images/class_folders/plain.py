@@ -10,7 +10,7 @@ import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.encoded_images import png_may_have_exif
+from crossfeed.loaders.arrays.reading.encoded_images import png_may_have_exif
 
 _MAX_PIXELS = 2**24  # Well below the count at which Pillow suspects a decompression bomb.
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"

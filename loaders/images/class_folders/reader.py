@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level
-from crossfeed.loaders.arrays.encoded_images import ImageError
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Scaling
 from crossfeed.loaders.core.ordering.order import SampleIds

@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataWarning, callers_level, printable
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, decode_image, has_palette
 from crossfeed.loaders.tfdata.epoch_variable import plain_function
 from crossfeed.loaders.tfdata.python_call import call_python
 from crossfeed.loaders.tfrecord.framing import Place, Record

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
-from crossfeed.loaders.arrays.reader import ArrayReader
+from crossfeed.loaders.arrays.reading.reader import ArrayReader
 from crossfeed.loaders.tfrecord.random_access import RecordReader
 from tests.adapters.common import Dataset, flat
 from tests.adapters.iteration.common import (

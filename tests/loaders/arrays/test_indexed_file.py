@@ -6,12 +6,13 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.arrays.cutting.table import SampleTable
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.geometry import pick
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, Match
-from crossfeed.loaders.arrays.table import SampleTable, Windows
 from crossfeed.loaders.files.local import LocalFile
 from tests.support import assert_same, counting, run_python
 

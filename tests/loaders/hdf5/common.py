@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.opening import open_reader
-from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.hdf5.source import Hdf5Files
 from crossfeed.loaders.limits import Limits
 

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossfeed as cf
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.opening import open_reader
 from crossfeed.loaders.arrays.storage.layouts import Lookup
-from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.files.local import LocalFile, OpenFiles
 from crossfeed.loaders.hdf5.lookups import index_file
 from crossfeed.loaders.hdf5.source import Hdf5Files

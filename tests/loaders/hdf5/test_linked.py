@@ -112,7 +112,7 @@ def test_virtual_sources_when_descriptors_run_out(tmp_path):
         from crossfeed.loaders.arrays.opening import open_reader
         from crossfeed.loaders.hdf5.source import Hdf5Files
         from crossfeed.loaders.arrays.keys import Keys
-        from crossfeed.loaders.arrays.table import Windows
+        from crossfeed.loaders.arrays.cutting.windows import Windows
 
         def attempt(reader):
             try:

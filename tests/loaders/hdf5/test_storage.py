@@ -59,7 +59,7 @@ def test_every_filter_of_hdf5plugin_loads_without_an_import(tmp_path):
         from crossfeed.loaders.arrays.opening import open_reader
         from crossfeed.loaders.hdf5.source import Hdf5Files
         from crossfeed.loaders.arrays.keys import Keys
-        from crossfeed.loaders.arrays.table import Windows
+        from crossfeed.loaders.arrays.cutting.windows import Windows
 
         for name, expected in np.load(f"{sys.argv[1]}/expected.npz").items():
             windows = Windows(span=1, step=1)

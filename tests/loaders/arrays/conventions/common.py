@@ -6,9 +6,9 @@ import pytest
 
 import crossfeed as cf
 from crossfeed.loaders.arrays.conventions.convention import unpack
+from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.keys import Keys
 from crossfeed.loaders.arrays.opening import open_reader
-from crossfeed.loaders.arrays.table import Windows
 from crossfeed.loaders.hdf5.source import Hdf5Files
 from tests.support import assert_same
 

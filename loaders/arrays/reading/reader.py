@@ -10,14 +10,14 @@ import numpy as np
 import optree
 
 from crossfeed.errors import DamageError, DataError, DataWarning
-from crossfeed.loaders.arrays.columns import Column, FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.compiled.identities import Identities
 from crossfeed.loaders.arrays.cutting.corners import Corners
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.locality import chunk_blocks, warn_of_waste
 from crossfeed.loaders.arrays.provenance import Provenance
+from crossfeed.loaders.arrays.reading.columns import Column, FieldColumn, ImageColumn
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.conversion import Scaling
 from crossfeed.loaders.core.fingerprint import Call, Fingerprint, Unknown
 from crossfeed.loaders.core.ordering.order import Blocks, Order, SampleIds

@@ -14,7 +14,7 @@ from crossfeed.loaders.arrays.storage.layouts import DatasetLayout, FileRecord, 
 from crossfeed.loaders.files.base import Identity, SourceFile
 
 if TYPE_CHECKING:
-    from crossfeed.loaders.arrays.unwritten import MissingReport
+    from crossfeed.loaders.arrays.indexing.unwritten import MissingReport
 
 _refreshing = threading.RLock()
 

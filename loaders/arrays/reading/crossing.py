@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
+from crossfeed.loaders.arrays.cutting.segments import Segment
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
-from crossfeed.loaders.arrays.table import Places, SampleTable, Segment
 from crossfeed.loaders.core.ordering.order import SampleIds
 
 _MAX_FRAMES = 2**22  # All frames of a window are located at once.

@@ -4,9 +4,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from crossfeed.loaders.arrays.frames import FrameReader
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
+from crossfeed.loaders.arrays.reading.frames import FrameReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.sequences import rows_of_each
 
 

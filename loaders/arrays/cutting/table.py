@@ -14,19 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, DataWarning, listing, report_all
-from crossfeed.loaders.arrays.cutting.segments import ChooseGroups, Pairing, Part, Segment
+from crossfeed.loaders.arrays.cutting.segments import ChooseGroups, Pairing, Segment
 from crossfeed.loaders.arrays.cutting.series import Series
 from crossfeed.loaders.arrays.cutting.windows import Windows
 from crossfeed.loaders.arrays.fields import Field
-from crossfeed.loaders.arrays.indexed_file import IndexedFile
+from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.layouts import Lookup
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.limits import MAX_SAMPLES
 
 if TYPE_CHECKING:
     from crossfeed.loaders.arrays.cutting.volumes import Volumes
-
-__all__ = ["Part", "Places", "SampleTable", "Segment", "Windows"]
 
 Join = Callable[[Sequence[Segment], int], list[Series]]
 

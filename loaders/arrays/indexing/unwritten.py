@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError, DataWarning, callers_level, listing
+from crossfeed.loaders.arrays.cutting.table import SampleTable
 from crossfeed.loaders.arrays.geometry import Indices
-from crossfeed.loaders.arrays.table import SampleTable
 
 MissingChunks = Literal["warn", "fill", "error"]
 Boxes = NDArray[np.int64]

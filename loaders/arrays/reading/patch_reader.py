@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.cutting.volumes import Volumes
-from crossfeed.loaders.arrays.frames import Crops, FrameReader
+from crossfeed.loaders.arrays.reading.frames import Crops, FrameReader
 from crossfeed.loaders.arrays.storage.cells import Resources
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.ordering.sequences import rows_of_each
 

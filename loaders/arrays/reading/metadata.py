@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from crossfeed.loaders.arrays import agreement, dtypes, geometry
-from crossfeed.loaders.arrays.columns import TEXT, VARYING_REMEDY
+from crossfeed.loaders.arrays import dtypes, geometry
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.fields import Attribute, Field, Origin
-from crossfeed.loaders.arrays.table import Places, SampleTable
+from crossfeed.loaders.arrays.reading import agreement
+from crossfeed.loaders.arrays.reading.columns import TEXT, VARYING_REMEDY
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.ordering.sequences import rows_of_each
 from crossfeed.loaders.core.reader import Leaf, LeafValues

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
-from crossfeed.loaders.arrays import agreement
-from crossfeed.loaders.arrays.cutting.crossing import Crossing
+from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
 from crossfeed.loaders.arrays.locality import suits_many_threads
 from crossfeed.loaders.arrays.meanings.screening import GapScreen
+from crossfeed.loaders.arrays.reading import agreement
+from crossfeed.loaders.arrays.reading.crossing import Crossing
 from crossfeed.loaders.arrays.storage.cells import Resources
 from crossfeed.loaders.arrays.storage.gather import Gatherer
-from crossfeed.loaders.arrays.table import Places, SampleTable
 from crossfeed.loaders.core.buffers import BufferPool
 from crossfeed.loaders.core.conversion import Conversion, UnfitValueError
 from crossfeed.loaders.core.ordering.order import SampleIds

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DamageError, DataError, DataWarning, callers_level, printable
 from crossfeed.loaders.arrays import dtypes
-from crossfeed.loaders.arrays.encoded_images import ImageError, decode_image, has_palette
+from crossfeed.loaders.arrays.cutting.table import Places
 from crossfeed.loaders.arrays.fields import is_number
-from crossfeed.loaders.arrays.frames import FrameReader
 from crossfeed.loaders.arrays.meanings.terms import FieldTerms
-from crossfeed.loaders.arrays.table import Places
+from crossfeed.loaders.arrays.reading.encoded_images import ImageError, decode_image, has_palette
+from crossfeed.loaders.arrays.reading.frames import FrameReader
 from crossfeed.loaders.core.conversion import Cast, Rescale, Scaling, Standardize, UnfitValueError
 from crossfeed.loaders.core.ordering.order import SampleIds
 from crossfeed.loaders.core.reader import Leaf, LeafValues

@@ -1,0 +1,1 @@
+"""Read the entries of a key for a batch of samples."""
