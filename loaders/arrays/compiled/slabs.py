@@ -1,8 +1,8 @@
 """Plans many hyperslabs of one shape as byte ranges and boxes, with no loop over them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.local import LocalFile
 
 _MAX_CHUNK_BYTES = 2**29  # The codecs count in 32 bits.
+_DECODED_AT_ONCE = 2**20  # In bytes. They are copied while still in the CPU's cache.
 _FEW_CHUNKS = 4  # Planning a single hyperslab takes as long as this many calls of a codec.
 
 
@@ -125,6 +126,31 @@ class SlabReader:
                 return False
         return True
 
+    def kept_chunks(self, datasets: Iterable[int], places: list[int]) -> list[NDArray[Any]] | None:
+        """Returns chunks from the cache, and decodes those that it lacks. None is a fault."""
+        keys = list(zip(map(self._kept.__getitem__, datasets), places, strict=False))
+        try:
+            return self._kept[0].cache.get_many(keys, self._decoded)
+        except _GaveUpError:
+            return None
+
+    def _decoded(self, keys: list[Any]) -> Iterator[NDArray[Any]]:
+        grid: Any = self._chunks
+        datasets = np.array([self._number_of[kept] for kept, _ in keys])
+        places = np.array([place for _, place in keys]) + grid.firsts[datasets]
+        for kept, place in keys:
+            kept.watch(place)
+        size, unchanged = self._kept[0].size, cast(loop.Kernel, loop.kernel_for(self._as_stored))
+        step = max(1, _DECODED_AT_ONCE // (size * self._as_stored.itemsize))
+        for start in range(0, len(keys), step):
+            owners, wanted = datasets[start : start + step], places[start : start + step]
+            chunks = np.empty((len(wanted), size), self._as_stored)
+            whole = _Boxes(owners, np.zeros_like(wanted), wanted, chunks.strides[1:], None, None)
+            if not self._copy_stored(grid, whole, chunks, unchanged):
+                raise _GaveUpError
+            # Each gets memory of its own. NumPy's copy would hand the GIL over for every one.
+            yield from (np.frombuffer(chunk.tobytes(), self._dtype) for chunk in chunks)
+
     def _copy_stored(
         self, grid: ChunkGrid, boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
     ) -> bool:
@@ -146,31 +172,16 @@ class SlabReader:
     def _copy_kept(
         self, grid: ChunkGrid, boxes: _Boxes, out: NDArray[Any], kernel: loop.Kernel
     ) -> bool:
-        """Copies the boxes out of cached chunks, and decodes those that the cache lacks."""
+        """Copies the boxes out of cached chunks."""
         order = np.lexsort((boxes.places, boxes.owners))
         owners, places, is_new = boxes.owners[order], boxes.places[order], np.ones(len(order), bool)
         is_new[1:] = (np.diff(owners) != 0) | (np.diff(places) != 0)
         which, edges = is_new.cumsum() - 1, [*np.flatnonzero(is_new).tolist(), len(order)]
-        owners, places, first = owners[is_new], places[is_new], self._kept[0]
-        kept = map(self._kept.__getitem__, owners.tolist())
-        keys = list(zip(kept, (places - grid.firsts[owners]).tolist(), strict=True))
-
-        def decoded(missing: list[Any]) -> Iterator[NDArray[Any]]:
-            numbers = np.array([self._number_of[each] for each, _ in missing])
-            wanted = np.array([place for _, place in missing]) + grid.firsts[numbers]
-            for each, place in missing:
-                each.watch(place)
-            chunks = np.empty((len(missing), first.size), self._as_stored)
-            whole = _Boxes(numbers, np.zeros_like(wanted), wanted, chunks.strides[1:], None, None)
-            unchanged: Any = loop.kernel_for(self._as_stored)
-            if not self._copy_stored(grid, whole, chunks, unchanged):
-                raise _GaveUpError
-            return map(np.copy, chunks.view(self._dtype))
-
-        for start in range(0, len(keys), first.at_once):
-            try:
-                held = first.cache.get_many(keys[start : start + first.at_once], decoded)
-            except _GaveUpError:
+        owners, places, step = owners[is_new], places[is_new], self._kept[0].at_once
+        places -= grid.firsts[owners]
+        for start in range(0, len(owners), step):
+            some = slice(start, start + step)
+            if (held := self.kept_chunks(owners[some].tolist(), places[some].tolist())) is None:
                 return False
             run = slice(edges[start], edges[start + len(held)])
             rows, parts = (x if x is None else x[order[run]] for x in (boxes.rows, boxes.parts))

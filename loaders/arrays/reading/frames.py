@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays.cutting.table import Places, SampleTable
+from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.geometry import MAX_CELLS_AT_ONCE
 from crossfeed.loaders.arrays.locality import suits_many_threads
 from crossfeed.loaders.arrays.meanings.screening import GapScreen
@@ -107,13 +108,13 @@ class FrameReader:
     def singly(self) -> "FrameReader":
         """Returns a reader whose samples are the single frames at the places that it is given."""
         single = copy.copy(self)
-        single.field, single.gatherer = self.field.at(0), self._single_gatherer
+        single.field, single.gatherer = self._of_single_frames
         single._shapes, single.crossing = self._cells, None
         return single
 
     @functools.cached_property
-    def _single_gatherer(self) -> Gatherer:
-        return self.gatherer.singly()
+    def _of_single_frames(self) -> tuple[Field, Gatherer]:
+        return self.field.at(0), self.gatherer.singly()
 
     @property
     def delivered(self) -> np.dtype[Any]:

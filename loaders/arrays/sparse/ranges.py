@@ -1,5 +1,6 @@
 """Read many ranges of a one-dimensional array at once, end to end."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,11 @@ from numpy.typing import NDArray
 
 from crossfeed.loaders.arrays import geometry
 from crossfeed.loaders.arrays.compiled import loop
-from crossfeed.loaders.arrays.compiled.slabs import read_ranges
+from crossfeed.loaders.arrays.compiled.slabs import SlabReader, can_read, read_ranges
 from crossfeed.loaders.arrays.fields import Field
 from crossfeed.loaders.arrays.indexing.indexed_file import IndexedFile
 from crossfeed.loaders.arrays.storage.cells import Resources, cached_tile, open_cells
-from crossfeed.loaders.arrays.storage.kept_chunks import chunks_at_once
+from crossfeed.loaders.arrays.storage.kept_chunks import KeptChunks, chunks_at_once
 from crossfeed.loaders.arrays.storage.layouts import DatasetLayout
 from crossfeed.loaders.core.ordering.order import SampleIds
 
@@ -43,6 +44,13 @@ class RangeReader:
         self._cells: Any = open_cells(layout, values, file, resources, reused=False)
         self._tile = cached_tile(layout, values, resources, reused=False)
         self._tiles_at_once = max(1, chunks_at_once(layout, resources.tiles.budget))
+        self._slabs: SlabReader | None = None
+        if layout.access == "chunked" and can_read(self._source, layout):
+            kept = KeptChunks(layout, resources.tiles)
+            is_kept = self._tile and kept.at_once
+            self._slabs = (
+                SlabReader([(self._source, layout)], [range(1)], [kept]) if is_kept else None
+            )
 
     def read(self, starts: SampleIds, counts: SampleIds) -> NDArray[Any]:
         """Returns the ranges, which must lie within the array, in its stored type."""
@@ -93,7 +101,10 @@ class RangeReader:
         which, edges = is_new.cumsum() - 1, [*np.flatnonzero(is_new).tolist(), len(tiles)]
         numbers, at_once = tiles[is_new].tolist(), self._tiles_at_once
         for first in range(0, len(numbers), at_once):
-            held = list(map(self._cells.tile, numbers[first : first + at_once]))
+            wanted = numbers[first : first + at_once]
+            # The loop decodes many chunks in one call. Where it gives up, NumPy names the cause.
+            held = self._slabs and self._slabs.kept_chunks(itertools.repeat(0), wanted)
+            held = held or list(map(self._cells.tile, wanted))
             some = slice(edges[first], edges[first + len(held)])
             boxes = which[some] - first, starts[some], (1,)
             into = np.zeros(some.stop - some.start, np.int64), places[some], None, None
