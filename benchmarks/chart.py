@@ -17,7 +17,7 @@ PARTS = {
     "npy": ("NumPy files", "× the best peer"),
     "cells": ("Single cells", "× the best peer"),
     "image_folder": ("Image folders", "× the peer"),
-    "episodes": ("Robot episodes", "× the peer"),
+    "demonstrations": ("Robot episodes", "× the peer"),
     "simulations": ("Simulations", "× the peer"),
     "weather": ("Weather", "× the peer"),
     "volumes": ("Patches of volumes", "× the peer"),

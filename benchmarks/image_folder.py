@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from PIL import Image
 
 import crossfeed as cf
 from benchmarks.harness import CPUS, Process, data_folder, print_machine, print_table
-from benchmarks.sources import ORDER, rate
+from benchmarks.sources import ORDER
 
 TURNS, CLASSES = 3, 10
 
@@ -126,7 +127,10 @@ def take_turn(name: str, loader: str, workers: int) -> float:
         _loaders[name, loader, workers] = made = LOADERS[loader][0](WORKLOADS[name], workers)
         for _ in made:  # Workers start, and are then kept.
             pass
-    return rate(_loaders[name, loader, workers])
+    # A whole epoch leaves no worker reading ahead during the other side's turn.
+    start = time.perf_counter()
+    samples = sum(len(labels) for _, labels in _loaders[name, loader, workers])
+    return samples / (time.perf_counter() - start)
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ PROGRAMS = {
             "tfrecord": ("tiny", "memory"),
             "sources": ("chosen", "python", "orders"),
             "adapters": ("batches", "fit", "waiting"),
-            "fields": ("episodes", "simulations", "weather", "volumes"),
+            "fields": ("demonstrations", "simulations", "weather", "volumes"),
         }.items()
         for part in parts
     },

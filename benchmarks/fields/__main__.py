@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks.harness import isolated, print_machine, print_table
 
-PARTS = "episodes", "simulations", "weather", "volumes"
+PARTS = "demonstrations", "simulations", "weather", "volumes"
 HEADER = "Files", "Peer", "Its samples/s (workers)", "crossfeed", "× the peer"
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import optree
+import psutil
 from torch.utils.data import DataLoader
 
 import crossfeed as cf
@@ -16,7 +17,7 @@ from benchmarks.harness import CPUS, data_folder
 from benchmarks.workloads import settle, warm
 
 TURNS, SECONDS = 3, 1.0
-_STILL_WARMING = 1.15
+_STILL_WARMING, _IDLE_PERCENT = 1.15, 15
 
 
 class Contest(NamedTuple):
@@ -50,7 +51,8 @@ def spread(source: Any) -> list[int]:
 
 def rate(batches: Iterable[Any], finish: Callable[[Any], Any] | None = None) -> float:
     """Samples per second over as many epochs as fit into `SECONDS`, their starts included."""
-    time.sleep(0.1)  # The previous contestant's workers finish what they read ahead.
+    while psutil.cpu_percent(0.1) > _IDLE_PERCENT:  # The last contestant may still read ahead.
+        pass
     samples, start = 0, time.perf_counter()
     for batch in itertools.chain.from_iterable(itertools.repeat(batches)):
         samples += len(optree.tree_leaves(finish(batch) if finish else batch)[0])

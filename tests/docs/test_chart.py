@@ -24,5 +24,5 @@ def test_a_workload_is_held_against_its_best_peer(tmp_path, monkeypatch):
     marks = (f"<!-- {part} -->\n<!-- end -->\n" for part in chart.PARTS)
     (tmp_path / "page.md").write_text("".join(marks))
     rows = [("States", "a", "12.0"), ("States", "b", "9.0"), ("Cameras", "a", "0.5")]
-    marked.rewrite("episodes", table(["Files", "Peer", "× the peer"], rows))
+    marked.rewrite("demonstrations", table(["Files", "Peer", "× the peer"], rows))
     assert chart.groups() == [("Robot episodes", {"States": "9.0", "Cameras": "0.5"})]

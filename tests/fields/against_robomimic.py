@@ -6,19 +6,19 @@ import h5py
 import pytest
 
 import crossfeed as cf
-from benchmarks.fields import episodes
+from benchmarks.fields import demonstrations
 from tests.fields.common import assert_same_samples
 from tests.support import SAMPLES, needs_samples
 
-OBSERVATIONS = {**episodes.ARM, "wrist_image": (6, 8, 3)}
+OBSERVATIONS = {**demonstrations.ARM, "wrist_image": (6, 8, 3)}
 
 
 def both(path, names, window, front=True, end=True, filter_key=None, cache=None, **options):
-    key = episodes.key(names, *window)
+    key = demonstrations.key(names, *window)
     key["pad_mask"] = cf.FrameMask(key["actions"])
     edges = tuple("repeat" if is_padded else None for is_padded in (front, end))
     options = {"groups": filter_key and f"mask/{filter_key}", **options}
-    peer = episodes.theirs(
+    peer = demonstrations.theirs(
         path,
         names,
         *window,
@@ -28,7 +28,7 @@ def both(path, names, window, front=True, end=True, filter_key=None, cache=None,
         filter_by_attribute=filter_key,
         hdf5_cache_mode=cache,
     )
-    theirs = [episodes.with_float32_actions(peer[number]) for number in range(len(peer))]
+    theirs = [demonstrations.with_float32_actions(peer[number]) for number in range(len(peer))]
     for sample in theirs:  # Its mask is a column, which it repeats among the observations.
         sample["pad_mask"] = sample["pad_mask"][:, 0]
         del sample["obs"]["pad_mask"]
@@ -38,7 +38,7 @@ def both(path, names, window, front=True, end=True, filter_key=None, cache=None,
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("episodes") / "demos.hdf5"
-    episodes.write(path, [17, 30, 18, 21, 19, 25, 17, 40, 22, 18, 23, 20], OBSERVATIONS)
+    demonstrations.write(path, [17, 30, 18, 21, 19, 25, 17, 40, 22, 18, 23, 20], OBSERVATIONS)
     return path
 
 
@@ -61,7 +61,7 @@ def test_a_list_of_names_is_a_filter_key(path):
 
 
 def test_episodes_shorter_than_a_window(tmp_path):
-    episodes.write(tmp_path / "short.hdf5", [1, 30, 2, 5], OBSERVATIONS)
+    demonstrations.write(tmp_path / "short.hdf5", [1, 30, 2, 5], OBSERVATIONS)
     assert_same_samples(*both(tmp_path / "short.hdf5", list(OBSERVATIONS), (3, 16)))
 
 
@@ -72,6 +72,6 @@ def test_episodes_shorter_than_a_window(tmp_path):
 )
 def test_the_public_sample(front, end, count):
     path = SAMPLES / "hdf5/ml/robomimic_lift_low_dim.hdf5"
-    source, theirs = both(path, list(episodes.STATES), (2, 16), front, end)
+    source, theirs = both(path, list(demonstrations.STATES), (2, 16), front, end)
     assert len(source) == count
     assert_same_samples(source, theirs)
