@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests(tensorflow), tests(jax), tests(torch), tests(numpy), parity, build]
+        session: [lint, tests(tensorflow), tests(jax), tests(torch), tests(numpy), docs, parity, build]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
