@@ -77,6 +77,7 @@ _ROWS = [
         signature=b"\x93NUMPY",
         detection="crossfeed.cli.npy.detection",
         commands="crossfeed.cli.npy.commands:NpyData",
+        index="Which members of .npz files passed their CRC",
         gives_way=True,
     ),
     Format(

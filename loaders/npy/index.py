@@ -20,7 +20,7 @@ from crossfeed.loaders.npy.trees import ROOT, NpzTree, open_tree
 class NpyFile(IndexedFile):
     """An indexed .npy, .npz or headerless file. Indexing is too quick to be worth a cache."""
 
-    __slots__ = ("_archive", "_raw")
+    __slots__ = ("_raw", "archive")
 
     def __init__(
         self, source: SourceFile, lookups: Sequence[Lookup], raw: RawArray | None = None
@@ -28,13 +28,14 @@ class NpyFile(IndexedFile):
         # The identity is taken first, so that a change during indexing is noticed.
         super().__init__(source, source.identity(), lookups, [])
         self._raw = raw
-        self._archive: NpzTree | None = None
+        self.archive: Any = None
+        """The `NpzTree`, if the file is an archive."""
         self.record = self.reindex()
 
     def reindex(self) -> FileRecord:
         tree, lookups = open_tree(self.source, self._raw), self._lookups
         if isinstance(tree, NpzTree):
-            self._archive = tree
+            self.archive = tree
             lookups = [self._with_member(lookup, tree) for lookup in lookups]
         return find_all(tree, self.source.name, lookups)
 
@@ -55,7 +56,7 @@ class NpyFile(IndexedFile):
     def open_fallback(self, layout: DatasetLayout) -> HyperslabReader:
         if layout.access == "contiguous":
             return hyperslab_reader(layout, self.source)
-        archive: Any = self._archive
+        archive = self.archive
 
         def read(requests: Sequence[Request]) -> None:
             if len(requests) == 1 and _is_whole(layout, *requests[0]):
@@ -68,17 +69,10 @@ class NpyFile(IndexedFile):
 
         return read
 
-    def check_stored(self, budget: float = math.inf) -> int:
-        """Checks the CRCs of the stored members that fit in `budget` bytes, and returns their sum.
-
-        Reading by position cannot check them, since a CRC covers a whole member.
-        """
-        checked, archive = 0, self._archive
-        for layout in self.layouts():
-            if archive and layout.access == "contiguous" and checked + _size(layout) <= budget:
-                archive.check(layout.name)
-                checked += _size(layout)
-        return checked
+    def stored_members(self) -> list[tuple[str, int]]:
+        """Returns the name and size of each member of an archive that is read by position."""
+        stored = (each for each in self.layouts() if self.archive and each.access == "contiguous")
+        return list({each.name: _size(each) for each in stored}.items())
 
     def check_unpacked_size(self, framed: Collection[int], cache_bytes: float) -> None:
         """Refuses a compressed member that would be decompressed again for each of its frames."""

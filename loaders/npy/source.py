@@ -18,12 +18,12 @@ from crossfeed.loaders.files.base import SourceFile
 from crossfeed.loaders.files.finding import find
 from crossfeed.loaders.files.io_pool import Overlap
 from crossfeed.loaders.files.options import Remote
+from crossfeed.loaders.npy.checksums import damage_in
 from crossfeed.loaders.npy.folders import folders_of, stem_of
 from crossfeed.loaders.npy.index import NpyFile, refuse_other_members
 from crossfeed.loaders.npy.trees import HEADERLESS, NUMPY, ROOT, is_npz
 from crossfeed.loaders.progress import progress_bar
 
-_CHECKED_BYTES = 2**28  # Of stored members. Checking more would hold up the first batch.
 _FILES_AT_ONCE = 8
 _JOINING = "pass the key '*'"
 
@@ -89,14 +89,17 @@ class NpyFiles:
         if found.oddly_named:
             find.warn_of_other_suffixes(found.oddly_named)
         files: list[IndexedFile] = []
-        problems, skipped, budget = list[str](), list[str](), _CHECKED_BYTES
-        for outcome in _outcomes(list(self._jobs(found, query)), query):
+        problems, skipped = list[str](), list[str]()
+        outcomes = _outcomes(list(self._jobs(found, query)), query)
+        damage = damage_in([each for each in outcomes if isinstance(each, NpyFile)])
+        for outcome in outcomes:
             try:
                 if isinstance(outcome, DataError):
                     raise outcome
                 if isinstance(outcome, NpyFile):
+                    if outcome in damage:
+                        raise damage[outcome]
                     outcome.check_unpacked_size(query.framed, query.resources.tiles.budget)
-                    budget -= outcome.check_stored(budget) if outcome.source.local_path else 0
                 files.append(outcome)
             except DataError as error:
                 may_skip = query.skip_damaged and isinstance(error, DamageError)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -145,8 +146,8 @@ class NpzTree(FlatTree):
                     raise EOFError("it ends early")
                 wanted[:] = block
 
-    def check(self, path: str) -> None:
+    def check(self, path: str, advance: Callable[[int], Any] = int) -> None:
         """Reads a member to its end, and raises `DamageError` if its CRC is wrong."""
         with self._zip.open(self._members[path]) as stream:
-            while stream.read(_BLOCK_BYTES):
-                pass
+            while block := stream.read(_BLOCK_BYTES):
+                advance(len(block))

@@ -14,6 +14,8 @@ def test_it_knows_all_that_the_loaders_store(run, tmp_path, cache_dir):
     path = aged(write_h5(tmp_path / "a.h5", {"x": np.ones(2**18, np.uint8)}))
     cf.open_hdf5(path, "x", axis=None, patches=patches)[0]
     cf.load_tfrecord(aged(write_examples(tmp_path / "a.tfrecord", [{"x": [1]}])))
+    np.savez(tmp_path / "a.npz", np.ones(3))
+    cf.open_npy(aged(tmp_path / "a.npz"))
     (tmp_path / "set/train/cat").mkdir(parents=True)
     (tmp_path / "set/train/cat/a.png").write_bytes(encoded_image(np.zeros((4, 4), np.uint8)))
     aged(tmp_path / "set/train/cat/a.png")
@@ -22,12 +24,13 @@ def test_it_knows_all_that_the_loaders_store(run, tmp_path, cache_dir):
     assert [kind for kind in kinds if kinds[kind]["bytes"]] == [
         "hdf5-index",
         "tfrecord-index",
+        "npy-index",
         "foreground-index",
         "images",
     ]
     assert sum(kind["bytes"] for kind in kinds.values()) == size(cache_dir)
 
-    run("cache", "clear", "images", "hdf5-index", "foreground-index")
+    run("cache", "clear", "images", "hdf5-index", "npy-index", "foreground-index")
     assert size(cache_dir) == kinds["tfrecord-index"]["bytes"]
     run("cache", "clear", "--all")
     assert list(cache_dir.iterdir()) == []

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import crossfeed as cf
-from crossfeed.loaders.npy import source as npy_source
+from crossfeed.loaders.npy import checksums
 from tests.loaders.files.servers import Web, serving
-from tests.support import SAMPLES, assert_same, counting, needs, needs_samples
+from tests.support import SAMPLES, aged, assert_same, counting, needs, needs_samples
 
 pytestmark = pytest.mark.one_backend
 X, Y = counting(6, 4, dtype="int16"), counting(6, dtype="int64")
@@ -69,13 +69,39 @@ def test_no_changed_byte_of_an_archive_changes_a_value(tmp_path, write):
     assert refused > len(sound) / 2
 
 
-def test_stored_members_are_checked_only_within_a_budget(tmp_path, monkeypatch):
-    np.savez(path := tmp_path / "a.npz", x=X)
+def reverse_stored_values(path):
     path.write_bytes(path.read_bytes().replace(X.tobytes(), X[::-1].tobytes()))
-    with pytest.raises(cf.DataError, match="CRC"):
-        cf.open_npy(path)
-    monkeypatch.setattr(npy_source, "_CHECKED_BYTES", X.nbytes - 1)
-    assert_same(everything(path), X[::-1])
+
+
+def test_a_stored_member_is_checked_once_and_again_after_a_change(tmp_path, monkeypatch):
+    np.savez(path := tmp_path / "a.npz", x=X, y=Y)
+    aged(path)
+    opened, real = [], zipfile.ZipFile.open
+    monkeypatch.setattr(
+        zipfile.ZipFile, "open", lambda file, info: opened.append(info.filename) or real(file, info)
+    )
+    assert_same(everything(path, "x"), X)
+    assert_same(everything(path, ("x", "y")), (X, Y))
+    assert opened == ["x.npy", "y.npy"]
+    reverse_stored_values(path)
+    os.utime(path, (1, 1))
+    for _ in range(2):
+        with pytest.raises(cf.DataError, match="CRC"):
+            cf.open_npy(path, "x")
+
+
+@needs("aiohttp")
+def test_a_remote_stored_member_is_checked_or_warned_of(tmp_path, monkeypatch):
+    with serving(Web, tmp_path / "site") as server:
+        np.savez(server.folder / "a.npz", x=X)
+        reverse_stored_values(server.folder / "a.npz")
+        with pytest.raises(cf.DataError, match="CRC"):
+            cf.open_npy(url := f"{server.url}/a.npz")
+        monkeypatch.setattr(checksums, "_MAX_REMOTE_BYTES", X.nbytes - 1)
+        with pytest.warns(cf.DataWarning, match="are not checked.*download=True"):
+            cf.open_npy(url)
+        with pytest.raises(cf.DataError, match="CRC"):
+            cf.open_npy(url, remote=cf.Remote(download=True))
 
 
 def test_appended_arrays_and_pickles_are_refused(tmp_path):
