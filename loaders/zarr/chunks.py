@@ -138,17 +138,30 @@ class ArrayChunks:
 
         return np.fromiter(map(lacks, self._keys(places)), bool, len(places))
 
+    def incomplete(self) -> Places:
+        """Returns the places of the shards that are decoded whole and omit chunks. It reads all."""
+        found = []
+        for place in range(self.count if self.metadata.shard_depth else 0):
+            with contextlib.suppress(DataError):  # Reading its values reports damage.
+                (data,) = self._fetch(np.array([place]))
+                found += [place] * (data is not None and self._omits_chunks(place, data))
+        return np.array(found, np.int64)
+
     def written(self) -> Boxes | None:
         """Returns a box for each chunk that is there, or None if they all are."""
         with contextlib.suppress(DataError):  # The sample that it affects reports damage.
             if len(missing := np.concatenate([np.empty(0, np.int64), *self.missing()])):
                 self._has_missing = True
-                present = np.delete(np.arange(self.count), missing)
-                indices = np.array(self._indices(present, self._grid), np.int64)
-                starts = indices.reshape(len(self._grid), len(present)).T * self.metadata.chunks
-                stops = np.minimum(starts + self.metadata.chunks, self.metadata.shape)
-                return np.stack([starts, stops], axis=1).astype(np.int64)
+                return self.boxes_without(missing)
         return None
+
+    def boxes_without(self, places: Places) -> Boxes:
+        """Returns a box for each chunk but these."""
+        others = np.delete(np.arange(self.count), places)
+        indices = np.array(self._indices(others, self._grid), np.int64)
+        starts = indices.reshape(len(self._grid), len(others)).T * self.metadata.chunks
+        stops = np.minimum(starts + self.metadata.chunks, self.metadata.shape)
+        return np.stack([starts, stops], axis=1).astype(np.int64)
 
     def excerpt(self) -> list[bytes]:
         """Returns the start and the end of a few chunks, which stand for the array's values."""

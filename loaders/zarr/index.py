@@ -88,7 +88,7 @@ class ZarrFile(IndexedFile):
 
 def index_stores(
     stores: Sequence[Store], query: Query, missing: MissingReport
-) -> tuple[list[IndexedFile], list[str]]:
+) -> tuple[list[ZarrFile], list[str]]:
     """Returns the stores that could be indexed, and a message for each one that could not."""
     files: list[ZarrFile] = []
     problems: list[str] = []
@@ -109,7 +109,7 @@ def index_stores(
         warnings.warn(message, DataWarning, stacklevel=callers_level())
     if missing.is_wanted:
         _survey(files)
-    return [*files], problems
+    return files, problems
 
 
 def _survey(files: list[ZarrFile]) -> None:

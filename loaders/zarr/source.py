@@ -16,6 +16,7 @@ from crossfeed.loaders.files.finding.find import Paths, as_list, local_names
 from crossfeed.loaders.files.options import Remote
 from crossfeed.loaders.zarr.finding import find_stores
 from crossfeed.loaders.zarr.index import index_stores
+from crossfeed.loaders.zarr.parts import report_joined_parts
 
 
 def open_zarr(
@@ -66,7 +67,9 @@ class ZarrFiles:
             names = [store.name for store in stores]
             refuse_pairs(names)
             warn_of_unlike_names([name.removesuffix(".zip") for name in names], not query.framed)
-        return index_stores(stores, query, MissingReport(self.missing_chunks))
+        files, problems = index_stores(stores, query, MissingReport(self.missing_chunks))
+        report_joined_parts(files, query.conventions)
+        return [*files], problems
 
     def opener(self, files: list[SourceFile]) -> Callable[..., Source]:
         return partial(open_zarr, local_names(files) or self.paths, remote=self.remote)

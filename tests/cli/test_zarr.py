@@ -62,6 +62,17 @@ def test_missing_chunks_are_counted_and_are_no_damage(run, tmp_path, shards):
     assert "1 dataset read\nNo damage" in run("verify", store, "-k", "labels").out
 
 
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
+def test_verify_counts_the_incomplete_shards_within_other_codecs(run, tmp_path):
+    serializer = zarr.codecs.ShardingCodec(chunk_shape=(1, 6, 6))
+    store = write_store(tmp_path / "a.zarr", serializer=serializer)
+    assert "missing" not in run("verify", store).out
+    zarr.open_group(store)["images"][3:6] = 0
+    out = run("verify", store).out
+    assert "1 of 4 chunks of 'images' is missing, in rows 4 to 5." in out
+    assert "chunks are missing from 1 of 4 shards of 'images', within rows 2 to 3." in out
+
+
 def test_verify_lists_each_damaged_store(run, tmp_path):
     checked = {"compressors": [zarr.codecs.Crc32cCodec()]}
     stores = [write_store(tmp_path / f"{number}.zarr", **checked) for number in range(4)]

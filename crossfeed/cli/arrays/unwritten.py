@@ -18,9 +18,8 @@ class Unwritten(NamedTuple):
     runs: list[range]  # The rows that lack some or all of their values.
     length: int  # The number of all rows.
     is_partial: bool  # Whether any of those rows has some of its values.
-    chunks: tuple[int, int] | None = (
-        None  # The numbers of missing and of all, where they are files.
-    )
+    chunks: tuple[int, int] | None = None  # How many are missing, of how many files.
+    shards: tuple[int, int] | None = None  # How many omit an unknown number, of how many.
 
     @property
     def rows(self) -> int:
@@ -35,6 +34,13 @@ class Unwritten(NamedTuple):
         spans = [
             f"{run.start}" + f" to {run.stop - 1}" * (run.stop - run.start > 1) for run in self.runs
         ]
+        if self.shards:
+            incomplete, total = self.shards
+            return (
+                f"{short_path(self.file)}: chunks are missing from {incomplete:,} of "
+                f"{counted(total, 'shard')} of {self.key!r}, within row{'s' * (self.rows > 1)} "
+                f"{listing(spans, most=_MAX_RUNS_LISTED)}. The fill value is read there."
+            )
         if self.chunks:
             missing, total = self.chunks
             return (

@@ -69,6 +69,15 @@ class _Lister(TreeLister):
 
 
 class _ThoroughLister(_Lister):
+    def member(self, source: SourceFile, tree: Any, path: str, contents: Contents) -> Member:
+        member = super().member(source, tree, path, contents)
+        stored, chunks = member.stored, chunks_of(member.stored)
+        if stored.shape and len(shards := chunks.incomplete()):
+            boxes, counts = chunks.boxes_without(shards), (len(shards), chunks.count)
+            rows = rows_outside(boxes, stored.shape, source.name, stored.name, contents.axis)
+            contents.unwritten += [rows._replace(shards=counts)] if rows else []
+        return member
+
     def surveys(self, stored: DatasetLayout, source: SourceFile) -> bool:
         if (count := chunks_of(stored).count) > _MAX_CHUNKS_VERIFIED:
             raise DataError(

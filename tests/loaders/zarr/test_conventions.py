@@ -91,3 +91,34 @@ def test_lost_labels_are_missing_chunks_too(tmp_path, version, labels):
         cf.open_zarr(path, "a")
     with pytest.raises(cf.DataError, match="Chunks of 'x'"):
         cf.open_zarr(path, "a", missing_chunks="error")
+
+
+@pytest.mark.parametrize(
+    ("part", "key"), [("X", None), ("layers", "counts"), ("obs", "kind"), ("obs/kind", None)]
+)
+def test_paths_into_several_anndata_stores(tmp_path, version, part, key):
+    anndata, scipy = pytest.importorskip("anndata"), pytest.importorskip("scipy.sparse")
+    values = np.ones((4, 3), "f4")
+    for number, (genes, kinds) in enumerate([("abc", "xyxy"), ("cba", "yzyz")]):
+        with warnings.catch_warnings(action="ignore"):
+            cells = anndata.AnnData(scipy.csr_matrix(values), {"kind": list(kinds)})
+            cells.var_names, cells.layers["counts"] = list(genes), values
+            with anndata.settings.override(zarr_write_format=version):
+                cells.write_zarr(tmp_path / f"{number}.zarr")
+    paths, options = tmp_path / f"*.zarr/{part}", {"missing_chunks": "fill"}
+    with pytest.warns(cf.DataWarning, match="parts of larger stores"):
+        cf.open_zarr(paths, key, **options)
+    with pytest.raises(cf.DataError, match="parts of larger stores"):
+        cf.open_zarr(paths, key, conventions=True, **options)
+    assert len(cf.open_zarr(paths, key, conventions=False, **options)) == 8
+    assert len(cf.open_zarr(tmp_path / f"0.zarr/{part}", key, **options)) == 4
+
+
+def test_paths_into_several_xarray_stores(tmp_path, version):
+    xarray = pytest.importorskip("xarray")
+    for number, latitudes in enumerate([[1.0, 2.0], [2.0, 1.0]]):
+        variables = {"t": (("time", "lat"), np.ones((3, 2))), "u": (("time", "x"), np.ones((3, 2)))}
+        save(xarray.Dataset(variables, {"lat": latitudes}), tmp_path / f"{number}.zarr", version)
+    with pytest.warns(cf.DataWarning, match="parts of larger stores"):
+        cf.open_zarr(tmp_path / "*.zarr/t")
+    assert len(cf.open_zarr(tmp_path / "*.zarr/u")) == 6
