@@ -51,7 +51,8 @@ class Data(ABC):
     def report(self) -> Report:
         """Returns the "keys", "differences", "problems", "notes" and "call" for `inspect`.
 
-        A "program" is printed in place of the "call".
+        A "program" is printed in place of the "call". If that reads only some files, "loaded"
+        names them.
         """
 
     @abstractmethod

@@ -30,6 +30,7 @@ def path_of(spec: Any, field: Field) -> Path:
             keys = spec if isinstance(spec, Mapping) else optree.tree_structure(spec).entries()
             known = listing([repr(key) for key in names or keys])
             there = f"The fields there are {known}." if known else "There is a single tensor there."
+            there += " Name one at a time." * isinstance(name, list)
             raise ValueError(f"The elements have no field {field!r}. {there}")
         spec = spec[path[-1]]
     return tuple(path)
@@ -64,8 +65,10 @@ def real_leaves(spec: Any, fields: Fields | None, name: str = "fields") -> list[
     for path in paths:
         dtype = getattr(part := get(spec, path), "dtype", None)
         if not optree.tree_is_leaf(part) or not (dtype.kind in "iuf" or dtype.name == "bfloat16"):  # type: ignore[union-attr]
+            several = "" if optree.tree_is_leaf(part) else "has several fields, and "
             raise ValueError(
-                f"Choose arrays of real numbers with {name}=. {label(path)} is {printable(part)}."
+                f"Choose arrays of real numbers with {name}=. {label(path)} {several}is "
+                f"{printable(part)}."
             )
     return sorted(map(leaf_paths(spec).index, paths))
 

@@ -266,7 +266,9 @@ class Source(abc.ABC):
 
         Args:
             field: By default the whole sample, or the first part of a tuple.
-            axis: The axes of a sample to reduce. By default all.
+            axis: The axes of a sample to reduce, besides the samples themselves. By default all,
+                which gives one mean. For one mean per feature, pass `()` if samples are vectors,
+                and 0 if they are windows of vectors.
         """
         from crossfeed.loaders.core.statistics import statistics
 

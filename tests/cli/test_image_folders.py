@@ -43,7 +43,8 @@ def test_of_several_splits_it_takes_the_training_one_and_verifies_all(run, tmp_p
     write_classes(tmp_path / "web/d/val")
     with serving(Web, tmp_path / "web") as server:
         for path in ("web/d", f"{server.url}/d/"):
-            assert_same(opened_by(run("inspect", path).out)[0], np.stack(images))
+            assert_same(opened_by(out := run("inspect", path).out)[0], np.stack(images))
+            assert "reads them all" not in out
             assert run("verify", path).out.endswith("8 images decoded\nNo damage found.\n")
 
 

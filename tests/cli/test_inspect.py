@@ -126,7 +126,11 @@ def test_the_printed_call_suits_a_model_and_the_json_keeps_the_released_one(run,
     assert released in report["call"]
     write_h5(tmp_path / "b.h5", episodes | {"mask/train": [b"demo_0", b"gone"]})
     out = run("inspect", "b.h5").out
-    assert (len(opened_by(out)), "names 1 that are not there" in out) == (6, True)
+    assert (len(opened_by(out)), 'groups=["demo_0"]' in out, "lacks 1 of" in out) == (1, True, True)
+    assert "pass frames=n" in out
+    write_h5(tmp_path / "c.h5", episodes | {"mask/train": [b"demo_1", b"gone"]})
+    out = run("inspect", "b.h5", "c.h5").out
+    assert (len(opened_by(out)), "names 2 that are not there" in out) == (12, True)
 
 
 @pytest.mark.one_backend

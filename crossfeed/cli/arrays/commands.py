@@ -89,16 +89,27 @@ class ArrayData(Data):
             )
         if any(key.suits_float32 for key in choice.keys):
             yield "The call turns float64 into float32, as models expect. Without dtype it stays."
-        if choice.split:
+        if split := choice.split:
             yield (
-                f"The call takes the {counted(choice.split.samples, 'sample')} of the groups that "
-                f"{choice.split.key} lists. Pass another list as groups, or none for all of them."
+                f"The call takes the {counted(split.samples, 'sample')} of the groups that "
+                f"{split.key} lists. Pass another list as groups, or none for all of them."
             )
+            if split.lacking:
+                yield (
+                    f"The file lacks {split.lacking:,} of those groups, so groups="
+                    f"{calls.source(split.key)} would be refused. The call names the others."
+                )
         elif listed := choice.listed_split:
             yield (
                 f"The call takes all groups, the held-out ones too, since groups="
                 f"{calls.source(listed.key)} names {listed.lacking:,} that are not there. Pass a "
                 "list of names as groups."
+            )
+        first = choice.keys[0]
+        if first.is_framed and (choice.listed_split or "time" in (first.axis_name or "").lower()):
+            yield (
+                "Each sample is one step. For windows of n, pass frames=n to the call, or to each "
+                "Field if it has any. With shift=1 in the call, they overlap."
             )
         if sparse := [key.name for key in choice.keys if key.is_sparse]:
             yield f"The call makes the rows of {listing(sparse)} dense. select= picks columns."

@@ -72,7 +72,7 @@ class Choice:
     @property
     def split(self) -> Split | None:
         """The split that the call takes."""
-        return None if self.listed_split and self.listed_split.lacking else self.listed_split
+        return self.listed_split if self.listed_split and self.listed_split.groups else None
 
     @property
     def names(self) -> list[str]:
@@ -83,7 +83,7 @@ class Choice:
 
     def suggestion(self) -> Call:
         """Returns the call for training, which delivers no float64 and no held-out group."""
-        groups: dict[str, Any] = {"groups": self.split.key} if self.split else {}
+        groups: dict[str, Any] = {"groups": self.split.groups} if self.split else {}
         narrowed = [key.name for key in self.keys if key.suits_float32]
         are_plain = all(isinstance(self._field(key, decode=True), str) for key in self.keys)
         if are_plain and len(narrowed) == len(self.keys):

@@ -8,14 +8,16 @@ from crossfeed.cli.arrays.keys import Key, Member
 from crossfeed.cli.data import split_of
 from crossfeed.errors import DataError
 from crossfeed.loaders.arrays import dtypes
+from crossfeed.loaders.files.names import natural_key
 
-_MAX_NAMES = 2**20
+_MAX_NAMES, _MAX_NAMES_PRINTED = 2**20, 20
 
 
 class Split(NamedTuple):
-    key: str  # For `groups=`.
+    key: str
     samples: int
     lacking: int  # The listed groups that the files do not have. The loader refuses those.
+    groups: str | list[str] | None  # For `groups=`: the key, or else the others, if they are few.
 
 
 def training_split(first: Key, keys: Iterable[Key]) -> Split | None:
@@ -24,9 +26,11 @@ def training_split(first: Key, keys: Iterable[Key]) -> Split | None:
     for key in sorted(lists, key=lambda key: len(key.name)):  # "train" before "20_percent_train".
         with contextlib.suppress(DataError):  # `verify` reports it.
             found = [_count(first, each) for each in key.members if each.file in first.files]
-            samples, lacking = map(sum, zip(*found, strict=True))
-            if samples:
-                return Split(key.name, samples, lacking)
+            counts, unknown, (present, *others) = zip(*found, strict=True)
+            if samples := sum(counts):
+                lacking, are_few = sum(unknown), not others and len(present) <= _MAX_NAMES_PRINTED
+                groups = key.name if not lacking else present if are_few else None
+                return Split(key.name, samples, lacking, groups)
     return None
 
 
@@ -37,8 +41,8 @@ def _may_list(key: Key, first: Key) -> bool:
     return key.is_text and are_short and set(first.files) <= set(key.files)
 
 
-def _count(first: Key, listed: Member) -> tuple[int, int]:
-    """Counts the samples in the listed groups of one file, and the groups that it lacks."""
+def _count(first: Key, listed: Member) -> tuple[int, int, list[str]]:
+    """Counts a file's samples in the listed groups and those it lacks, and names the others."""
     texts = dtypes.as_bytes(listed.open().read((range(listed.shape[0]),)))
     wanted = {bytes(text).decode(errors="surrogateescape").strip("/") for text in texts}
     count, unknown = 0, set(wanted)
@@ -47,7 +51,7 @@ def _count(first: Key, listed: Member) -> tuple[int, int]:
             names = wanted.intersection(_group_names(first.name, member.name))
             count += length * bool(names)
             unknown -= names
-    return count, len(unknown)
+    return count, len(unknown), sorted(wanted - unknown, key=natural_key)
 
 
 def _group_names(key: str, name: str) -> Iterator[str]:

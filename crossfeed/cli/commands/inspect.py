@@ -16,7 +16,8 @@ def inspect(data: Data, as_json: bool) -> None:
     report["files"] = [file.name for file in data.files]
     report |= data.guarded(lambda sound: sound.report())
     report.setdefault("program", report["call"])
-    if report["call"] and len(splits := splits_among(report["files"])) > 1:
+    loaded = report.pop("loaded", report["files"])
+    if report["call"] and len(splits := splits_among(loaded)) > 1:
         report["notes"].append(
             f"The names of the files tell of several splits ({listing(splits)}), and the call "
             "reads them all. Give it those of one."

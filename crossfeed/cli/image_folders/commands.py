@@ -49,10 +49,8 @@ class ImageData(Data):
 
     def report(self) -> Report:
         seen = survey(self)
-        paths, counts = (
-            seen.found.paths,
-            np.bincount(seen.found.labels, None, len(seen.found.classes)),
-        )
+        paths = seen.found.paths
+        counts = np.bincount(seen.found.labels, None, len(seen.found.classes))
         suffixes = collections.Counter(os.path.splitext(path)[1][1:].upper() for path in paths)
         formats = " and ".join(dict.fromkeys(name.replace("JPG", "JPEG") for name in suffixes))
         images = ImageInfo(formats, seen.size, seen.channels, seen.dtype)._asdict()
@@ -71,6 +69,7 @@ class ImageData(Data):
             "problems": seen.damaged,
             "notes": list(self._notes(seen)),
             "call": calls.program(seen.call()),
+            "loaded": paths,
         }
 
     def _notes(self, seen: Survey) -> Iterator[str]:

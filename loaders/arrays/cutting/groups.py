@@ -51,8 +51,8 @@ class GroupChooser:
             present = listing([repr(names[0]) for names in known if names])
             raise DataError(
                 f"{file.source.name!r} lacks the groups {listing(list(map(repr, sorted(lacking))))}"
-                f", or they have none of the keys. It has {present}. Correct groups, or open each "
-                "file with its own and join them with Source.concatenate."
+                f", or they have none of the keys. It has {present}. Pass a list of names that it "
+                "has as groups. If files differ in theirs, open each, and use Source.concatenate."
             )
         return [g for g, names in zip(groups, known, strict=True) if not wanted.isdisjoint(names)]
 
