@@ -135,10 +135,13 @@ def centres(path, **options):
 @pytest.mark.usefixtures("either_path")
 def test_only_the_rows_of_a_crop_are_read(tmp_path, large):
     loader = centres(write_h5(tmp_path / "a.h5", {"data/image": large}))
-    joined(loader)  # Imports read too.
-    before = psutil.Process().io_counters().read_chars
-    assert_same(joined(loader), large[:, 246:266, 251:261, None])
-    assert 0 < psutil.Process().io_counters().read_chars - before <= large[:, :20].nbytes
+    read = []
+    for _ in range(4):  # Imports read too, and so does xdist when it hands this worker more tests.
+        before = psutil.Process().io_counters().read_chars
+        assert_same(joined(loader), large[:, 246:266, 251:261, None])
+        read.append(psutil.Process().io_counters().read_chars - before)
+    # Besides the 20 rows, a pass reads a few hundred bytes of /proc and /sys.
+    assert 0 < min(read) < large[:, :21].nbytes
 
 
 @pytest.mark.usefixtures("either_path")

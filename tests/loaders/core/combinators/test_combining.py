@@ -136,6 +136,7 @@ def test_reads_stay_in_the_compiled_loop(tmp_path, monkeypatch, derive):
 @needs("torch")
 @pytest.mark.one_backend("torch")
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.filterwarnings("ignore:.*a map that may draw")
 def test_combined_sources_work_in_forked_workers(folder):
     from torch.utils.data import DataLoader
 
