@@ -6,7 +6,10 @@ docs/performance.md gives the method.
 import argparse
 import os
 import subprocess
+import sysconfig
 import tempfile
+import tomllib
+from pathlib import Path
 
 from benchmarks.contestants import BACKENDS
 from benchmarks.harness import ROOT, Process, print_machine, print_table
@@ -44,6 +47,24 @@ def package_folder() -> str:
     return crossfeed.__path__[0]
 
 
+def check_out(commit: str, folder: Path) -> None:
+    """Unpacks a commit's package without its benchmarks, and compiles its loop if it has one."""
+    source = "adapters", "crossfeed", "loaders", "pyproject.toml"
+    archive = subprocess.check_output(["git", "archive", commit, *source], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    project = tomllib.loads((folder / "pyproject.toml").read_text())
+    for module in project["tool"]["setuptools"].get("ext-modules", ()):
+        flags = (
+            *module["extra-compile-args"],
+            "-shared",
+            "-fPIC",
+            "-I",
+            sysconfig.get_path("include"),
+        )
+        target = module["name"].replace(".", "/") + ".abi3.so"
+        subprocess.run(["cc", *flags, *module["sources"], "-o", target], cwd=folder, check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default=RELEASE)
@@ -52,9 +73,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as checkout:
-        source = "adapters", "crossfeed", "loaders"  # Both commits run today's benchmarks.
-        archive = subprocess.check_output(["git", "archive", options.commit, *source], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", checkout], input=archive, check=True)
+        check_out(options.commit, Path(checkout))
         columns = [
             ratios(checkout, each, options.workloads, options.rounds) for each in options.backends
         ]
