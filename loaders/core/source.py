@@ -91,7 +91,8 @@ class Source(abc.ABC):
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         """Reads one sample. A negative index counts from the end."""
-        if isinstance(index, bool) or np.ndim(index) or not hasattr(index, "__index__"):  # type: ignore[arg-type]
+        is_bool = isinstance(index, bool | np.bool_)
+        if is_bool or np.ndim(index) or not hasattr(index, "__index__"):  # type: ignore[arg-type]
             raise TypeError(f"A source's index must be an integer, got {index!r}. Use read.")
         return self._samples([operator.index(index)])[0]
 

@@ -73,6 +73,7 @@ def _collected(node: Any, path: str, leaves: dict[str, Pickled]) -> Any:
             "their rows, a tuple and key='*' to join them, or np.stack of it to make each a sample."
         )
     slices = hasattr(node, "__getitem__") and (hasattr(node, "shape") or hasattr(node, "__len__"))
+    slices |= hasattr(node, "tocsr")  # Some of SciPy's formats slice only once they are converted.
     if not slices or isinstance(node, str | bytes | os.PathLike | Source):
         raise TypeError(
             f"{what} must be an array, or a tuple or dict of arrays; got {type(node).__name__}. "
