@@ -269,7 +269,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session(default=False)
 def sanitize(session: nox.Session) -> None:
     """The tests of the compiled loop and of HDF5 and Zarr, under ASan and UBSan."""
-    install(session, ["zarr"], "test")
+    install(session, ["remote", "zarr"], "test", "test-tensorflow")
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
     # Otherwise ASan could not intercept C++ exceptions in libraries that are loaded later.
     preload = {"LD_PRELOAD": f"{str(runtime).strip()} libstdc++.so.6"}
@@ -277,6 +277,7 @@ def sanitize(session: nox.Session) -> None:
         "tests/loaders/arrays",
         "tests/loaders/hdf5/test_against_h5py.py",
         "tests/loaders/zarr/test_against_zarr.py",
+        "-k not under_a_cap_on_memory",  # ASan's shadow memory alone passes any such cap.
     ]
     with session.chdir(sanitized_copy(session, "gcc", "address,undefined")):
         session.run("pytest", "--quiet", "--capture=sys", *tests, env=SANITIZED | preload)

@@ -60,7 +60,8 @@ def warns_once(match):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", cf.DataWarning)
         yield caught
-    messages = [str(each.message) for each in caught if each.category is cf.DataWarning]
+    caught[:] = [each for each in caught if each.category is cf.DataWarning]
+    messages = [str(each.message) for each in caught]
     assert len(messages) == (match is not None), messages
     assert match is None or match in messages[0]
 
