@@ -146,8 +146,11 @@ class NpzTree(FlatTree):
                     raise EOFError("it ends early")
                 wanted[:] = block
 
-    def check(self, path: str, advance: Callable[[int], Any] = int) -> None:
-        """Reads a member to its end, and raises `DamageError` if its CRC is wrong."""
+    def check(self, path: str, advance: Callable[[int], Any] = lambda _: None) -> None:
+        """Reads a member to its end, and raises `DamageError` if its CRC is wrong.
+
+        `advance` is told the size of each block that is read.
+        """
         with self._zip.open(self._members[path]) as stream:
             while block := stream.read(_BLOCK_BYTES):
                 advance(len(block))
